@@ -1,0 +1,191 @@
+"""Ids, segments, patches and batches.
+
+A batch is flat: its segments lie end to end along one axis of `n` positions, with no padding.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+BOS = 1
+EOS = 2
+BYTE_OFFSET = 4
+VOCAB_SIZE = 256 + BYTE_OFFSET
+
+ByteData = bytes | np.ndarray
+
+
+def to_bytes(text: str | bytes) -> bytes:
+    if isinstance(text, str):
+        # Python reads invalid bytes in arguments and file names as surrogates; this gives them back.
+        return text.encode(errors="surrogateescape")
+    if not isinstance(text, bytes | bytearray):
+        raise TypeError(f"expected str or bytes, not {type(text).__name__}")
+    return bytes(text)
+
+
+def byte_ids(data: ByteData) -> np.ndarray:
+    return np.frombuffer(data, dtype=np.uint8).astype(np.int64) + BYTE_OFFSET
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Part of one document. Inputs are `ids[:-1]` and targets `ids[1:]`."""
+
+    ids: np.ndarray
+    unscored: int = 0  # Leading positions that are context only.
+
+    @classmethod
+    def of(cls, document: ByteData, start: int = 0, stop: int | None = None, scored_from: int = 0) -> Self:
+        """Positions `start` to `stop` of BOS + document + EOS; all of them by default."""
+        stop = len(document) + 1 if stop is None else stop
+        ids = np.empty(stop - start + 1, dtype=np.int64)
+        ids[0], ids[-1] = BOS, EOS
+        body = byte_ids(document[max(start - 1, 0) : stop])
+        first = int(start == 0)
+        ids[first : first + len(body)] = body
+        return cls(ids, min(max(scored_from - start, 0), stop - start))
+
+    def __len__(self) -> int:
+        return len(self.ids) - 1
+
+
+class _HoldsTensors:
+    def _map(self: Any, change: Callable[[Tensor], Tensor]) -> Any:
+        changed = {}
+        for field in fields(self):
+            value: Any = getattr(self, field.name)
+            if isinstance(value, Tensor):
+                changed[field.name] = change(value)
+            elif isinstance(value, _HoldsTensors):
+                changed[field.name] = value._map(change)
+        return replace(self, **changed)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        moved: Self = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return moved
+
+    def pin_memory(self) -> Self:
+        pinned: Self = self._map(Tensor.pin_memory)
+        return pinned
+
+
+@dataclass(frozen=True)
+class Segments(_HoldsTensors):
+    """How a flat axis divides into runs that cannot see each other."""
+
+    lengths: tuple[int, ...]  # On the host, so that planning attention never waits for the device.
+    offsets: Tensor  # [segments + 1], int32
+    positions: Tensor  # [n], counted from each segment's start
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device | str = "cpu") -> Self:
+        offsets = np.array([0, *accumulate(lengths)], dtype=np.int32)
+        positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+        return cls(tuple(lengths), torch.from_numpy(offsets).to(device), torch.from_numpy(positions).to(device))
+
+    @property
+    def starts(self) -> Tensor:
+        """[n]: true at each segment's first position."""
+        return self.positions == 0
+
+    def split_before(self, cuts: Tensor) -> "Segments":
+        """Finer segments: a new one also begins wherever `cuts` is true."""
+        starts = [*(self.starts | cuts).nonzero()[:, 0].tolist(), len(cuts)]
+        return Segments.of(np.diff(starts).tolist(), cuts.device)
+
+    def recent(self, values: Tensor, count: int) -> Tensor:
+        """[n, count]: each position's last `count` values, oldest first, and 0 before its segment."""
+        windows = torch.cat([values.new_zeros(count - 1), values]).unfold(0, count, 1)
+        age = torch.arange(count - 1, -1, -1, device=values.device)
+        return windows * (age <= self.positions[:, None])
+
+
+def bucket_size(count: int) -> int:
+    """Round up by at most a 32nd, so that allocators and compilers meet few sizes."""
+    step = max(8, 1 << max(count.bit_length() - 6, 0))
+    return -(-count // step) * step
+
+
+@dataclass(frozen=True)
+class PatchLayout(_HoldsTensors):
+    """Which patch each position feeds, and which it reads.
+
+    Only finished patches have a slot. The slots are padded to a bucket size, and the bytes of
+    unfinished patches feed the last one, which no position reads.
+    """
+
+    ends: Tensor  # [n], bool: a patch ends with this position
+    own: Tensor  # [n]: the slot that the encoder pools this position into
+    read: Tensor  # [n]: the slot that the decoder reads, the latest finished at or before here
+    segments: Segments  # over the slots; the padding is a segment of its own
+    count: int  # finished patches
+
+    @classmethod
+    def of(cls, ends: Tensor, segments: Segments) -> Self:
+        """`ends` must be true at each segment's first position."""
+        finished = ends.cumsum(0)
+        by_segment_end = finished[segments.offsets[1:].long() - 1]
+        totals = [0, *by_segment_end.tolist()]
+        count, slots = totals[-1], bucket_size(totals[-1] + 1)
+        own = finished - ends.long()
+        unfinished = own == by_segment_end[segments.starts.cumsum(0) - 1]
+        slot_segments = Segments.of(np.diff([*totals, slots]).tolist(), ends.device)
+        return cls(ends, own.masked_fill(unfinished, slots - 1), finished - 1, slot_segments, count)
+
+    @property
+    def slots(self) -> int:
+        return len(self.segments.positions)
+
+
+@dataclass(frozen=True)
+class Batch(_HoldsTensors):
+    inputs: Tensor  # [n] ids
+    targets: Tensor  # [n] ids
+    scored: Tensor  # [n], bool: the loss mask
+    segments: Segments
+    entropies: Tensor | None = None  # [n], where they were stored
+    patches: PatchLayout | None = None
+    is_filler: bool = False
+
+    @classmethod
+    def pack(cls, segments: Sequence[Segment]) -> Self:
+        layout = Segments.of([len(segment) for segment in segments])
+        unscored = np.repeat([segment.unscored for segment in segments], layout.lengths)
+        return cls(
+            inputs=torch.from_numpy(np.concatenate([segment.ids[:-1] for segment in segments])),
+            targets=torch.from_numpy(np.concatenate([segment.ids[1:] for segment in segments])),
+            scored=torch.from_numpy(layout.positions.numpy() >= unscored),
+            segments=layout,
+        )
+
+    @classmethod
+    def of_inputs(cls, inputs: Sequence[Sequence[int]]) -> Self:
+        """One segment for each list of ids, where nothing is to be scored."""
+        return cls.pack([Segment(np.array([*ids, EOS]), unscored=len(ids)) for ids in inputs])
+
+    @classmethod
+    def filler(cls) -> Self:
+        """Counts for nothing, but lets a rank with no rows take part in collectives."""
+        return replace(cls.of_inputs([[BOS]]), is_filler=True)
+
+    def with_patches(self, ends: Tensor) -> Self:
+        return replace(self, patches=PatchLayout.of(ends, self.segments))
+
+    @property
+    def layout(self) -> PatchLayout:
+        assert self.patches is not None, "this model needs a patched batch"
+        return self.patches
+
+    @property
+    def scored_bytes(self) -> Tensor:
+        """[n]: the positions that count towards bits per byte. EOS is not a byte."""
+        return self.scored & (self.targets >= BYTE_OFFSET)
+
+    def __len__(self) -> int:
+        return len(self.inputs)

@@ -1,0 +1,91 @@
+"""Where data comes from, and how it is read."""
+
+import codecs
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from blt.errors import BLTError, require, require_positive
+from blt.schema import parse
+
+Format = Literal["auto", "text", "raw", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str | None = None  # With neither a path nor a hub name: the built-in corpus.
+    valid_path: str | None = None
+    valid_fraction: float = 0.05
+    weight: float = 1.0
+
+    format: Format = "auto"
+    documents: Literal["file", "line", "paragraph"] = "file"
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool = True
+    skip_lines: int = 0
+    column: str | None = None
+    prompt_column: str | None = None
+    response_column: str | None = None
+    skip_long_pairs: bool = False
+    max_record_bytes: int = 64 * 2**20
+
+    hub: str | None = None
+    hub_config: str | None = None
+    hub_revision: str | None = None
+    hub_split: str = "train"
+    hub_valid_split: str | None = None
+    max_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "weight", "max_record_bytes", "max_bytes")
+        require(self.path != "" and self.valid_path != "", "path is empty: name a file, a folder or a glob")
+        require(not (self.path and self.hub), "give path or hub, not both")
+        require(self.hub or not self.max_bytes, "max_bytes applies to hub datasets only")
+        require(0 < self.valid_fraction <= 0.5, "valid_fraction must be above 0 and at most 0.5")
+        require(self.skip_lines >= 0, "skip_lines cannot be negative")
+        require(self.delimiter is None or len(self.delimiter) == 1, "delimiter must be one character")
+        require(
+            (self.prompt_column is None) == (self.response_column is None),
+            "prompt_column and response_column go together",
+        )
+        require(not (self.column and self.has_pairs), "give column, or prompt_column and response_column")
+        require(
+            self.format != "raw" or (self.documents == "file" and self.encoding is None),
+            "format=raw keeps each file unchanged, so it takes neither documents nor encoding",
+        )
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise BLTError(f"encoding {self.encoding!r} is not one that Python knows") from None
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.prompt_column is not None
+
+
+@dataclass(frozen=True)
+class DataConfig(Source):
+    """One source, or a mixture. Each entry of `sources` overrides the keys beside `sources`."""
+
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not (self.sources and (self.path or self.hub or self.valid_path)),
+            "with sources, each source names its own path, hub or valid_path",
+        )
+        if self.sources:
+            self.named_sources()
+
+    def named_sources(self) -> dict[str, Source]:
+        shared = {item.name: getattr(self, item.name) for item in fields(Source)}
+        return {
+            name: parse(Source, shared | own, f"sources.{name}")
+            for name, own in (self.sources or {"data": {}}).items()
+        }
+
+
+def reading_options(source: Source) -> Source:
+    """The source without what cannot change the documents read from a given file."""
+    return replace(source, path=None, valid_path=None, weight=1.0, valid_fraction=Source.valid_fraction)

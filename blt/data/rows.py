@@ -1,0 +1,88 @@
+"""Rows on a fixed grid over a store, and batches as a pure function of the seed and the step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from blt.batch import Batch, Segment
+from blt.data.order import Quota, RowOrder
+from blt.data.store import ByteStore
+
+if TYPE_CHECKING:
+    from blt.data.entropy_store import EntropyStore
+
+
+class Grid:
+    """A store cut into rows of `context` positions; or, for pairs, of as many whole pairs as fit."""
+
+    def __init__(self, store: ByteStore, context: int, seed: int) -> None:
+        self.store, self.context = store, context
+        self._edges = _pack_whole(store.document_starts(), context) if store.has_pairs else None
+        self.rows = len(self._edges) - 1 if self._edges else -(-len(store) // context)
+        self.order = RowOrder(self.rows, context, seed)
+
+    def edge(self, row: int) -> int:
+        """The position at which `row` starts."""
+        row = min(row, self.rows)
+        return self._edges[row] if self._edges else min(row * self.context, len(self.store))
+
+    def segments(self, row: int) -> list[Segment]:
+        return self.store.segments(self.edge(row), self.edge(row + 1))
+
+    def block(self, block: int) -> range:
+        size = self.order.block_rows
+        return range(block * size, min((block + 1) * size, self.rows))
+
+
+def _pack_whole(document_starts: np.ndarray, context: int) -> list[int]:
+    edges = [0]
+    while edges[-1] < document_starts[-1]:
+        edges.append(int(document_starts[document_starts.searchsorted(edges[-1] + context, "right") - 1]))
+        assert edges[-1] > edges[-2], "the store holds no pair longer than the context"
+    return edges
+
+
+class Mixture:
+    """The endless sequence of rows that a run reads."""
+
+    def __init__(self, grids: Sequence[Grid], weights: Sequence[float]) -> None:
+        self.grids, self.quota = grids, Quota(weights)
+        self.entropies: Sequence[EntropyStore] = ()
+
+    def batch(self, indices: range) -> Batch:
+        if not indices:
+            return Batch.filler()
+        draws = [self.quota.draw(index) for index in indices]
+        rows = [(source, self.grids[source].order.row(draw)) for source, draw in draws]
+        batch = Batch.pack([segment for source, row in rows for segment in self.grids[source].segments(row)])
+        if not self.entropies:
+            return batch
+        stored = np.concatenate([self.entropies[source].row(row) for source, row in rows])
+        return replace(batch, entropies=torch.from_numpy(stored).float())
+
+    def passes(self, rows: int) -> list[float]:
+        """How often the run's first `rows` go over each source."""
+        return [draws / grid.rows for draws, grid in zip(self.quota.draws(rows), self.grids, strict=True)]
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """How a step's rows are shared out. Which rows they are does not depend on it."""
+
+    rows: int
+    max_rows_a_pass: int
+    ranks: int = 1
+
+    @property
+    def accumulation(self) -> int:
+        return -(-self.rows // (self.ranks * self.max_rows_a_pass))
+
+    def indices(self, micro_step: int, rank: int) -> range:
+        """The run's rows for one forward pass on one rank. A short rank gets none."""
+        step, turn = divmod(micro_step, self.accumulation)
+        parts, part = self.accumulation * self.ranks, turn * self.ranks + rank
+        first = step * self.rows
+        return range(first + part * self.rows // parts, first + (part + 1) * self.rows // parts)

@@ -1,0 +1,137 @@
+"""Writes one shard of the byte store, and holds out its share for validation.
+
+A shard is a folder with a manifest and, for each of `train` and `valid`:
+    .bytes    the documents, end to end
+    .starts   int64: the position at which each document starts, then the total. A document of n bytes
+              takes n + 1 positions, so document i starts at byte `starts[i] - i`.
+    .prompts  int64, for pairs only: each document's prompt length
+"""
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from blt.data.config import Source
+from blt.data.records import Record
+from blt.errors import require
+from blt.files import write_json
+
+FORMAT_VERSION = 1
+# A longer document is held out in blocks, so that one large file also gives both splits.
+LARGEST_WHOLE_DOCUMENT = 2**20
+HELD_OUT_BLOCK = 2**14
+
+_int64 = struct.Struct("<q").pack
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    source: Source
+    held_out: float  # The fraction that goes to `valid`.
+    context: int | None  # For pairs, the length that each must fit in.
+
+
+class _Split:
+    def __init__(self, stem: Path, has_pairs: bool, files: ExitStack) -> None:
+        def create(suffix: str) -> Any:
+            return files.enter_context(stem.with_suffix(suffix).open("wb"))
+
+        self.data, self.starts = create(".bytes"), create(".starts")
+        self.prompts = create(".prompts") if has_pairs else None
+        self.starts.write(_int64(0))
+        self.bytes = self.documents = 0
+        self.digest = hashlib.sha256()
+
+    def write(self, chunk: bytes) -> None:
+        self.data.write(chunk)
+        self.digest.update(chunk)
+        self.bytes += len(chunk)
+
+    def end_document(self, prompt_bytes: int = 0) -> None:
+        self.documents += 1
+        self.starts.write(_int64(self.bytes + self.documents))
+        if self.prompts:
+            self.prompts.write(_int64(prompt_bytes))
+        self.digest.update(_int64(self.bytes) + _int64(prompt_bytes))
+
+    def summary(self) -> dict[str, Any]:
+        return {"documents": self.documents, "bytes": self.bytes, "digest": self.digest.hexdigest()}
+
+
+class ShardWriter(ExitStack):
+    def __init__(self, folder: Path, options: ShardOptions) -> None:
+        super().__init__()
+        self.folder, self.options = folder, options
+        self.train = _Split(folder / "train", options.source.has_pairs, self)
+        self.valid = _Split(folder / "valid", options.source.has_pairs, self)
+        self.empty = self.too_long = 0
+
+    @property
+    def size(self) -> int:
+        return self.train.bytes + self.valid.bytes
+
+    def add(self, record: Record, origin: str) -> None:
+        chunks, head = iter(record.chunks), b""
+        for chunk in chunks:
+            head += chunk
+            if len(head) > LARGEST_WHOLE_DOCUMENT and not self.options.source.has_pairs:
+                self._add_in_blocks(chain([head], chunks))
+                return
+        context = self.options.context
+        if len(head) == record.prompt_bytes:
+            self.empty += 1
+        elif context and len(head) >= context:
+            require(
+                self.options.source.skip_long_pairs,
+                f"{origin}:{record.place}: this pair needs {len(head) + 1} positions, and model.context is "
+                f"{context}. Raise it, or set data.skip_long_pairs=true.",
+            )
+            self.too_long += 1
+        else:
+            split = self._split_for(head)
+            split.write(head)
+            split.end_document(record.prompt_bytes)
+
+    def finish(self, **extra: object) -> None:
+        self.close()
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "train": self.train.summary(),
+            "valid": self.valid.summary(),
+            "empty": self.empty,
+            "too_long": self.too_long,
+        }
+        write_json(self.folder / "manifest.json", manifest | extra)
+
+    def _split_for(self, content: bytes) -> _Split:
+        """By content alone: other files cannot change the outcome, and duplicates stay together."""
+        mixed = zlib.crc32(content) * 0x9E3779B1 % 2**32
+        return self.valid if mixed < self.options.held_out * 2**32 else self.train
+
+    def _add_in_blocks(self, chunks: Iterable[bytes]) -> None:
+        current = None
+        for block in _blocks(chunks):
+            split = self._split_for(block)
+            if current is not None and split is not current:
+                current.end_document()
+            split.write(block)
+            current = split
+        assert current is not None
+        current.end_document()
+
+
+def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        data = rest + chunk
+        whole = len(data) - len(data) % HELD_OUT_BLOCK
+        yield from (data[start : start + HELD_OUT_BLOCK] for start in range(0, whole, HELD_OUT_BLOCK))
+        rest = data[whole:]
+    if rest:
+        yield rest

@@ -1,0 +1,42 @@
+"""Reads Parquet and Arrow files, a few rows at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from blt.data.config import Source
+from blt.data.discovery import open_decompressed
+from blt.data.records import Record, RowReader, choose_columns
+from blt.errors import BLTError, first_line
+
+_TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()}
+
+
+def read_table(path: Path, form: str, source: Source) -> Iterator[Record]:
+    def columns_of(schema: Any) -> list[str]:
+        textual = [field.name for field in schema if field.type in _TEXT_TYPES]
+        return choose_columns(schema.names, textual, source, str(path))
+
+    rows, number = RowReader(source, str(path), "row"), 0
+    try:
+        with open_decompressed(path) as stream:
+            if form == "parquet":
+                table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+                columns = columns_of(table.schema_arrow)
+                batches = table.iter_batches(batch_size=256, columns=columns)
+            else:
+                # Arrow has a file layout and a stream layout; `datasets` writes the latter.
+                is_file = stream.read(6) == b"ARROW1"
+                stream.seek(0)
+                reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+                columns = columns_of(reader.schema)
+                batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+            for batch in batches:
+                for cells in zip(*(batch[column].to_pylist() for column in columns), strict=True):
+                    number += 1
+                    yield rows.of_cells(cells, number)
+    except (pa.ArrowException, OSError, EOFError) as error:
+        raise BLTError(f"{path} is truncated or damaged after row {number}: {first_line(error)}") from None

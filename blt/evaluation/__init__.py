@@ -1,0 +1,1 @@
+"""Bits per byte, tasks and robustness."""

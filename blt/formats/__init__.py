@@ -1,0 +1,1 @@
+"""Models on disk: our folders, and the layouts of Meta and transformers."""

@@ -1,0 +1,180 @@
+"""Writes a BLT in the layout of the transformers library."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE
+from blt.errors import BLTError
+from blt.files import write_json
+from blt.formats.folder import write_tensors
+from blt.formats.naming import naming
+from blt.models.base import Model
+from blt.models.blt import BLT
+from blt.models.blt_config import BLTConfig
+from blt.models.byte_lm import ByteLM
+from blt.nn.config import TransformerConfig
+from blt.patching.base import Patcher
+from blt.patching.entropy import EntropyPatcher
+from blt.patching.vocabulary import byte_characters
+
+_SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<unused>"]
+
+
+def write_transformers(folder: Path, model: Model, patcher: Patcher | None) -> None:
+    config, tensors = transformers_form(model, patcher)
+    write_json(folder / "config.json", config)
+    write_tensors(folder, tensors)
+    generation = {
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": 0,
+        "suppress_tokens": [0, BOS, 3],
+        "use_cache": False,  # Its cache is wrong after the first byte.
+    }
+    write_json(folder / "generation_config.json", generation)
+    _write_tokenizer(folder)
+
+
+def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The config and the tensors of the equivalent `BltForCausalLM`."""
+    if not isinstance(model, BLT):
+        raise _no_equivalent(f"it is of kind {model.config.kind}, not a BLT")
+    if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
+        raise _no_equivalent("its patches do not come from a transformer entropy model")
+    _check_equivalent(model.config, patcher)
+    tensors = _renamed(model, _rescaled(model), "model.")
+    tensors |= _renamed(patcher, patcher.state_dict(), "model.patcher.")
+    return _config(model, patcher, patcher.source), tensors
+
+
+def _no_equivalent(reason: str) -> BLTError:
+    return BLTError(f"transformers has no equivalent of this model: {reason}.")
+
+
+def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher) -> None:
+    encoder, decoder, rule = config.encoder, config.decoder, patcher.config
+    heads = {encoder.heads, encoder.key_heads, decoder.heads, decoder.key_heads, config.cross_heads}
+    obstacles = {
+        f"it patches by the {rule.rule} rule, not the global one": rule.rule != "global",
+        "its patches have a maximum length": rule.max_length is not None,
+        "its entropy model resets at newlines": rule.reset_at_newline,
+        "it has no hash n-grams": not config.ngrams.tables,
+        f"its pooling is {config.pooling}, not max": config.pooling != "max",
+        "its encoder does not have exactly one cross-attention": config.encoder_cross_layers != 1,
+        "its decoder has no cross-attention": not config.decoder_cross_layers,
+        "its local and cross-attention heads are grouped, or differ in number": len(heads) > 1,
+        "its encoder and decoder differ in window": encoder.window != decoder.window,
+        "its encoder and decoder differ in norm_eps": encoder.norm_eps != decoder.norm_eps,
+        "its latent transformer has a window": config.latent.window is not None,
+    }
+    if reasons := [reason for reason, applies in obstacles.items() if applies]:
+        raise _no_equivalent("; ".join(reasons))
+
+
+def _rescaled(model: BLT) -> dict[str, Tensor]:
+    """Weights for a model that sums its embeddings and whose cross-attention returns 2x + attention.
+
+    RMSNorm ignores scale, so the decoder's residual stream may grow if all that is added to it grows
+    alike. Only the norm's eps keeps this from being exact.
+    """
+    config, weights = model.config, model.state_dict()
+    growth = 2 / config.cross_attention.residual_scale
+    factors = {"encoder.patch_projection.weight": 1 / growth}
+    if config.ngrams.average:
+        embeddings = [name for name in weights if name.startswith("encoder.embedding.")]
+        factors |= dict.fromkeys(embeddings, 1 / len(embeddings))
+    for layer in range(config.decoder.layers):
+        block = f"decoder.transformer.layers.{layer}"
+        for added in (f"decoder.cross_attention.{layer}.out", f"{block}.out", f"{block}.down"):
+            factors[f"{added}.weight"] = growth ** min(layer + 1, config.decoder_cross_layers)
+    return {name: value if factors.get(name, 1) == 1 else value * factors[name] for name, value in weights.items()}
+
+
+def _renamed(module: nn.Module, weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    pieces_of = naming(module, "transformers", prefix)
+    parts: dict[str, list[Tensor]] = {}
+    for name, value in weights.items():
+        pieces = pieces_of(name)
+        for piece, part in zip(pieces, value.split([each.rows or len(value) for each in pieces]), strict=True):
+            parts.setdefault(piece.name, []).append(part)
+    return {name: torch.cat(each) for name, each in parts.items()}
+
+
+def _stack(config: TransformerConfig, context: int) -> dict[str, Any]:
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": config.rope_theta}
+    if scaling := config.rope_scaling:
+        rope |= {"rope_type": "linear", "factor": scaling.factor}
+        if scaling.original_context:
+            rope |= {
+                "rope_type": "llama3",
+                "original_max_position_embeddings": scaling.original_context,
+                "low_freq_factor": scaling.low_frequency_factor,
+                "high_freq_factor": scaling.high_frequency_factor,
+            }
+    return {
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.key_heads,
+        "intermediate_size": config.hidden_width,
+        "rms_norm_eps": config.norm_eps,
+        "rope_parameters": rope,
+        "max_position_embeddings": context,
+    }
+
+
+def _config(model: BLT, patcher: EntropyPatcher, source: ByteLM) -> dict[str, Any]:
+    config, cross = model.config, model.config.cross_attention
+
+    def local(stack: TransformerConfig, everywhere: bool) -> dict[str, Any]:
+        return _stack(stack, config.context) | {
+            "cross_attn_all_layers": everywhere,
+            "cross_attn_k": cross.k,
+            "hidden_size_global": config.latent.width,
+        }
+
+    return {
+        "model_type": "blt",
+        "architectures": ["BltForCausalLM"],
+        "dtype": str(model.decoder.head.weight.dtype).removeprefix("torch."),
+        "vocab_size": VOCAB_SIZE,
+        "max_position_embeddings": config.context,
+        "use_cache": False,
+        "cross_attn_k": cross.k,
+        "local_attention_window_len": config.encoder.window,
+        "encoder_hash_byte_group_size": list(config.ngrams.sizes),
+        "encoder_hash_byte_group_vocab": config.ngrams.rows,
+        "encoder_hash_byte_group_nb_functions": config.ngrams.functions,
+        "patch_in_forward": True,
+        "patching_mode": "entropy",
+        "patching_threshold": patcher.config.threshold,
+        "encoder_config": local(config.encoder, False),
+        "global_config": _stack(config.latent, config.context),
+        "decoder_config": local(config.decoder, cross.decoder == "all"),
+        "patcher_config": _stack(source.config, source.config.context) | {"sliding_window": source.config.window},
+    }
+
+
+def _write_tokenizer(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    tokens = _SPECIAL_TOKENS + byte_characters()
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(tokens[:BYTE_OFFSET])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "pad_token": tokens[0],
+        "bos_token": tokens[BOS],
+        "eos_token": tokens[EOS],
+        "split_special_tokens": True,  # "<s>" in a text is three bytes.
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    write_json(folder / "tokenizer_config.json", settings)

@@ -1,0 +1,22 @@
+"""Opens a model in whichever layout it has."""
+
+from pathlib import Path
+
+from blt.files import read_json
+from blt.formats.folder import open_model_folder
+from blt.formats.locating import locate
+from blt.formats.meta import open_meta
+from blt.formats.stored import StoredModel
+from blt.formats.transformers import open_transformers
+
+
+def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
+    folder = locate(name)
+    if not (folder / "config.json").exists():
+        return open_meta(folder)
+    description = read_json(folder / "config.json")
+    if "model_type" in description:
+        return open_transformers(folder, description)
+    if "args" in description:
+        return open_meta(folder)
+    return open_model_folder(folder, description, trust_code)

@@ -1,0 +1,128 @@
+"""Reads weights piece by piece, so that loading takes little more memory than the weights themselves."""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from blt.errors import BLTError, first_line, require
+from blt.files import read_json
+
+# Pages of a mapped file stay resident until it is closed, so it is reopened after this many values.
+_VALUES_A_MAPPING = 2**24
+
+
+class TensorFiles:
+    """The tensors of a folder: model.safetensors, its shards, or consolidated.pth."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._path: Path | None = None
+        self._tensors: Any = None
+        self._values_read = 0
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in _weight_files(folder):
+            self._open(path)
+            for name in self._tensors.keys():  # noqa: SIM118 (a safetensors handle is not iterable)
+                self.files[name] = path
+                self.shapes[name] = self._shape(name)
+        self.close()
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        if self.files[name] != self._path or self._values_read >= _VALUES_A_MAPPING:
+            self._open(self.files[name])
+        stored = self._tensors[name] if isinstance(self._tensors, dict) else self._tensors.get_slice(name)
+        tensor: Tensor = stored[rows] if self.shapes[name] else stored[...]
+        self._values_read += tensor.numel()
+        return tensor
+
+    def close(self) -> None:
+        self._path = self._tensors = None
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if isinstance(self._tensors, dict):
+            return tuple(self._tensors[name].shape)
+        return tuple(self._tensors.get_slice(name).get_shape())
+
+    def _open(self, path: Path) -> None:
+        self.close()
+        try:
+            if path.suffix == ".safetensors":
+                self._tensors = safe_open(path, "pt")
+            else:
+                stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+                self._tensors = stored.get("model", stored)
+        except pickle.UnpicklingError:
+            raise BLTError(f"{path} holds more than tensors, and unpickling it could run code.") from None
+        except (SafetensorError, RuntimeError, OSError) as error:
+            raise BLTError(f"{path} is missing, truncated or damaged: {first_line(error)}") from None
+        self._path, self._values_read = path, 0
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (index := folder / "model.safetensors.index.json").exists():
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    for name in ("model.safetensors", "consolidated.pth"):
+        if (folder / name).exists():
+            return [folder / name]
+    raise BLTError(f"{folder} has no weights: model.safetensors is missing.")
+
+
+class Piece(NamedTuple):
+    """Rows of a stored tensor. One of our weights is one or more pieces, end to end."""
+
+    name: str
+    rows: int | None = None  # By default, as many as our weight has.
+    start: int = 0
+    stored_rows: int | None = None  # If the stored tensor has more rows than this piece.
+
+
+Naming = Callable[[str], list[Piece]]
+
+
+class Weights:
+    """A module's weights in some layout. Names and shapes are checked here, before anything is read."""
+
+    def __init__(self, files: TensorFiles, module: nn.Module, naming: Naming) -> None:
+        self.files = files
+        self.expected: Mapping[str, Tensor] = module.state_dict()
+        self.pieces = {name: naming(name) for name in self.expected}
+        for name, pieces in self.pieces.items():
+            shape = tuple(self.expected[name].shape)
+            for piece in pieces:
+                require(piece.name in files.shapes, f"{files.folder}: the tensor {piece.name} is missing.")
+                wanted = (piece.stored_rows or piece.rows or shape[0], *shape[1:]) if shape else ()
+                require(
+                    files.shapes[piece.name] == wanted,
+                    f"{files.folder}: {piece.name} has shape {files.shapes[piece.name]}, "
+                    f"but the config calls for {wanted}.",
+                )
+
+    @property
+    def stored_names(self) -> set[str]:
+        return {piece.name for pieces in self.pieces.values() for piece in pieces}
+
+    def items(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, like in self.expected.items():
+            value = torch.empty_like(like, device=device, dtype=dtype if like.is_floating_point() else None)
+            if not value.ndim or not value.numel():
+                yield name, value.copy_(self.files.read(self.pieces[name][0].name))
+                continue
+            parts = value.split([piece.rows or len(value) for piece in self.pieces[name]])
+            step = max(_VALUES_A_MAPPING // value[0].numel(), 1)
+            for piece, part in zip(self.pieces[name], parts, strict=True):
+                for first, rows in zip(range(piece.start, 2**62, step), part.split(step), strict=False):
+                    rows.copy_(self.files.read(piece.name, slice(first, first + len(rows))))
+            yield name, value
+        self.files.close()
+
+
+def refuse_extra_tensors(*weights: Weights) -> None:
+    files = weights[0].files
+    extra = sorted(files.shapes.keys() - {name for each in weights for name in each.stored_names})
+    require(not extra, f"{files.folder} holds tensors that its config has no place for: {', '.join(extra[:3])}")

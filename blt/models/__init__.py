@@ -1,0 +1,1 @@
+"""The byte LM, BLT and the baselines."""

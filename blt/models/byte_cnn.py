@@ -1,0 +1,79 @@
+"""An entropy model that sees two bytes, and so fits in a lookup table (the paper's Figure 3)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from blt.batch import VOCAB_SIZE, Batch
+from blt.errors import require_positive
+from blt.models.base import Model, ModelConfig
+from blt.nn.layers import Embedding, Linear, RMSNorm
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByteCNNConfig(ModelConfig):
+    kind: str = "byte_cnn"
+    layers: int
+    width: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "layers", "width")
+
+    def build(self) -> "ByteCNN":
+        return ByteCNN(self)
+
+    def flops_per_byte(self, patch_size: float = 1.0) -> float:
+        return 2 * self.width * ((self.layers + 1) * self.width + VOCAB_SIZE)
+
+
+class ByteCNN(Model):
+    """One convolution of width 2, then residual ones of width 1."""
+
+    config: ByteCNNConfig
+
+    def __init__(self, config: ByteCNNConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = Embedding(VOCAB_SIZE, config.width)
+        self.convolution = Linear(2 * config.width, config.width)
+        self.pointwise = nn.ModuleList(Linear(config.width, config.width) for _ in range(config.layers - 1))
+        self.norm = RMSNorm(config.width, eps=1e-5)
+        self.head = Linear(config.width, VOCAB_SIZE)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.logits(batch.segments.recent(batch.inputs, 2))
+
+    def logits(self, pairs: Tensor) -> Tensor:
+        """[n, 2] previous and current ids to [n, vocab]."""
+        x = F.gelu(self.convolution(self.embedding(pairs).flatten(1) * self.config.width**0.5))
+        for layer in self.pointwise:
+            x = x + F.gelu(layer(x))
+        return self.head(self.norm(x))
+
+    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "ByteCNNCache":
+        return ByteCNNCache(self, [[] for _ in range(rows)])
+
+
+@dataclass
+class ByteCNNCache:
+    model: ByteCNN
+    ids: list[list[int]]
+
+    def fill(self, row: int, batch: Batch) -> Tensor:
+        self.ids[row] = batch.inputs.tolist()
+        return self.model(batch)
+
+    def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
+        pairs: list[tuple[int, int]] = []
+        for row, new in zip(rows, ids, strict=True):
+            pairs += pairwise([self.ids[row][-1], *new])
+            self.ids[row] += new
+        return self.model.logits(torch.tensor(pairs, device=self.model.device))
+
+    def rewind(self, row: int, count: int) -> None:
+        del self.ids[row][len(self.ids[row]) - count :]

@@ -1,0 +1,73 @@
+"""A transformer over bytes: the entropy model with a window, and a baseline without."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from blt.batch import VOCAB_SIZE, Batch
+from blt.models.base import Model, ModelConfig
+from blt.models.flops import transformer_flops
+from blt.nn.cache import KVCache
+from blt.nn.config import TransformerConfig
+from blt.nn.layers import Embedding, Linear, RMSNorm
+from blt.nn.transformer import Span, Transformer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByteLMConfig(ModelConfig, TransformerConfig):
+    kind: str = "byte_lm"
+
+    def __post_init__(self) -> None:
+        ModelConfig.__post_init__(self)
+        TransformerConfig.__post_init__(self)
+
+    def build(self) -> "ByteLM":
+        return ByteLM(self)
+
+    def flops_per_byte(self, patch_size: float = 1.0) -> float:
+        return transformer_flops(self, self.context) + 2 * self.width * VOCAB_SIZE
+
+
+class ByteLM(Model):
+    config: ByteLMConfig
+
+    def __init__(self, config: ByteLMConfig, vocab_size: int = VOCAB_SIZE) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = Embedding(vocab_size, config.width)
+        self.transformer = Transformer(config)
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.head = Linear(config.width, vocab_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.logits(batch.inputs, self.transformer.span(batch.segments))
+
+    def logits(self, ids: Tensor, span: Span) -> Tensor:
+        return self.head(self.norm(self.transformer(self.embedding(ids), span)))
+
+    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "ByteLMCache":
+        return ByteLMCache(self, KVCache(self.transformer, rows, capacity, slack))
+
+
+@dataclass
+class ByteLMCache:
+    model: ByteLM
+    kv: KVCache
+
+    def fill(self, row: int, batch: Batch) -> Tensor:
+        return self.model.logits(batch.inputs, self.kv.fill(row, batch.segments))
+
+    def extend(
+        self,
+        rows: Sequence[int],
+        ids: list[list[int]],
+        ends: list[list[bool]] | None = None,
+        positions: list[list[int]] | None = None,
+    ) -> Tensor:
+        span = self.kv.extend(rows, len(ids[0]), positions)
+        return self.model.logits(torch.tensor(ids, device=self.kv.device).flatten(), span)
+
+    def rewind(self, row: int, count: int) -> None:
+        self.kv.rewind(row, count)

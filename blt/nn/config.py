@@ -1,0 +1,61 @@
+"""The shape of a stack of transformer blocks."""
+
+from dataclasses import dataclass
+
+from blt.errors import require, require_positive
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Slows the rotation by `factor`: all of it, or as Llama 3 does, only the long wavelengths."""
+
+    factor: float
+    original_context: int | None = None
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+
+    def __post_init__(self) -> None:
+        require_positive(self, "factor", "original_context")
+        require(
+            self.high_frequency_factor > self.low_frequency_factor,
+            "high_frequency_factor must exceed low_frequency_factor",
+        )
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int | None = None  # Fewer than `heads` gives grouped-query attention.
+    window: int | None = None  # Positions in view, the current one included.
+    ffn_width: int | None = None  # By default 8/3 of the width, rounded up to `ffn_multiple`.
+    ffn_multiple: int = 256
+    rope_theta: float = 500_000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        require_positive(self, "layers", "width", "heads", "kv_heads", "window")
+        require_positive(self, "ffn_width", "ffn_multiple", "rope_theta", "norm_eps")
+        require(self.width % self.heads == 0, f"heads ({self.heads}) must divide width ({self.width})")
+        require(self.head_width % 2 == 0, f"width / heads must be even for RoPE, not {self.head_width}")
+        require(
+            self.heads % self.key_heads == 0, f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})"
+        )
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_width
+
+    @property
+    def hidden_width(self) -> int:
+        return self.ffn_width or -(-(8 * self.width // 3) // self.ffn_multiple) * self.ffn_multiple

@@ -1,0 +1,77 @@
+"""Attention between bytes and patches, at a cost linear in bytes.
+
+Each byte belongs to one patch and reads one patch, so neither direction needs a mask.
+"""
+
+import torch
+from torch import Tensor
+
+from blt.nn.layers import Linear, RMSNorm, TensorModule
+
+
+def max_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
+    """[n, …] to [patches, …]; zero for a patch with no bytes."""
+    index = own.view(-1, *[1] * (x.ndim - 1)).expand_as(x)
+    return x.new_zeros(patches, *x.shape[1:]).scatter_reduce(0, index, x, "amax", include_self=False)
+
+
+def sum_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
+    return x.new_zeros(patches, *x.shape[1:]).index_add_(0, own, x)
+
+
+def mean_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
+    sizes = sum_by_patch(torch.ones_like(x[:, :1], dtype=torch.float32), own, patches)
+    return (sum_by_patch(x.float(), own, patches) / sizes.clamp(min=1)).to(x.dtype)
+
+
+class CrossAttention(TensorModule):
+    """The weights of either direction. The result is `residual_scale · x + attention`."""
+
+    def __init__(self, width: int, heads: int, eps: float, residual_scale: float, layer: int) -> None:
+        super().__init__()
+        self.heads, self.residual_scale = heads, residual_scale
+        self.scale: float = (width // heads) ** -0.5
+        self.query_norm = RMSNorm(width, eps)
+        self.key_norm = RMSNorm(width, eps)
+        self.q = Linear(width, width, layer)
+        self.kv = Linear(width, 2 * width, layer)
+        self.out = Linear(width, width, layer)
+
+    def queries(self, x: Tensor) -> Tensor:
+        """[…, width] to […, heads, head_width]."""
+        return self.q(self.query_norm(x)).unflatten(-1, (self.heads, -1))
+
+    def keys_and_values(self, x: Tensor) -> Tensor:
+        """[…, width] to […, 2, heads, head_width]."""
+        return self.kv(self.key_norm(x)).unflatten(-1, (2, self.heads, -1))
+
+    def add_to(self, x: Tensor, attended: Tensor) -> Tensor:
+        return torch.add(self.out(attended.flatten(-2)), x, alpha=self.residual_scale)
+
+
+class PatchesReadBytes(CrossAttention):
+    """The encoder's direction: a softmax within each patch's run of bytes."""
+
+    def forward(self, patch_states: Tensor, byte_states: Tensor, own: Tensor) -> Tensor:
+        """[patches, k, width], [n, width] and each byte's patch, to [patches, k, width]."""
+        patches = len(patch_states)
+        keys, values = self.keys_and_values(byte_states)[:, None].unbind(2)
+        scores = (self.queries(patch_states).index_select(0, own) * keys).sum(-1, dtype=torch.float32)
+        scores = scores * self.scale
+        weights = (scores - max_by_patch(scores.detach(), own, patches).index_select(0, own)).exp()
+        weights = weights / sum_by_patch(weights, own, patches).index_select(0, own)
+        attended = sum_by_patch(weights[..., None] * values, own, patches)
+        return self.add_to(patch_states, attended.to(values.dtype))
+
+
+class BytesReadPatches(CrossAttention):
+    """The decoder's direction: each byte weighs the k keys of one patch."""
+
+    def forward(self, byte_states: Tensor, memory: Tensor, read: Tensor | None) -> Tensor:
+        """`memory` is `keys_and_values` of [patches, k, width]. With no `read`, it has a row a byte."""
+        keys, values = memory.unbind(2)
+        if read is not None:
+            keys, values = keys.index_select(0, read), values.index_select(0, read)
+        scores = (self.queries(byte_states)[:, None] * keys).sum(-1) * self.scale
+        weights = scores.softmax(1).to(values.dtype)
+        return self.add_to(byte_states, (weights[..., None] * values).sum(1))

@@ -1,0 +1,69 @@
+"""Embeddings of hashed byte n-grams."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+
+from blt.errors import require, require_positive
+from blt.nn.layers import Embedding, TensorModule
+
+PRIMES = (1000000007, 5915587277, 1500450271, 3267000013)
+LONGEST_NGRAM = 64
+
+
+@dataclass(frozen=True)
+class NgramConfig:
+    sizes: tuple[int, ...] = (3, 4, 5, 6, 7, 8)  # Empty for no n-grams.
+    rows: int = 500_002
+    functions: int = 1
+    average: bool = True  # The paper averages the embeddings; the released models sum them.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rows")
+        require(all(0 < size <= LONGEST_NGRAM for size in self.sizes), f"sizes must be 1 to {LONGEST_NGRAM}")
+        require(1 <= self.functions <= len(PRIMES), f"functions must be 1 to {len(PRIMES)}")
+
+    @property
+    def tables(self) -> int:
+        return self.functions * len(self.sizes)
+
+    @property
+    def longest(self) -> int:
+        return max(self.sizes, default=1)
+
+
+@lru_cache
+def _coefficients(config: NgramConfig, device: torch.device) -> Tensor:
+    """[tables, longest]: the powers of each table's prime, wrapped to int64 and aligned to the newest id."""
+    rows = [
+        [0] * (config.longest - size) + [(prime**power + 2**63) % 2**64 - 2**63 for power in range(size)]
+        for prime in PRIMES[: config.functions]
+        for size in config.sizes
+    ]
+    return torch.tensor(rows, device=device)
+
+
+def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
+    """[n, longest] recent ids, oldest first, to [tables, n] rows."""
+    return (_coefficients(config, recent.device)[:, None] * recent).sum(-1) % config.rows
+
+
+class HashEmbedding(TensorModule):
+    """The embedding of each id, plus those of the n-grams that end with it."""
+
+    def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.config = config
+        self.ids = Embedding(vocab_size, width)
+        self.hash_tables = nn.ModuleList(Embedding(config.rows, width) for _ in range(config.tables))
+
+    def forward(self, recent: Tensor) -> Tensor:
+        """[n, longest] recent ids to [n, width]."""
+        x = self.ids(recent[:, -1])
+        if not self.config.tables:
+            return x
+        for table, rows in zip(self.hash_tables, ngram_hashes(recent, self.config), strict=True):
+            x = x + table(rows)
+        return x / (self.config.tables + 1) if self.config.average else x

@@ -1,0 +1,35 @@
+"""Rotary position embeddings on interleaved pairs, computed in fp32."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from blt.nn.config import TransformerConfig
+
+
+def rotations(config: TransformerConfig, positions: Tensor) -> Tensor:
+    """[n, 1, head_width / 2, 2]: each position's cosines and sines."""
+    pairs = torch.arange(0, config.head_width, 2, device=positions.device, dtype=torch.float32)
+    frequencies = 1.0 / config.rope_theta ** (pairs / config.head_width)
+    if scaling := config.rope_scaling:
+        kept = torch.zeros_like(frequencies)
+        if scaling.original_context:
+            turns = scaling.original_context * frequencies / (2 * math.pi)
+            low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    angles = positions[:, None, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """Turn `x`, [n, heads, head_width], by `rotation`."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        # The compiler fuses real arithmetic, and has no complex kernels.
+        (a, b), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
+    return turned.flatten(-2).to(x.dtype)

@@ -1,0 +1,60 @@
+"""Patchers that need no model."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from blt.batch import BYTE_OFFSET, Batch
+from blt.errors import require_positive
+from blt.patching.base import Patcher, PatcherConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class StridedConfig(PatcherConfig):
+    kind: str = "strided"
+    patch_size: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "patch_size")
+
+
+class StridedPatcher(Patcher):
+    config: StridedConfig
+    forgets_finished_patches = True
+
+    def __init__(self, config: StridedConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def cut(self, batch: Batch) -> Tensor:
+        stride = min(self.config.patch_size, self.config.max_length or self.config.patch_size)
+        return batch.segments.positions % stride == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpaceConfig(PatcherConfig):
+    kind: str = "space"
+
+
+@cache
+def _space_like(device: torch.device) -> Tensor:
+    """By id: anything but an ASCII letter, a digit or a UTF-8 continuation byte."""
+    in_word = [bytes([byte]).isalnum() or 0x80 <= byte < 0xC0 for byte in range(256)]
+    return ~torch.tensor([False] * BYTE_OFFSET + in_word, device=device)
+
+
+class SpacePatcher(Patcher):
+    """A patch ends with the first space-like byte after a word."""
+
+    forgets_finished_patches = True
+
+    def __init__(self, config: SpaceConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def cut(self, batch: Batch) -> Tensor:
+        space = _space_like(batch.inputs.device).index_select(0, batch.inputs)
+        return space & ~space.roll(1)

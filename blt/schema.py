@@ -1,0 +1,54 @@
+"""Turns plain data (YAML, JSON) into the frozen dataclasses that configure everything."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from blt.errors import BLTError
+
+T = TypeVar("T")
+
+
+def parse(cls: type[T], data: object, key: str = "") -> T:
+    """Build `cls`, or name the first bad value by its dotted path under `key`."""
+    try:
+        return TypeAdapter(cls).validate_python(data, extra="forbid")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = ".".join(str(part) for part in (key, *problem["loc"]) if part != "")
+        match problem["type"]:
+            case "unexpected_keyword_argument":
+                cause = "unknown key"
+            case "missing":
+                cause = "this key is missing"
+            case "value_error":
+                cause = str(problem["ctx"]["error"])
+            case _:
+                cause = f"{problem['msg']}, not {problem['input']!r}"
+        raise BLTError(f"{path}: {cause}" if path else cause) from None
+
+
+def parse_kind(kinds: Mapping[str, type[T]], data: object, key: str) -> T:
+    """Build whichever of `kinds` the data's `kind` field names."""
+    kind = data.get("kind") if isinstance(data, Mapping) else None
+    if not isinstance(kind, str) or kind not in kinds:
+        raise BLTError(f"{key}.kind must be one of {', '.join(kinds)}, not {kind!r}")
+    return parse(kinds[kind], data, key)
+
+
+def plain(config: Any) -> dict[str, Any]:
+    """A dataclass as JSON would give it back."""
+    data: dict[str, Any] = json.loads(json.dumps(asdict(config), default=str))
+    return data
+
+
+def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every leaf, under its dotted key."""
+    for key, value in data.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

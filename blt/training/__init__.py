@@ -1,0 +1,1 @@
+"""Stages, optimizers, checkpoints and launch."""
