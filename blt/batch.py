@@ -174,6 +174,9 @@ class Batch(_HoldsTensors):
         """Counts for nothing, but lets a rank with no rows take part in collectives."""
         return replace(cls.of_inputs([[BOS]]), is_filler=True)
 
+    def with_entropies(self, entropies: Tensor) -> Self:
+        return replace(self, entropies=entropies)
+
     def with_patches(self, ends: Tensor) -> Self:
         return replace(self, patches=PatchLayout.of(ends, self.segments))
 

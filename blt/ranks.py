@@ -26,10 +26,12 @@ def barrier() -> None:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """Sum over ranks, in place."""
-    if world_size() > 1:
-        dist.all_reduce(tensor)
-    return tensor
+    """The sum over ranks."""
+    if world_size() == 1:
+        return tensor
+    total = tensor.to("cuda" if dist.get_backend() == "nccl" else "cpu", copy=True)
+    dist.all_reduce(total)
+    return total.to(tensor.device)
 
 
 def on_first(work: Callable[[], T]) -> T:

@@ -1,7 +1,7 @@
 """Rows on a fixed grid over a store, and batches as a pure function of the seed and the step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -61,7 +61,7 @@ class Mixture:
         if not self.entropies:
             return batch
         stored = np.concatenate([self.entropies[source].row(row) for source, row in rows])
-        return replace(batch, entropies=torch.from_numpy(stored).float())
+        return batch.with_entropies(torch.from_numpy(stored).float())
 
     def passes(self, rows: int) -> list[float]:
         """How often the run's first `rows` go over each source."""

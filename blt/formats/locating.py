@@ -1,11 +1,17 @@
 """From what the user names (a run, a model folder or a hub id) to a folder of weights."""
 
 import re
+import time
+import uuid
 from pathlib import Path
 
 from blt.errors import BLTError, first_line, require
 
 OUTPUTS = Path("outputs")
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
 def locate(name: str | Path) -> Path:

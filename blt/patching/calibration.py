@@ -1,7 +1,6 @@
 """Finds the threshold that gives a wanted patch size."""
 
 import math
-from dataclasses import replace
 
 from blt.batch import VOCAB_SIZE, Batch
 from blt.errors import require
@@ -20,7 +19,7 @@ def patch_size(patcher: Patcher, batch: Batch) -> float:
 def calibrate(patcher: EntropyPatcher, sample: Batch) -> EntropyPatcher:
     """The patcher with a threshold that gives its `patch_size` on `sample`, to within 2%."""
     if sample.entropies is None:
-        sample = replace(sample, entropies=patcher.entropies(sample))
+        sample = sample.with_entropies(patcher.entropies(sample))
     wanted = patcher.config.patch_size
 
     def size_at(threshold: float) -> float:

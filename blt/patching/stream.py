@@ -39,7 +39,7 @@ class PatchStream:
             else:
                 entropies = self.entropy.entropies(batch)
             state.entropies, state.line_positions = entropies.tolist(), segments.positions.tolist()
-            batch = replace(batch, entropies=entropies)
+            batch = batch.with_entropies(entropies)
         ends = self.patcher(batch)
         state.patch_ends = ends.nonzero()[:, 0].tolist()
         return ends
@@ -55,7 +55,7 @@ class PatchStream:
         if self.entropy:
             self._add_entropies(self.entropy, rows, ids)
             values = [value for state, start in zip(states, starts, strict=True) for value in state.entropies[start:]]
-            tails = replace(tails, entropies=torch.tensor(values))
+            tails = tails.with_entropies(torch.tensor(values))
         else:
             tails = tails.to(self.device)
         flat = self.patcher(tails).tolist()

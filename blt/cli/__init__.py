@@ -1,0 +1,31 @@
+"""The `blt` command. Each verb is a module with a Hydra config of the same name."""
+
+import sys
+from importlib import import_module
+
+VERBS = {
+    "train": "train the entropy model, BLT or a baseline",
+    "eval": "measure bits per byte, and run tasks",
+    "generate": "continue a prompt",
+    "patch": "show where patches fall",
+    "prepare": "build the byte and entropy stores ahead of training",
+    "plan": "print a run's parameters, FLOPs, memory, disk and time",
+    "export": "write a model for transformers",
+}
+
+
+def main(verb: str | None = None) -> None:
+    """Run `verb`, or the one that the first argument names."""
+    arguments = sys.argv[1:]
+    if verb is None:
+        verb = arguments.pop(0) if arguments else "--help"
+    if verb in VERBS:
+        from blt.cli.console import mistakes_explained
+
+        with mistakes_explained():
+            import_module(f"blt.cli.{verb}").main(arguments)
+    elif verb in ("-h", "--help"):
+        print("usage: blt VERB [key=value …]    (`blt VERB --help` lists the keys)\n")
+        print("\n".join(f"  {name:<9} {purpose}" for name, purpose in VERBS.items()))
+    else:
+        sys.exit(f"Error: {verb!r} is not a command. Choose from {', '.join(VERBS)}.")

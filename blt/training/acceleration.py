@@ -1,0 +1,68 @@
+"""Trades that make a model faster or smaller and leave its results alone, applied from outside."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from blt.nn.attention import Backend
+from blt.nn.cross_attention import CrossAttention
+from blt.nn.transformer import Block, Transformer
+
+
+def use_attention(model: nn.Module, backend: Backend) -> None:
+    for module in model.modules():
+        if isinstance(module, Transformer):
+            module.backend = backend
+
+
+def compile_layers(model: nn.Module, backend: Any = "inductor") -> None:
+    """Compile the pure tensor functions between the attention kernels.
+
+    Layers of one shape share their code, and the number of positions is symbolic from the start, so
+    varying patch counts compile nothing new.
+    """
+    for module in model.modules():
+        if isinstance(module, Block):
+            methods = ["before_attention", "after_attention"]
+        else:
+            methods = ["forward"] if isinstance(module, CrossAttention) else []
+        for method in methods:
+            setattr(module, method, _compiled_in_training(getattr(module, method), backend))
+
+
+def _compiled_in_training(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+
+    def call(*tensors: Any) -> Any:
+        # Validation is too brief to repay more compiling, and a filler's single position would force it.
+        if not torch.is_grad_enabled() or len(tensors[0]) == 1:
+            return function(*tensors)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*tensors)
+
+    return call
+
+
+def checkpoint_activations(model: nn.Module) -> None:
+    """Keep only each layer's input for the backward pass, and compute the rest again."""
+    for module in model.modules():
+        if isinstance(module, Block | CrossAttention):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
+    """FLOPs a second of a large matrix product: the ceiling that utilisation is measured against."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    fastest = float("inf")
+    for _ in range(repeats):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        fastest = min(fastest, time.perf_counter() - start)
+    return 2 * size**3 / fastest

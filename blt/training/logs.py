@@ -1,0 +1,85 @@
+"""Where metrics go: always metrics.csv, and wandb on request."""
+
+import csv
+import netrc
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, WandbLogger
+
+from blt.files import atomic_file
+from blt.schema import plain
+from blt.training.config import RunConfig
+
+
+class CSVLog(Logger):
+    """Unlike Lightning's, it carries on after a resume, less the rows of steps that will be run again."""
+
+    name, version = "csv", 0
+
+    def __init__(self, file: Path, step: int) -> None:
+        super().__init__()
+        self.file = file
+        self.columns = ["step"]
+        # A kill may have cut the last row short.
+        self._rewrite([row for row in self._read() if None not in row.values() and int(row["step"]) <= step])
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {"step": step, **metrics}
+        if row.keys() - set(self.columns):
+            self._rewrite([*self._read(), row])
+            return
+        with self.file.open("a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self.columns).writerow(row)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """config.yaml holds them."""
+
+    def _read(self) -> list[dict[str, Any]]:
+        return list(csv.DictReader(self.file.read_text("utf-8").splitlines())) if self.file.exists() else []
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        self.columns = list(dict.fromkeys(["step", *(column for row in rows for column in row)]))
+        with atomic_file(self.file) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, self.columns)
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+class WandbRun(WandbLogger):
+    def finalize(self, status: str) -> None:
+        """Lightning leaves the run open, and the next job of a sweep would land in it."""
+        super().finalize(status)
+        if self._experiment is not None:
+            self._experiment.finish(exit_code=int(status != "success"))
+
+
+def open_loggers(config: RunConfig, run_id: str, step: int) -> list[Logger]:
+    loggers: list[Logger] = [CSVLog(config.run_dir / "metrics.csv", step)]
+    if config.logger.name == "wandb":
+        online = os.environ.get("WANDB_MODE", "online") == "online" and _has_wandb_key()
+        wandb = WandbRun(
+            name="/".join(config.run_dir.parts[-2:]),
+            save_dir=config.run_dir,
+            id=run_id,
+            offline=not online,
+            project=config.logger.project,
+            entity=config.logger.entity,
+            group=config.logger.group or (config.sweep_dir and config.sweep_dir.name),
+            job_type=config.stage,
+        )
+        wandb.log_hyperparams(plain(config))
+        loggers.append(wandb)
+    return loggers
+
+
+def _has_wandb_key() -> bool:
+    if os.environ.get("WANDB_API_KEY"):
+        return True
+    try:
+        hosts = netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+    return any(host in os.environ.get("WANDB_BASE_URL", "api.wandb.ai") for host in hosts)

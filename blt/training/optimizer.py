@@ -1,0 +1,174 @@
+"""AdamW, with Muon for matrices and row-wise updates for hash tables as options; clipping; schedules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from blt.errors import require
+from blt.nn.layers import Embedding, Linear
+from blt.training.config import OptimizerConfig, Part
+from blt.training.sharding import local, shard_like, whole
+
+_MUON_MOMENTUM = 0.95
+
+
+def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
+    """Of the peak rate, for the update that follows `step` finished ones."""
+    warmup = min(config.warmup_steps, steps // 2)
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / (steps - warmup)
+    if config.schedule == "cosine":
+        left = (1 + math.cos(math.pi * progress)) / 2
+    else:
+        left = min((1 - progress) / config.decay_fraction, 1)
+    return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
+
+
+def parts_of(name: str) -> set[str]:
+    """The parts that a weight belongs to. A hash table is also part of the encoder."""
+    return {name.partition(".")[0]} | ({"hash_tables"} if ".hash_tables." in name else set())
+
+
+def prepare_weights(model: nn.Module, config: OptimizerConfig) -> None:
+    """Freeze parts and make gradients sparse. This must come before sharding."""
+    present = {part for name, _ in model.named_parameters() for part in parts_of(name)}
+    named: list[Part] = [*config.freeze, *(part for part, scale in config.lr_scale.items() if scale)]
+    for part in named:
+        require(part in present, f"optimizer: this model has no {part} to freeze or scale.")
+    for name, module in model.named_modules():
+        if parts_of(f"{name}.") & set(config.freeze):
+            module.requires_grad_(False)
+        if isinstance(module, Embedding) and "hash_tables" in parts_of(name):
+            module.sparse = config.sparse_hash_updates
+    require(any(weight.requires_grad for weight in model.parameters()), "optimizer.freeze leaves nothing to train.")
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring the singular values of each matrix near 1."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.mT if tall else matrices
+    # Most CPUs have no bf16 units.
+    x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Its state exists from the start and is keyed by name, so it loads in place under any sharding."""
+
+    def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
+        self.config = config
+        self.names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+        groups = defaultdict(list)
+        for weight, name in self.names.items():
+            groups[self._treatment(name, model.get_submodule(name.rpartition(".")[0]))].append(weight)
+        super().__init__(
+            [
+                {"params": weights, "method": method, "peak_lr": lr, "lr": lr, "weight_decay": decay}
+                for (method, lr, decay), weights in groups.items()
+            ],
+            {},
+        )
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.state[weight]["mean"] = torch.zeros_like(weight)
+                if group["method"] != "muon":
+                    self.state[weight]["square"] = torch.zeros_like(weight)
+                    self.state[weight]["step"] = torch.zeros((), device=weight.device)
+
+    def _treatment(self, name: str, module: nn.Module) -> tuple[str, float, float]:
+        """A weight's method, peak rate and decay."""
+        config, parts = self.config, parts_of(name)
+        scale = math.prod(value or 1.0 for part, value in config.lr_scale.items() if part in parts)
+        if isinstance(module, Embedding):
+            lr = config.lr * config.embedding_lr_scale * scale
+            return "rows" if module.sparse else "adamw", lr, config.embedding_weight_decay
+        if not isinstance(module, Linear):
+            return "adamw", config.lr * scale, 0.0
+        if config.name == "muon" and not name.endswith("head.weight"):
+            return "muon", config.muon_lr * scale, config.weight_decay
+        return "adamw", config.lr * scale, config.weight_decay
+
+    def named_state(self) -> Iterator[tuple[str, Tensor]]:
+        for weight, name in self.names.items():
+            yield from ((f"{name}.{key}", value) for key, value in self.state[weight].items())
+
+    def set_lr_factor(self, factor: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+
+    @torch.no_grad()
+    def scale_and_clip(self, scale: Tensor) -> Tensor:
+        """Multiply the gradients by `scale`, then clip them, in one pass. Returns the norm in between."""
+        for weight in self.names:
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = weight.grad.coalesce()
+        grads = [weight.grad for weight in self.names if weight.grad is not None]
+        grads = [grad.values() if grad.is_sparse else grad for grad in grads]
+        norm = whole(nn.utils.get_total_norm(grads, foreach=True)) * scale
+        if self.config.clip:
+            scale = scale * (self.config.clip / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([local(grad) for grad in grads], scale)
+        return norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                {"adamw": self._dense, "rows": self._rows, "muon": self._muon}[group["method"]](group)
+        return loss
+
+    def _adamw(self, group: dict[str, Any], tensors: list[list[Tensor]], steps: list[Tensor]) -> None:
+        weights, grads, means, squares = tensors
+        beta1, beta2 = self.config.betas
+        options = {"lr": group["lr"], "weight_decay": group["weight_decay"], "eps": self.config.eps}
+        adamw(
+            *(weights, grads, means, squares, [], steps),
+            **options,
+            beta1=beta1,
+            beta2=beta2,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _dense(self, group: dict[str, Any]) -> None:
+        weights = group["params"]
+        states = [self.state[weight] for weight in weights]
+        columns = [weights, [weight.grad for weight in weights]]
+        columns += [[state[key] for state in states] for key in ("mean", "square")]
+        self._adamw(group, [list(map(local, column)) for column in columns], [state["step"] for state in states])
+
+    def _rows(self, group: dict[str, Any]) -> None:
+        """AdamW on the rows that the batch touched. The others keep their values and moments."""
+        for weight in group["params"]:
+            grad, state = weight.grad.coalesce(), self.state[weight]
+            rows, tables = grad.indices()[0], (weight, state["mean"], state["square"])
+            values, mean, square = (table.index_select(0, rows) for table in tables)
+            self._adamw(group, [[values], [grad.values()], [mean], [square]], [state["step"]])
+            for table, updated in zip(tables, (values, mean, square), strict=True):
+                table.index_copy_(0, rows, updated)
+
+    def _muon(self, group: dict[str, Any]) -> None:
+        alike = defaultdict(list)
+        for weight in group["params"]:
+            alike[weight.shape].append(weight)
+        for (rows, columns), weights in alike.items():
+            # Small matrices go through the iteration together.
+            size = max(2**24 // (rows * columns), 1)
+            for start in range(0, len(weights), size):
+                chunk, directions = weights[start : start + size], []
+                for weight in chunk:
+                    mean = self.state[weight]["mean"].lerp_(weight.grad, 1 - _MUON_MOMENTUM)
+                    directions.append(whole(weight.grad.lerp(mean, _MUON_MOMENTUM)))
+                for weight, update in zip(chunk, orthogonalize(torch.stack(directions)), strict=True):
+                    local(weight).mul_(1 - group["lr"] * group["weight_decay"])
+                    local(weight).sub_(shard_like(weight, update), alpha=group["lr"] * max(rows / columns, 1) ** 0.5)

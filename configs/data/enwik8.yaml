@@ -1,0 +1,7 @@
+# The standard split of enwik8. docs/data.md has the commands that make these files.
+defaults:
+  - default
+
+path: data/enwik8.train
+valid_path: data/enwik8.valid
+format: raw

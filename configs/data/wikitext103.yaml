@@ -1,0 +1,8 @@
+# Wikipedia articles (CC BY-SA). Each row, a paragraph or a heading, is a document.
+defaults:
+  - default
+
+hub: Salesforce/wikitext
+hub_config: wikitext-103-raw-v1
+hub_valid_split: validation
+column: text

@@ -1,0 +1,3 @@
+# Whichever entropy.model names: the default of stage=entropy_lm.
+defaults:
+  - ${model@entropy.model}

@@ -1,0 +1,10 @@
+# Muon for the matrices; AdamW for embeddings, norms and the head.
+defaults:
+  - adamw
+
+name: muon
+muon_lr: 0.02
+weight_decay: 0.01
+schedule: wsd
+warmup_steps: 20
+decay_fraction: 0.7

@@ -1,0 +1,3 @@
+# Whichever entropy.optimizer names: the default of stage=entropy_lm.
+defaults:
+  - ${optimizer@entropy.optimizer}

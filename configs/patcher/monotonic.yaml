@@ -1,0 +1,4 @@
+defaults:
+  - entropy
+
+rule: monotonic

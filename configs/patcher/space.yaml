@@ -1,0 +1,2 @@
+kind: space
+max_length: null

@@ -1,0 +1,2 @@
+kind: strided
+patch_size: 4

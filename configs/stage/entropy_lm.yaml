@@ -1,0 +1,10 @@
+# @package _global_
+defaults:
+  - override /model: stage_one
+  - override /optimizer: stage_one
+
+stage: entropy_lm
+trainer:
+  max_steps: ${entropy.max_steps}
+  max_flops: ${entropy.max_flops}
+  batch_bytes: ${entropy.batch_bytes}

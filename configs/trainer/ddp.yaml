@@ -1,0 +1,5 @@
+defaults:
+  - default
+
+strategy: ddp
+devices: auto

@@ -1,0 +1,5 @@
+defaults:
+  - default
+
+strategy: fsdp
+devices: auto
