@@ -87,7 +87,9 @@ class Segments(_HoldsTensors):
     def of(cls, lengths: Sequence[int], device: torch.device | str = "cpu") -> Self:
         offsets = np.array([0, *accumulate(lengths)], dtype=np.int32)
         positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
-        return cls(tuple(lengths), torch.from_numpy(offsets).to(device), torch.from_numpy(positions).to(device))
+        return cls(
+            tuple(lengths), torch.from_numpy(offsets).to(device), torch.from_numpy(positions).to(device)
+        )
 
     @property
     def starts(self) -> Tensor:

@@ -34,6 +34,14 @@ def summed(tensor: Tensor) -> Tensor:
     return total.to(tensor.device)
 
 
+def gathered(value: T) -> list[T]:
+    """Every rank's value, in the order of the ranks."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def on_first(work: Callable[[], T]) -> T:
     """Do `work` on rank 0, and give every rank its result or its complaint."""
     if world_size() == 1:
@@ -53,4 +61,6 @@ def on_first(work: Callable[[], T]) -> T:
 
 def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:
     """A progress bar on rank 0, for work that lasts long enough to need one."""
-    return tqdm(items, label, total, unit=unit, disable=rank() != 0, delay=1, mininterval=1)
+    return tqdm(
+        items, label, total, unit=unit, disable=rank() != 0, delay=1, mininterval=1, leave=total is not None
+    )

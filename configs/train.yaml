@@ -4,8 +4,8 @@ defaults:
   - model: blt_tiny
   - patcher: entropy
   - optimizer: adamw
-  - model@entropy.model: entropy_tiny
-  - optimizer@entropy.optimizer: muon
+  - entropy/model: entropy_tiny
+  - entropy/optimizer: muon
   - trainer: default
   - logger: csv
   - experiment: null
@@ -21,7 +21,7 @@ seed: 0
 
 # Stage 1, when both stages run.
 entropy:
-  max_steps: 1000
+  max_steps: 500
   max_flops: null
   batch_bytes: 4096
 

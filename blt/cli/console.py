@@ -26,7 +26,11 @@ def set_up_logging() -> None:
     for logger in map(logging.getLogger, ("blt", "hydra")):
         logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
         logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
-    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.pytorch.accelerators", "lightning.fabric.utilities"):
+    for name in (
+        "lightning.pytorch.utilities.rank_zero",
+        "lightning.pytorch.accelerators",
+        "lightning.fabric.utilities",
+    ):
         logging.getLogger(name).setLevel(logging.WARNING)
 
 

@@ -15,7 +15,9 @@ from blt.training.corpora import build_corpora
 def main(arguments: Sequence[str]) -> None:
     values = compose("prepare", arguments)
     workers = values.pop("workers")
-    require(workers is None or (isinstance(workers, int) and workers > 0), "workers must be a positive number")
+    require(
+        workers is None or (isinstance(workers, int) and workers > 0), "workers must be a positive number"
+    )
     stages = stages_of(values | {"run_dir": values["run_dir"] or "unused"}, arguments)
     corpora = build_corpora(stages[-1], workers)
     if is_first_rank():

@@ -29,9 +29,7 @@ def run_on_ranks(verb: str, values: dict[str, Any], hardware: Hardware) -> None:
 
 
 # Ranks import what their parent would: this package from a clone, and the user's patcher.
-_RANK_PROGRAM = (
-    "import json, sys; sys.path[:] = json.load(open(sys.argv[1]))['path']; import blt.cli.rank; blt.cli.rank.main()"
-)
+_RANK_PROGRAM = "import json, sys; sys.path[:] = json.load(open(sys.argv[1]))['path']; import blt.cli.rank; blt.cli.rank.main()"
 
 
 def _work(verb: str, values: dict[str, Any]) -> None:

@@ -18,7 +18,9 @@ _KINDS_OF_STAGE = {"entropy_lm": ("byte_lm", "byte_cnn"), "blt": ("blt",)}
 def default_run_dir(stage: str) -> Path:
     if job := launch.slurm_job():
         return OUTPUTS / stage / f"slurm-{job}"  # A requeued job resumes.
-    require(not launch.is_launched(), "Under torchrun, name a run_dir, so that all ranks use the same folder.")
+    require(
+        not launch.is_launched(), "Under torchrun, name a run_dir, so that all ranks use the same folder."
+    )
     return OUTPUTS / stage / new_run_name()
 
 
@@ -33,8 +35,7 @@ def stages_of(values: dict[str, Any], overrides: Sequence[str]) -> list[RunConfi
         "stage": stage,
         "run_dir": run_dir / "blt" if both else run_dir,
         "cache_dir": Path(str(values["cache_dir"])).expanduser(),
-        "patcher": _patcher_values(values["patcher"]),
-        "data": values["data"] | {"sources": values["data"]["sources"] or {}},
+        "patcher": patcher_values(values["patcher"]),
     }
     last = RunConfig.from_plain(values)
     last = with_inherited_model(last, last.model.context if "model.context" in typed else None)
@@ -46,7 +47,10 @@ def stages_of(values: dict[str, Any], overrides: Sequence[str]) -> list[RunConfi
             values
             | {"stage": "entropy_lm", "run_dir": run_dir / "entropy_lm"}
             | {"model": entropy["model"], "optimizer": entropy["optimizer"]}
-            | {"trainer": values["trainer"] | {key: entropy[key] for key in ("max_steps", "max_flops", "batch_bytes")}}
+            | {
+                "trainer": values["trainer"]
+                | {key: entropy[key] for key in ("max_steps", "max_flops", "batch_bytes")}
+            }
             | {"init_from": None, "latent_from": None, "recalibrate": False}
         )
         _check_kind(first)
@@ -63,23 +67,30 @@ def _check_kind(config: RunConfig) -> None:
     )
 
 
-def _patcher_values(values: dict[str, Any]) -> dict[str, Any]:
+def patcher_values(values: dict[str, Any]) -> dict[str, Any]:
     if "_target_" not in values:
         return values
     require(values["kind"] == "custom", "patcher._target_ goes with patcher=custom.")
     options = {key: value for key, value in values.items() if key not in ("kind", "_target_", "max_length")}
-    return {"kind": "custom", "target": values["_target_"], "max_length": values["max_length"], "options": options}
+    return {
+        "kind": "custom",
+        "target": values["_target_"],
+        "max_length": values["max_length"],
+        "options": options,
+    }
 
 
 def _refuse_ignored_keys(values: dict[str, Any], typed: set[str]) -> None:
     for key in sorted(typed):
-        group = key.rpartition("@")[2].partition(".")[0]
+        group = key.replace("/", ".").partition(".")[0]
         require(
             group != "entropy" or values["stage"] != "entropy_lm",
             f"{key} is for running both stages. With stage=entropy_lm, use model, optimizer and trainer.",
         )
         if values["init_from"]:
-            require(group != "model" or key == "model.context", f"{key} cannot change the model of init_from.")
+            require(
+                group != "model" or key == "model.context", f"{key} cannot change the model of init_from."
+            )
             require(
                 group not in ("patcher", "entropy_model") or values["recalibrate"],
                 f"init_from keeps its model's patcher. For {key} to apply, add recalibrate=true.",

@@ -1,23 +1,19 @@
 """`python train.py`: one stage or both, alone or in a sweep."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig
 
 from blt import ranks
-from blt.cli.composing import as_plain, run_with_hydra
-from blt.cli.console import EXPECTED_FAILURES, explanation, set_up_logging
+from blt.cli.composing import run_with_hydra
 from blt.cli.rank import run_on_ranks
 from blt.cli.stages import stages_of
-from blt.errors import BLTError, require
+from blt.errors import require
 from blt.files import digest
 from blt.schema import plain
 from blt.training import launch
@@ -31,19 +27,11 @@ def main(arguments: Sequence[str]) -> None:
     run_with_hydra("train", arguments, job)
 
 
-def job(composed: DictConfig) -> float:
+def job(values: dict[str, Any], overrides: Sequence[str], sweep_folder: Path | None) -> float:
     """Returns the last stage's bits per byte, which is what Optuna minimises."""
-    set_up_logging()  # A cluster's job starts here, in a new process.
-    hydra, values = HydraConfig.get(), as_plain(composed)
-    if hydra.mode != RunMode.MULTIRUN:
-        return _run(stages_of(values, hydra.overrides.task))
-    folder = Path(hydra.runtime.output_dir)
-    try:
-        return _run(stages_of(values | {"run_dir": folder, "sweep_dir": folder.parent}, hydra.overrides.task))
-    except EXPECTED_FAILURES as error:
-        # Hydra runs the other jobs, and then raises only the first failure.
-        print(f"Job {hydra.job.num} failed. {explanation(error)}", file=sys.stderr)
-        raise BLTError(f"Job {hydra.job.num} of the sweep failed: {error}") from None
+    if sweep_folder:
+        values = values | {"run_dir": sweep_folder, "sweep_dir": sweep_folder.parent}
+    return _run(stages_of(values, overrides))
 
 
 def _run(stages: list[RunConfig]) -> float:
@@ -75,7 +63,10 @@ def _train_unless_finished(config: RunConfig) -> None:
             return
         run.check_same(config)
         changed = run.changes(config, ("data", "optimizer", "trainer.max_steps", "trainer.max_flops"))
-        require(not changed, f"The run in {run.folder} has finished, with another {changed}. Name another run_dir.")
+        require(
+            not changed,
+            f"The run in {run.folder} has finished, with another {changed}. Name another run_dir.",
+        )
         log.info(f"{run.folder} has finished already.")
 
     if config.sweep_dir is None:

@@ -1,7 +1,7 @@
 """Where data comes from, and how it is read."""
 
 import codecs
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from blt.errors import BLTError, require, require_positive
@@ -67,7 +67,7 @@ class Source:
 class DataConfig(Source):
     """One source, or a mixture. Each entry of `sources` overrides the keys beside `sources`."""
 
-    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sources: dict[str, dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

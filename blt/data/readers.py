@@ -31,7 +31,9 @@ _FORMATS = {
     ".feather": "arrow",
 }
 _CONTAINERS = {".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"}
-_CSV_HINT = "Set data.delimiter if it is another character, or data.skip_lines if a title precedes the header."
+_CSV_HINT = (
+    "Set data.delimiter if it is another character, or data.skip_lines if a title precedes the header."
+)
 _HEADER = re.compile(r"(^|[;,|\t])(text|content)($|[;,|\t])", re.IGNORECASE)
 _NOT_BLANK = re.compile(r"\S")
 
@@ -39,6 +41,20 @@ _NOT_BLANK = re.compile(r"\S")
 def read_file(path: Path, source: Source) -> Iterator[Record]:
     """The file's documents. Use up each one's chunks before asking for the next."""
     return _File(path, source).records()
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each line's value, after its place for messages."""
+    file = _File(path, Source())
+    with open_decompressed(path) as stream:
+        yield from ((file.place, value) for value in file.json_values(stream))
+
+
+def read_cells(path: Path, source: Source) -> Iterator[tuple[str, list[str]]]:
+    """Each row's cells, after its place for messages."""
+    file = _File(path, source)
+    with open_decompressed(path) as stream:
+        yield from ((file.place, cells) for cells in file.cells(stream, source.delimiter or ","))
 
 
 class _File:
@@ -113,7 +129,9 @@ class _File:
         return text, "utf-8" if self.source.encoding else "latin-1"
 
     def _whole(self, stream: IO[bytes]) -> Iterator[Record]:
-        require(not self.source.skip_lines, "data.skip_lines needs a table, or data.documents=line or paragraph.")
+        require(
+            not self.source.skip_lines, "data.skip_lines needs a table, or data.documents=line or paragraph."
+        )
         text, stored_as = self._plain(stream)
 
         def chunks() -> Iterator[bytes]:
@@ -142,14 +160,16 @@ class _File:
 
     def _json_lines(self, stream: IO[bytes]) -> Iterator[Record]:
         rows = RowReader(self.source, str(self.path), "line")
+        return (rows.record(value, self.line) for value in self.json_values(stream))
+
+    def json_values(self, stream: IO[bytes]) -> Iterator[Any]:
         for line in self._lines(self._decoded(stream)):
             if line.isspace():
                 continue
             try:
-                row = json.loads(line)
+                yield json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise self._bad_json(error, line) from None
-            yield rows.record(row, self.line)
 
     def _json(self, stream: IO[bytes]) -> Iterator[Record]:
         """An array, item by item so that its size does not matter; or objects one after another."""
@@ -202,7 +222,9 @@ class _File:
         advance(at + 1)
         while peek() != "]":
             yield item()
-            require(peek() in (",", "]"), f"{self.place}: not valid JSON: expected a comma or a closing bracket.")
+            require(
+                peek() in (",", "]"), f"{self.place}: not valid JSON: expected a comma or a closing bracket."
+            )
             if peek() == ",":
                 advance(at + 1)
         advance(at + 1)
@@ -214,7 +236,7 @@ class _File:
 
     def _delimited(self, delimiter: str, stream: IO[bytes]) -> Iterator[Record]:
         source, delimiter = self.source, self.source.delimiter or delimiter
-        rows = self._cells(stream, delimiter)
+        rows = self.cells(stream, delimiter)
         if (header := next(rows, None)) is None:
             return
         place, first = self.place, list(islice(rows, 1))
@@ -234,10 +256,12 @@ class _File:
                 )
             yield reader.of_cells([cells[index] for index in indices], self.line)
 
-    def _cells(self, stream: IO[bytes], delimiter: str) -> Iterator[list[str]]:
+    def cells(self, stream: IO[bytes], delimiter: str) -> Iterator[list[str]]:
         """The rows that are not blank."""
         quoting: Any = csv.QUOTE_MINIMAL if self.source.quoted else csv.QUOTE_NONE
-        rows = csv.reader(self._lines(self._decoded(stream)), delimiter=delimiter, quoting=quoting, strict=True)
+        rows = csv.reader(
+            self._lines(self._decoded(stream)), delimiter=delimiter, quoting=quoting, strict=True
+        )
         previous_limit = csv.field_size_limit(self.source.max_record_bytes)
         try:
             yield from (row for row in rows if "".join(row).strip())

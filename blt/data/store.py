@@ -62,7 +62,9 @@ class Shard:
         index = int(starts.searchsorted(start, side="right")) - 1
         while index < self.documents and (first := int(starts[index])) < stop:
             last = int(starts[index + 1])
-            document = Document(data[first - index : last - index - 1], 0 if prompts is None else int(prompts[index]))
+            document = Document(
+                data[first - index : last - index - 1], 0 if prompts is None else int(prompts[index])
+            )
             yield document, max(start - first, 0), min(stop, last) - first
             index += 1
 

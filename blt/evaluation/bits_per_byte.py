@@ -38,7 +38,12 @@ class Score:
         return self.bytes / self.patches if self.patches else None
 
     def summary(self) -> dict[str, float | int | None]:
-        return {"bpb": self.bpb, "bytes": self.bytes, "documents": self.documents, "patch_size": self.patch_size}
+        return {
+            "bpb": self.bpb,
+            "bytes": self.bytes,
+            "documents": self.documents,
+            "patch_size": self.patch_size,
+        }
 
 
 @torch.no_grad()

@@ -90,7 +90,9 @@ def _rescaled(model: BLT) -> dict[str, Tensor]:
         block = f"decoder.transformer.layers.{layer}"
         for added in (f"decoder.cross_attention.{layer}.out", f"{block}.out", f"{block}.down"):
             factors[f"{added}.weight"] = growth ** min(layer + 1, config.decoder_cross_layers)
-    return {name: value if factors.get(name, 1) == 1 else value * factors[name] for name, value in weights.items()}
+    return {
+        name: value if factors.get(name, 1) == 1 else value * factors[name] for name, value in weights.items()
+    }
 
 
 def _renamed(module: nn.Module, weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -98,7 +100,9 @@ def _renamed(module: nn.Module, weights: dict[str, Tensor], prefix: str) -> dict
     parts: dict[str, list[Tensor]] = {}
     for name, value in weights.items():
         pieces = pieces_of(name)
-        for piece, part in zip(pieces, value.split([each.rows or len(value) for each in pieces]), strict=True):
+        for piece, part in zip(
+            pieces, value.split([each.rows or len(value) for each in pieces]), strict=True
+        ):
             parts.setdefault(piece.name, []).append(part)
     return {name: torch.cat(each) for name, each in parts.items()}
 
@@ -154,7 +158,8 @@ def _config(model: BLT, patcher: EntropyPatcher, source: ByteLM) -> dict[str, An
         "encoder_config": local(config.encoder, False),
         "global_config": _stack(config.latent, config.context),
         "decoder_config": local(config.decoder, cross.decoder == "all"),
-        "patcher_config": _stack(source.config, source.config.context) | {"sliding_window": source.config.window},
+        "patcher_config": _stack(source.config, source.config.context)
+        | {"sliding_window": source.config.window},
     }
 
 

@@ -85,7 +85,9 @@ def open_model_folder(folder: Path, description: dict[str, Any], trust_code: boo
     return StoredModel(config, weights, patcher, description.get("patch_size"))
 
 
-def open_patcher(files: TensorFiles, description: dict[str, Any], trust_code: bool) -> tuple[Patcher, Weights]:
+def open_patcher(
+    files: TensorFiles, description: dict[str, Any], trust_code: bool
+) -> tuple[Patcher, Weights]:
     origin = files.folder / "config.json"
     config = parse_kind(PATCHER_KINDS, description.get("patcher"), f"{origin}: patcher")
     patcher: Patcher
@@ -93,7 +95,9 @@ def open_patcher(files: TensorFiles, description: dict[str, Any], trust_code: bo
         require(config.threshold is not None, f"{origin}: patcher.threshold is missing.")
         stack = description.get("entropy_model")
         with torch.device("meta"):
-            source = ByteLM(parse(ByteLMConfig, stack, f"{origin}: entropy_model")) if stack else EntropyTable()
+            source = (
+                ByteLM(parse(ByteLMConfig, stack, f"{origin}: entropy_model")) if stack else EntropyTable()
+            )
         patcher = EntropyPatcher(config, source)
     elif isinstance(config, SubwordConfig):
         name = "patcher.tokenizer_json"

@@ -28,7 +28,9 @@ def locate(name: str | Path) -> Path:
             (path / "model").is_dir() or not (path / "run.json").exists(),
             f"The run in {path} has not finished. Resume it: run its command with the same run_dir.",
         )
-        require(_holds_model(path / "model"), f"{path} holds no model: there is no config.json or params.json.")
+        require(
+            _holds_model(path / "model"), f"{path} holds no model: there is no config.json or params.json."
+        )
         return path / "model"
     return path
 
@@ -52,5 +54,7 @@ def _download(repository: str) -> Path:
             "then log in with `hf auth login`."
         ) from None
     except Exception as error:  # Whatever the HTTP client raises.
-        raise BLTError(f"{repository} is neither a folder nor a model on the hub: {first_line(error)}") from None
+        raise BLTError(
+            f"{repository} is neither a folder nor a model on the hub: {first_line(error)}"
+        ) from None
     return folder

@@ -28,7 +28,9 @@ def open_meta(folder: Path) -> StoredModel:
     with torch.device("meta"):
         patcher = EntropyPatcher(patcher_config, ByteLM(_entropy_config(_model_settings(entropy_folder))))
     weights = _weights(folder, skeleton(config))
-    return StoredModel(config, weights, (patcher, _weights(entropy_folder, patcher)), patcher_config.patch_size)
+    return StoredModel(
+        config, weights, (patcher, _weights(entropy_folder, patcher)), patcher_config.patch_size
+    )
 
 
 def _weights(folder: Path, module: torch.nn.Module) -> Weights:

@@ -125,4 +125,6 @@ class Weights:
 def refuse_extra_tensors(*weights: Weights) -> None:
     files = weights[0].files
     extra = sorted(files.shapes.keys() - {name for each in weights for name in each.stored_names})
-    require(not extra, f"{files.folder} holds tensors that its config has no place for: {', '.join(extra[:3])}")
+    require(
+        not extra, f"{files.folder} holds tensors that its config has no place for: {', '.join(extra[:3])}"
+    )

@@ -61,7 +61,9 @@ class Generator:
         yield
         while not output.done:
             left = self.sampling.max_new_bytes - len(output.data)
-            drafts = self._draft(decoding, output, last, min(self.sampling.draft, decoding.room(0) - 1, left - 1))
+            drafts = self._draft(
+                decoding, output, last, min(self.sampling.draft, decoding.room(0) - 1, left - 1)
+            )
             logits = decoding.extend([0], [[last, *drafts]]) if drafts else decoding.step([0], [last])
             for kept, drafted in enumerate([*drafts, None]):
                 (last,) = self._advance(logits[kept : kept + 1], [output])

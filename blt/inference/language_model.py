@@ -41,7 +41,9 @@ class LanguageModel:
         return self.score([Document(to_bytes(text))])[0][0]
 
     @torch.no_grad()
-    def score(self, documents: Sequence[Document], batch_bytes: int = BATCH_BYTES) -> list[tuple[Tensor, bool]]:
+    def score(
+        self, documents: Sequence[Document], batch_bytes: int = BATCH_BYTES
+    ) -> list[tuple[Tensor, bool]]:
         """For the bytes after each prompt: their log-probabilities, and whether all were the likeliest."""
         log_probs, likeliest = [torch.empty(0)], [torch.empty(0, dtype=torch.bool)]
         for batch in map(self.prepare, window_batches(documents, self.model.config.context, batch_bytes)):
@@ -149,7 +151,9 @@ def split_into_patches(data: bytes, patcher: Patcher, context: int, device: torc
 def _sampling(max_new_bytes: int, options: dict[str, Any]) -> Sampling:
     stop = options.get("stop") or ()
     stops = [stop] if isinstance(stop, str | bytes) else stop
-    return parse(Sampling, options | {"max_new_bytes": max_new_bytes, "stop": [to_bytes(each) for each in stops]})
+    return parse(
+        Sampling, options | {"max_new_bytes": max_new_bytes, "stop": [to_bytes(each) for each in stops]}
+    )
 
 
 def _continuations(prompts: Iterable[str | bytes], sampling: Sampling) -> list[Continuation]:

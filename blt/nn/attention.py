@@ -88,16 +88,11 @@ def _ages(block: int, behind: int, device: torch.device | str) -> Tensor:
 
 
 class _Tile(NamedTuple):
-    """A block of queries and just the keys in their view, in each of a run of equally long segments."""
+    """A block of queries, and just the keys in their view."""
 
-    run: slice
-    length: int
-    queries: slice
-    keys: slice
+    queries: tuple[int, int]  # (start, size)
+    keys: tuple[int, int]
     mask: Tensor | None  # None: plainly causal
-
-    def cut(self, x: Tensor, part: slice) -> Tensor:
-        return x[self.run].unflatten(0, (-1, self.length))[:, part].transpose(1, 2)
 
 
 _TILE_QUERIES = 64
@@ -111,17 +106,28 @@ def _band_mask(reach: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(age.shape, dtype=dtype).masked_fill((age < 0) | (age > reach), -torch.inf)
 
 
-def _tiles(lengths: tuple[int, ...], reach: int, dtype: torch.dtype) -> Iterator[_Tile]:
+def _tiles(length: int, reach: int, dtype: torch.dtype) -> Iterator[_Tile]:
+    if length <= reach + 1 and not _TILE_QUERIES < length < _LONG_SEGMENT:
+        yield _Tile((0, length), (0, length), None)
+        return
+    for first in range(0, length, _TILE_QUERIES):
+        size, behind = min(_TILE_QUERIES, length - first), min(first, reach)
+        mask = _band_mask(reach, dtype)[:size, reach - behind : reach + size]
+        yield _Tile((first, size), (first - behind, behind + size), mask)
+
+
+def _tiled_views(
+    by_query: list[Tensor], by_key: list[Tensor], lengths: tuple[int, ...], reach: int
+) -> Iterator[tuple[list[Tensor], list[Tensor], Tensor | None]]:
+    """Each tile's [segments, heads, positions, head_width] views. Equally long neighbours go together."""
     start = 0
     for length, equal in groupby(lengths):
         run = slice(start, start := start + length * len(list(equal)))
-        if length <= reach + 1 and not _TILE_QUERIES < length < _LONG_SEGMENT:
-            yield _Tile(run, length, slice(None), slice(None), None)
-            continue
-        for first in range(0, length, _TILE_QUERIES):
-            size, behind = min(_TILE_QUERIES, length - first), min(first, reach)
-            mask = _band_mask(reach, dtype)[:size, reach - behind : reach + size]
-            yield _Tile(run, length, slice(first, first + size), slice(first - behind, first + size), mask)
+        queries, keys = (
+            [x[run].unflatten(0, (-1, length)).transpose(1, 2) for x in tensors] for tensors in (by_query, by_key)
+        )
+        for tile in _tiles(length, reach, by_query[0].dtype):
+            yield [x.narrow(2, *tile.queries) for x in queries], [x.narrow(2, *tile.keys) for x in keys], tile.mask
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -132,38 +138,23 @@ class _TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], reach: int) -> Tensor:
-        out = q.new_empty(q.shape)
-        ctx.tiles = []
-        for tile in _tiles(lengths, reach, q.dtype):
-            part, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                tile.cut(q, tile.queries),
-                tile.cut(k, tile.keys),
-                tile.cut(v, tile.keys),
-                is_causal=tile.mask is None,
-                attn_mask=tile.mask,
-            )
-            tile.cut(out, tile.queries).copy_(part)
-            ctx.tiles.append((tile, log_sums))
-        ctx.save_for_backward(q, k, v, out)
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+        out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
+        for (queries, *results), keys, mask in _tiled_views([q, out, log_sums], [k, v], lengths, reach):
+            torch._foreach_copy_(results, kernel(queries, *keys, is_causal=mask is None, attn_mask=mask))
+        ctx.save_for_backward(q, k, v, out, log_sums)
+        ctx.lengths, ctx.reach = lengths, reach
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v, out = ctx.saved_tensors
-        grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-        for tile, log_sums in ctx.tiles:
-            part_q, part_k, part_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                tile.cut(grad, tile.queries),
-                tile.cut(q, tile.queries),
-                tile.cut(k, tile.keys),
-                tile.cut(v, tile.keys),
-                tile.cut(out, tile.queries),
-                log_sums,
-                dropout_p=0.0,
-                is_causal=tile.mask is None,
-                attn_mask=tile.mask,
-            )
-            tile.cut(grad_q, tile.queries).copy_(part_q)
-            tile.cut(grad_k, tile.keys).add_(part_k)
-            tile.cut(grad_v, tile.keys).add_(part_v)
-        return grad_q, grad_k, grad_v, None, None
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        q, k, v, out, log_sums = ctx.saved_tensors
+        grads = grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        views = _tiled_views([grad, q, out, log_sums, grad_q], [k, v, grad_k, grad_v], ctx.lengths, ctx.reach)
+        for (grad, q, out, log_sums, grad_q), (k, v, grad_k, grad_v), mask in views:
+            parts = kernel(grad, q, k, v, out, log_sums, 0.0, mask is None, attn_mask=mask)
+            grad_q.copy_(parts[0])
+            grad_k.add_(parts[1])
+            grad_v.add_(parts[2])
+        return *grads, None, None

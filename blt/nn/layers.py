@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from blt.nn.fused import rms_norm
+
 
 class TensorModule(nn.Module):
     """A module that returns one tensor, and says so to the type checker."""
@@ -42,7 +44,7 @@ class RMSNorm(TensorModule):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+        return rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
 def initial_weights(model: nn.Module, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.batch import Segments
 from blt.nn.attention import Backend, attend
 from blt.nn.config import TransformerConfig
+from blt.nn.fused import swiglu
 from blt.nn.layers import Linear, RMSNorm, TensorModule
 from blt.nn.rope import rotate, rotations
 
@@ -47,8 +47,7 @@ class Block(TensorModule):
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended.flatten(1))
-        gate, up = self.gate_up(self.ffn_norm(x)).chunk(2, dim=1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.down(swiglu(self.gate_up(self.ffn_norm(x))))
 
 
 class Transformer(TensorModule):

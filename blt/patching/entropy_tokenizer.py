@@ -69,7 +69,9 @@ class EntropyBasedTokenizer(nn.Module):
         entropies = F.pad(torch.cat([entropy_of(part) for part in logits.split(1024)]), (1, 0))
         if self.accumulate_entropy:
             entropies = entropies * (entropies >= self.ignore_entropy_below)
-            ends = accumulate(entropies, Segments.of([len(entropies)], logits.device), self.entropy_threshold, None)
+            ends = accumulate(
+                entropies, Segments.of([len(entropies)], logits.device), self.entropy_threshold, None
+            )
         else:
             ends = entropies >= self.entropy_threshold
         ends[0] = ends[-1] = True

@@ -54,7 +54,11 @@ class PatchStream:
         tails = Batch.of_inputs([state.ids[start:] for state, start in zip(states, starts, strict=True)])
         if self.entropy:
             self._add_entropies(self.entropy, rows, ids)
-            values = [value for state, start in zip(states, starts, strict=True) for value in state.entropies[start:]]
+            values = [
+                value
+                for state, start in zip(states, starts, strict=True)
+                for value in state.entropies[start:]
+            ]
             tails = tails.with_entropies(torch.tensor(values))
         else:
             tails = tails.to(self.device)
@@ -78,7 +82,9 @@ class PatchStream:
         resets = patcher.config.reset_at_newline
         for state, new in zip(states, ids, strict=True):
             for new_id in new:
-                state.line_positions.append(0 if resets and new_id == NEWLINE else state.line_positions[-1] + 1)
+                state.line_positions.append(
+                    0 if resets and new_id == NEWLINE else state.line_positions[-1] + 1
+                )
         if self.cache:
             positions = [state.line_positions[-count:] for state in states] if resets else None
             entropies = entropy_of(self.cache.extend(rows, ids, positions=positions)).view(-1, count)

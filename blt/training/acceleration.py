@@ -1,5 +1,7 @@
 """Trades that make a model faster or smaller and leave its results alone, applied from outside."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +14,18 @@ from torch.utils.checkpoint import checkpoint
 from blt.nn.attention import Backend
 from blt.nn.cross_attention import CrossAttention
 from blt.nn.transformer import Block, Transformer
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the system, for the whole process.
+
+    Each step would fault its activations in again, which takes a fifth of its time on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mapped_blocks = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(most_mapped_blocks, 0)
 
 
 def use_attention(model: nn.Module, backend: Backend) -> None:

@@ -18,7 +18,12 @@ FORMAT_VERSION = 1
 
 class Checkpoints:
     def __init__(self, run_folder: Path, model: nn.Module, optimizer: Optimizer, keep: int) -> None:
-        self.folder, self.model, self.optimizer, self.keep = run_folder / "checkpoints", model, optimizer, keep
+        self.folder, self.model, self.optimizer, self.keep = (
+            run_folder / "checkpoints",
+            model,
+            optimizer,
+            keep,
+        )
 
     def save(self, step: int, totals: dict[str, float]) -> Path:
         """The folder takes its name only once every rank's part is on disk."""
@@ -27,7 +32,9 @@ class Checkpoints:
         self._transfer(dcp.save, draft)
 
         def publish() -> None:
-            write_json(draft / "progress.json", {"format_version": FORMAT_VERSION, "step": step, "totals": totals})
+            write_json(
+                draft / "progress.json", {"format_version": FORMAT_VERSION, "step": step, "totals": totals}
+            )
             draft.rename(target)
             for old in self._saved()[: -self.keep]:
                 shutil.rmtree(old.rename(draft))

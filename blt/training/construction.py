@@ -37,12 +37,16 @@ def with_inherited_model(config: RunConfig, context: int | None) -> RunConfig:
         model = replace(stored.config, context=context or stored.config.context)
         if not stored.patcher:
             return replace(config, model=model, patcher=None)
-        return replace(config, model=model, patcher=config.patcher if config.recalibrate else stored.patcher[0].config)
+        return replace(
+            config, model=model, patcher=config.patcher if config.recalibrate else stored.patcher[0].config
+        )
     if not config.latent_from:
         return config
     if not isinstance(config.model, BLTConfig):
         raise BLTError("latent_from needs a BLT.")
-    scales = config.optimizer.lr_scale | {"latent": config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE}
+    scales = config.optimizer.lr_scale | {
+        "latent": config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
+    }
     return replace(
         config,
         model=replace(config.model, latent=Llama.open(config.latent_from).config),

@@ -1,10 +1,11 @@
 """A run's data: its stores, and the rows that it reads from them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from blt.data.building import Corpus, StoreBuilder
 from blt.data.rows import Grid, Mixture
+from blt.data.store import ByteStore
 from blt.training.config import RunConfig
 
 _TOKENIZER_BYTES = 2**25
@@ -21,8 +22,8 @@ def mixture_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> Mixture:
     return Mixture(grids, [corpus.weight for corpus in corpora.values()])
 
 
-def training_texts(corpora: Mapping[str, Corpus]) -> Iterator[str]:
+def training_texts(stores: Sequence[ByteStore]) -> Iterator[str]:
     """What a tokenizer is trained on."""
-    for corpus in corpora.values():
-        for document in corpus.train.sample(_TOKENIZER_BYTES // len(corpora), piece=2**14):
+    for store in stores:
+        for document in store.sample(_TOKENIZER_BYTES // len(stores), piece=2**14):
             yield bytes(document.data).decode(errors="ignore")

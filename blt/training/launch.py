@@ -61,13 +61,20 @@ def local_ranks(hardware: Hardware) -> int:
     gpus = torch.cuda.device_count() if device_type(hardware) == "cuda" else None
     if hardware.devices == "auto":
         return gpus or 1
-    require(hardware.devices <= (gpus or hardware.devices), f"trainer.devices={hardware.devices}, but {gpus} GPUs are visible.")
+    require(
+        hardware.devices <= (gpus or hardware.devices),
+        f"trainer.devices={hardware.devices}, but {gpus} GPUs are visible.",
+    )
     return hardware.devices
 
 
 def compute_dtype(hardware: Hardware, device: torch.device) -> torch.dtype:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if hardware.precision == "bf16" or (hardware.precision == "auto" and native) else torch.float32
+    return (
+        torch.bfloat16
+        if hardware.precision == "bf16" or (hardware.precision == "auto" and native)
+        else torch.float32
+    )
 
 
 def join(hardware: Hardware) -> torch.device:
@@ -78,7 +85,9 @@ def join(hardware: Hardware) -> torch.device:
         torch.cuda.set_device(device)
     if is_launched() and not dist.is_initialized():
         on_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None)
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None
+        )
     return device
 
 

@@ -46,7 +46,10 @@ def prepare_weights(model: nn.Module, config: OptimizerConfig) -> None:
             module.requires_grad_(False)
         if isinstance(module, Embedding) and "hash_tables" in parts_of(name):
             module.sparse = config.sparse_hash_updates
-    require(any(weight.requires_grad for weight in model.parameters()), "optimizer.freeze leaves nothing to train.")
+    require(
+        any(weight.requires_grad for weight in model.parameters()),
+        "optimizer.freeze leaves nothing to train.",
+    )
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -145,7 +148,9 @@ class Optimizer(torch.optim.Optimizer):
         states = [self.state[weight] for weight in weights]
         columns = [weights, [weight.grad for weight in weights]]
         columns += [[state[key] for state in states] for key in ("mean", "square")]
-        self._adamw(group, [list(map(local, column)) for column in columns], [state["step"] for state in states])
+        self._adamw(
+            group, [list(map(local, column)) for column in columns], [state["step"] for state in states]
+        )
 
     def _rows(self, group: dict[str, Any]) -> None:
         """AdamW on the rows that the batch touched. The others keep their values and moments."""
@@ -171,4 +176,6 @@ class Optimizer(torch.optim.Optimizer):
                     directions.append(whole(weight.grad.lerp(mean, _MUON_MOMENTUM)))
                 for weight, update in zip(chunk, orthogonalize(torch.stack(directions)), strict=True):
                     local(weight).mul_(1 - group["lr"] * group["weight_decay"])
-                    local(weight).sub_(shard_like(weight, update), alpha=group["lr"] * max(rows / columns, 1) ** 0.5)
+                    local(weight).sub_(
+                        shard_like(weight, update), alpha=group["lr"] * max(rows / columns, 1) ** 0.5
+                    )

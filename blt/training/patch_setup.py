@@ -75,9 +75,11 @@ def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str 
 def _newest_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str:
     data = {name for name, _ in data_identity(corpora)}
     found = newest_finished(
-        lambda record: record["config"]["stage"] == "entropy_lm"
-        and {name for name, _ in record["data"]} == data
-        and (config.smoke or not record["config"]["smoke"])
+        lambda record: (
+            record["config"]["stage"] == "entropy_lm"
+            and {name for name, _ in record["data"]} == data
+            and (config.smoke or not record["config"]["smoke"])
+        )
     )
     if found is None:
         raise BLTError(
@@ -109,7 +111,9 @@ class Patching:
         self.stores: list[EntropyStore] = []
         if self.runs_a_model and self.config.entropies == "stored":
             assert isinstance(self.on_host, EntropyPatcher)
-            self.stores = [EntropyStore(self.config.cache_dir, grid, self.on_host) for grid in self.mixture.grids]
+            self.stores = [
+                EntropyStore(self.config.cache_dir, grid, self.on_host) for grid in self.mixture.grids
+            ]
         self.mixture.entropies = self.stores
 
     @property
@@ -140,20 +144,28 @@ class Patching:
 
     def stage_one_flops(self) -> float:
         run = Run(Path(self.config.entropy_model or "").parent)
-        return run.metrics["total_flops"] if self.config.entropy_model and run.is_started and run.is_finished else 0.0
+        return (
+            run.metrics["total_flops"]
+            if self.config.entropy_model and run.is_started and run.is_finished
+            else 0.0
+        )
 
     def sample(self) -> Batch:
         self.store_entropies(self.sample_rows)
         sample = self.mixture.batch(range(self.sample_rows))
         if self.for_loader is None:
             assert isinstance(self.on_device, EntropyPatcher)
-            rows = (self.mixture.batch(range(row, row + 1)).to(self.device) for row in range(self.sample_rows))
+            rows = (
+                self.mixture.batch(range(row, row + 1)).to(self.device) for row in range(self.sample_rows)
+            )
             return sample.with_entropies(torch.cat([self.on_device.entropies(row).cpu() for row in rows]))
         return sample
 
     def _blocks(self, rows: int) -> list[tuple[EntropyStore, list[int]]]:
         draws = self.mixture.quota.draws(max(rows, self.sample_rows))
-        return [(store, store.grid.order.blocks(count)) for store, count in zip(self.stores, draws, strict=False)]
+        return [
+            (store, store.grid.order.blocks(count)) for store, count in zip(self.stores, draws, strict=False)
+        ]
 
 
 def set_up_patching(
@@ -174,14 +186,18 @@ def set_up_patching(
         patcher = _kept_patcher(folder, config)
     patching = Patching(config, mixture, device, patcher)
     patching.size = patch_size(patcher, patching.sample())
-    threshold = f", at threshold {patcher.config.threshold:.4f}" if isinstance(patcher, EntropyPatcher) else ""
+    threshold = (
+        f", at threshold {patcher.config.threshold:.4f}" if isinstance(patcher, EntropyPatcher) else ""
+    )
     log.info(f"Patches average {patching.size:.2f} bytes{threshold}.")
     return patching
 
 
 def _kept_patcher(folder: Path, config: RunConfig) -> Patcher:
     trusted = config.trust_code or isinstance(config.patcher, CustomConfig)
-    return filled(*open_patcher(TensorFiles(folder), read_json(folder / "config.json"), trusted), CPU, torch.float32)
+    return filled(
+        *open_patcher(TensorFiles(folder), read_json(folder / "config.json"), trusted), CPU, torch.float32
+    )
 
 
 def _new_patcher(config: RunConfig, corpora: Mapping[str, Corpus]) -> Patcher:
@@ -196,6 +212,7 @@ def _new_patcher(config: RunConfig, corpora: Mapping[str, Corpus]) -> Patcher:
         log.info(f"Entropy model: {name}")
         return EntropyPatcher(wanted, load_entropy_source(name, config.trust_code))
     if isinstance(wanted, SubwordConfig):
-        tokenizer = obtain_tokenizer(wanted.tokenizer, wanted.vocab_size, lambda: training_texts(corpora))
+        stores = [corpus.train for corpus in corpora.values()]
+        tokenizer = obtain_tokenizer(wanted.tokenizer, wanted.vocab_size, lambda: training_texts(stores))
         return SubwordPatcher(wanted, tokenizer)
     return from_config_alone(wanted)

@@ -2,17 +2,90 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 
 from blt.batch import VOCAB_SIZE
+from blt.formats.stored import skeleton
 from blt.models.base import ModelConfig
 from blt.models.blt_config import BLTConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import Embedding, Linear
 from blt.nn.transformer import Block
-from blt.training.config import OptimizerConfig
-from blt.training.optimizer import parts_of
+from blt.training.config import OptimizerConfig, RunConfig
+from blt.training.optimizer import parts_of, prepare_weights
+
+# Assumed for patchers that are not calibrated to a size.
+_TYPICAL_PATCH_SIZE = 4.5
+
+
+def plan(
+    config: RunConfig,
+    entropy_flops: float,
+    nodes: int,
+    flops_per_second: float,
+    bytes_per_second: float | None,
+) -> dict[str, Any]:
+    """`entropy_flops` is per byte, and `flops_per_second` per device."""
+    model, trainer = skeleton(config.model), config.trainer
+    prepare_weights(model, config.optimizer)
+    patch_size = getattr(config.patcher, "patch_size", _TYPICAL_PATCH_SIZE) if config.patcher else 1.0
+    forward = config.model.flops_per_byte(patch_size)
+    flops = {
+        "forward": forward,
+        "forward_with_entropy_model": forward + entropy_flops,
+        "training": 3 * forward,
+    }
+    if isinstance(config.model, BLTConfig):
+        flops["forward_by_the_paper"] = config.model.paper_flops_per_byte(patch_size)
+    charged = 3 * forward + entropy_flops * trainer.budget_includes_entropy
+    steps = int(trainer.max_flops / charged / config.bytes_a_step) if trainer.max_flops else trainer.max_steps
+    size, parameters = steps * config.bytes_a_step, parameters_by_part(model)
+    local = trainer.devices if isinstance(trainer.devices, int) else max(torch.cuda.device_count(), 1)
+    rate = bytes_per_second or nodes * local * flops_per_second / (3 * forward + entropy_flops)
+    total, state = sum(parameters.values()), state_bytes(model, config.optimizer)
+    return {
+        "parameters": parameters | {"total": total},
+        "flops_per_byte": flops,
+        "run": {
+            "devices": nodes * local,
+            "patch_size": patch_size,
+            "steps": steps,
+            "bytes": size,
+            "flops": 3 * forward * size,
+        },
+        "memory_gb_per_device": _memory(config, model, patch_size, nodes, local),
+        "disk_gb": {
+            "byte_store_for_one_pass": size / 1e9,
+            "entropy_store": 2 * size / 1e9 if entropy_flops and config.entropies == "stored" else 0.0,
+            "each_checkpoint": (state - 4 * sum(w.numel() for w in model.parameters() if w.requires_grad))
+            / 1e9,
+            "model_folder": 4 * total / 1e9,
+        },
+        "time": {"bytes_per_second": rate, "hours": size / rate / 3600},
+    }
+
+
+def _memory(config: RunConfig, model: nn.Module, patch_size: float, nodes: int, local: int) -> dict[str, Any]:
+    trainer, devices = config.trainer, nodes * local
+    half = trainer.precision == "bf16" or (trainer.precision == "auto" and trainer.accelerator != "cpu")
+    activations = Activations(2 if half else 4, trainer.activation_checkpointing)
+    positions = min(config.rows_a_pass, -(-config.rows_a_step // devices)) * config.model.context
+    state = state_bytes(model, config.optimizer)
+    # Autocast keeps a bf16 copy of each matrix until the backward pass.
+    casts = 2 * half * sum(module.weight.numel() for module in model.modules() if isinstance(module, Linear))
+    fixed = {"ddp": state + casts, "fsdp": state + casts}
+    if (shards := local if trainer.replicate_nodes else devices) > 1:
+        fixed["fsdp"] = state // shards + gathered_bytes(model, activations.value_bytes)
+    return {
+        strategy: {
+            name: (held + positions * activations.per_byte(config.model, size)) / 1e9
+            for name, size in (("typical", patch_size), ("at_one_patch_a_byte", 1.0))
+        }
+        for strategy, held in fixed.items()
+    }
 
 
 def parameters_by_part(model: nn.Module) -> dict[str, int]:

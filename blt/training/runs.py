@@ -56,7 +56,10 @@ class Run:
 
     def check_can_hold(self, config: RunConfig) -> None:
         """Refuse a finished run, a folder in other use, and a resume that changes the model."""
-        require(not self.is_finished, f"The run in {self.folder} has finished. Name another run_dir for a new one.")
+        require(
+            not self.is_finished,
+            f"The run in {self.folder} has finished. Name another run_dir for a new one.",
+        )
         if self.is_started:
             self.check_same(config)
             return

@@ -16,7 +16,9 @@ def shard(model: nn.Module, device: torch.device, dtype: torch.dtype, replicas: 
     """Each block and each hash table is gathered on its own, and only while it runs."""
     world = ranks.world_size()
     if replicas > 1:
-        mesh = init_device_mesh(device.type, (replicas, world // replicas), mesh_dim_names=("replicate", "shard"))
+        mesh = init_device_mesh(
+            device.type, (replicas, world // replicas), mesh_dim_names=("replicate", "shard")
+        )
     else:
         mesh = init_device_mesh(device.type, (world,))
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
@@ -44,7 +46,9 @@ def whole(tensor: Tensor) -> Tensor:
 def shard_like(like: Tensor, value: Tensor) -> Tensor:
     """This rank's part of `value`, which every rank holds whole."""
     if isinstance(like, DTensor):
-        return distribute_tensor(value.contiguous(), like.device_mesh, like.placements, src_data_rank=None).to_local()
+        return distribute_tensor(
+            value.contiguous(), like.device_mesh, like.placements, src_data_rank=None
+        ).to_local()
     return value
 
 

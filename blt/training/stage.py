@@ -26,6 +26,7 @@ from blt.errors import BLTError, require
 from blt.formats.folder import write_model_folder
 from blt.inference.language_model import LanguageModel
 from blt.training import launch
+from blt.training.acceleration import keep_freed_memory
 from blt.training.checkpoints import Checkpoints
 from blt.training.config import RunConfig
 from blt.training.construction import build_model, check_fits, first_weights
@@ -46,6 +47,8 @@ def train(config: RunConfig) -> None:
     """Run the stage on this rank. If its folder holds an unfinished run, resume that."""
     device, run = launch.join(config.trainer), Run(config.run_dir)
     check_fits(config, device)
+    if device.type == "cpu":
+        keep_freed_memory()
     ranks.on_first(lambda: run.check_can_hold(config))
     corpora = build_corpora(config)
     config = replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
@@ -98,7 +101,9 @@ def _claimed(run: Run, config: RunConfig, corpora: Mapping[str, Corpus]) -> Iter
     try:
         lock = FileLock(run.folder / LOCK_FILE).acquire(blocking=False)
     except Timeout:
-        raise BLTError(f"Another job is training in {run.folder}. Stop it, or name another run_dir.") from None
+        raise BLTError(
+            f"Another job is training in {run.folder}. Stop it, or name another run_dir."
+        ) from None
     with lock:
         if run.is_started:
             run.check_same_data(config, corpora)
@@ -122,7 +127,9 @@ def _fit(
     checkpoints = Checkpoints(run.folder, model, optimizer, config.trainer.keep_checkpoints)
     if progress := checkpoints.restore_newest():
         training.step, training.totals = progress["step"], Totals(**progress["totals"])
-        require(training.step <= steps, f"{run.folder} is at step {training.step}, beyond the {steps} asked for.")
+        require(
+            training.step <= steps, f"{run.folder} is at step {training.step}, beyond the {steps} asked for."
+        )
         log.info(f"Resuming {run.folder} after step {training.step}.")
     else:
         assign(model, first_weights(config, model, device))
@@ -137,7 +144,11 @@ def _fit(
         else:
             batches = Batches(mixture, shape, ranks.rank(), patching and patching.for_loader)
             workers = config.trainer.workers
-            loader = batches.loader(range(training.step, steps), 2 * (device.type == "cuda") if workers is None else workers, device)
+            loader = batches.loader(
+                range(training.step, steps),
+                2 * (device.type == "cuda") if workers is None else workers,
+                device,
+            )
             # Inside fit, because Lightning then moves the model off its device.
             trainer = _trainer(config, supervisor, lambda: _finish(config, supervisor, patching))
             with warnings.catch_warnings():
@@ -170,7 +181,9 @@ def _trainer(config: RunConfig, supervisor: Supervisor, finish: Callable[[], Non
         max_epochs=1,
         use_distributed_sampler=False,
         callbacks=[supervisor, LambdaCallback(on_train_end=lambda *_: finish())],
-        profiler=profilers[config.profiler](config.run_dir / "profile", "profile") if config.profiler else None,
+        profiler=profilers[config.profiler](config.run_dir / "profile", "profile")
+        if config.profiler
+        else None,
         default_root_dir=config.run_dir,
         # The supervisor does these by the run's own step count, which survives a resume.
         logger=False,
@@ -201,7 +214,9 @@ def _finish(config: RunConfig, supervisor: Supervisor, patching: Patching | None
 
     def write() -> None:
         shutil.rmtree(run.folder / "model", ignore_errors=True)  # Left by a kill just before the end.
-        write_model_folder(run.folder / "model", config.model, weights, patching and patching.on_host, patch_size)
+        write_model_folder(
+            run.folder / "model", config.model, weights, patching and patching.on_host, patch_size
+        )
         run.finish(metrics)
 
     ranks.on_first(write)

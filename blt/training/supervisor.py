@@ -53,7 +53,9 @@ class Supervisor(Callback):
         self.scope.enter_context(stop_signals_noted(self.training.signals))
         hidden = ranks.rank() != 0 or not self.config.trainer.progress_bar
         self.bar = self.scope.enter_context(
-            tqdm(None, self.config.stage, self.training.steps, initial=self.seen, disable=hidden, mininterval=1)
+            tqdm(
+                None, self.config.stage, self.training.steps, initial=self.seen, disable=hidden, mininterval=1
+            )
         )
         self.clock, self.flops = time.perf_counter(), self.training.totals.flops
 
@@ -78,13 +80,17 @@ class Supervisor(Callback):
         if validates:
             metrics |= self.validation_metrics(self.validate(every.valid_bytes))
         self.log_metrics(metrics)
-        self.shown |= {key: f"{metrics[key]:.2f}" for key in ("bpb", "valid_bpb", "patch_size") if key in metrics}
+        self.shown |= {
+            key: f"{metrics[key]:.2f}" for key in ("bpb", "valid_bpb", "patch_size") if key in metrics
+        }
         self.bar.set_postfix(self.shown | {"bytes/s": f"{metrics['bytes_per_second']:,.0f}"}, refresh=False)
         if saves or stops:
             self._save()
         if stops:
             self.scope.close()
-            log.warning(f"Stopped after step {step}. To resume, add run_dir={self.config.run_dir} to the command.")
+            log.warning(
+                f"Stopped after step {step}. To resume, add run_dir={self.config.run_dir} to the command."
+            )
             raise SystemExit(128 + (training.signals or [signal.SIGTERM])[0])
         self.clock = time.perf_counter()
 
@@ -100,7 +106,8 @@ class Supervisor(Callback):
         batch_bytes = self.config.rows_a_pass * self.config.model.context
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             scores = {
-                name: score(lm, corpus.valid.sample(size, piece), batch_bytes) for name, corpus in self.corpora.items()
+                name: score(lm, corpus.valid.sample(size, piece), batch_bytes)
+                for name, corpus in self.corpora.items()
             }
         reshard(lm.model)
         self.training.require_finite(sum(each.nats for each in scores.values()), "The validation loss")
@@ -109,7 +116,9 @@ class Supervisor(Callback):
     def validation_metrics(self, scores: dict[str, Score]) -> dict[str, float]:
         """A mixture's figure weighs the sources as training does."""
         weights = {name: corpus.weight for name, corpus in self.corpora.items()}
-        metrics = {"valid_bpb": sum(weights[name] * scores[name].bpb for name in scores) / sum(weights.values())}
+        metrics = {
+            "valid_bpb": sum(weights[name] * scores[name].bpb for name in scores) / sum(weights.values())
+        }
         if patch_size := sum(scores.values(), Score()).patch_size:
             metrics["valid_patch_size"] = patch_size
         if len(scores) > 1:

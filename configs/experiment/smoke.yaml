@@ -2,7 +2,7 @@
 # The smallest real run: a few seconds a stage.
 defaults:
   - override /model: blt_smoke
-  - override /model@entropy.model: entropy_smoke
+  - override /entropy/model: entropy_smoke
 
 smoke: true
 entropy:

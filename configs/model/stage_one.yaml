@@ -1,3 +1,3 @@
 # Whichever entropy.model names: the default of stage=entropy_lm.
 defaults:
-  - ${model@entropy.model}
+  - /model/${entropy/model}@_here_

@@ -1,3 +1,3 @@
 # Whichever entropy.optimizer names: the default of stage=entropy_lm.
 defaults:
-  - ${optimizer@entropy.optimizer}
+  - /optimizer/${entropy/optimizer}@_here_

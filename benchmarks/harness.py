@@ -1,0 +1,97 @@
+"""What the benchmarks share: their model shape, the peer, timing and reporting."""
+
+import argparse
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from blt.data.config import Source
+from blt.data.discovery import find_files
+from blt.data.readers import read_file
+from blt.formats.export import transformers_form
+from blt.models.blt_config import BLTConfig, CrossAttentionConfig
+from blt.models.byte_lm import ByteLMConfig
+from blt.nn.config import TransformerConfig
+from blt.nn.hash_embedding import NgramConfig
+from blt.patching.entropy import EntropyConfig, EntropyPatcher
+
+PATCH_SIZE = 4.5
+
+
+def parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--data", help="a file or folder of text; by default the built-in corpus")
+    parser.add_argument("--output", type=Path, help="write the results here as JSON")
+    return parser
+
+
+def text(path, size):
+    data = bytearray()
+    for file in find_files(path):
+        for record in read_file(file, Source()):
+            data += b"".join(record.chunks)
+            if len(data) >= size:
+                return bytes(data[:size])
+    raise SystemExit(f"{path} holds fewer than {size} bytes.")
+
+
+def blt_config(context, rows=20_000):
+    def local(layers):
+        return TransformerConfig(layers, width=128, heads=4, window=512, ffn_multiple=32)
+
+    return BLTConfig(
+        context=context,
+        encoder=local(1),
+        latent=TransformerConfig(layers=6, width=256, heads=4, ffn_multiple=32),
+        decoder=local(3),
+        ngrams=NgramConfig(rows=rows, average=False),
+        cross_attention=CrossAttentionConfig(k=2, residual_scale=2.0),
+    )
+
+
+def entropy_patcher(context, threshold=None):
+    config = ByteLMConfig(context=context, layers=2, width=64, heads=2, window=512, ffn_multiple=32)
+    return EntropyPatcher(EntropyConfig(threshold=threshold), config.build().initialize(seed=0))
+
+
+def peer(model, patcher):
+    """transformers' BltForCausalLM, with the same weights."""
+    from transformers import BltConfig, BltForCausalLM
+
+    config, tensors = transformers_form(model, patcher)
+    other = BltForCausalLM(BltConfig(**config))
+    other.load_state_dict(tensors)
+    return other.to(model.device)
+
+
+def seconds(work: Callable[[], object], device):
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def race(contenders, device, repeats, warm_ups=1):
+    """Median seconds of each. They take turns, so that a change in the machine's speed hits all alike."""
+    rounds = [
+        {name: seconds(work, device) for name, work in contenders.items()} for _ in range(warm_ups + repeats)
+    ]
+    return {name: statistics.median(each[name] for each in rounds[warm_ups:]) for name in contenders}
+
+
+def report(results, arguments):
+    device = arguments.device
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    results = results | {"hardware": hardware, "threads": torch.get_num_threads(), "torch": torch.__version__}
+    document = json.dumps(results, indent=2, default=str)
+    print(document)
+    if arguments.output:
+        arguments.output.write_text(document + "\n")

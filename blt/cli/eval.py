@@ -1,0 +1,153 @@
+"""`python eval.py`: bits per byte on named sets, and tasks."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from blt import ranks
+from blt.cli.checkpoint import CheckpointConfig, training_data
+from blt.cli.composing import run_with_hydra
+from blt.cli.console import print_table
+from blt.cli.rank import run_on_ranks
+from blt.data.building import StoreBuilder
+from blt.data.config import DataConfig
+from blt.data.store import ByteStore
+from blt.errors import require, require_positive
+from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
+from blt.evaluation.noise import Noise, Strategy
+from blt.evaluation.tasks import TaskChoice, Tasks
+from blt.files import write_json
+from blt.formats.locating import OUTPUTS, new_run_name
+from blt.inference.language_model import LanguageModel
+from blt.schema import parse
+from blt.training import launch
+from blt.training.config import Hardware
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(CheckpointConfig):
+    data: DataConfig
+    split: Literal["auto", "valid"]
+    sets: dict[str, str] | None
+    max_bytes: int | None
+    batch_bytes: int
+    tasks: list[str | TaskChoice]
+    num_fewshot: int | None
+    limit: int | None
+    noise: list[Strategy]
+    noise_on: Literal["prompt", "completion", "both"]
+    seed: int
+    run_code: bool
+    output: Path | None
+    cache_dir: Path
+    trainer: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_bytes", "batch_bytes", "limit")
+        require(self.tasks or not self.noise, "noise applies to tasks, and none is named")
+        require(
+            not (self.output and self.output.is_dir()),
+            f"output must name a file, and {self.output} is a folder",
+        )
+
+    @property
+    def hardware(self) -> Hardware:
+        accelerator = "cpu" if self.device == "cpu" else self.trainer.get("accelerator", "auto")
+        return parse(Hardware, {"devices": self.trainer["devices"], "accelerator": accelerator}, "trainer")
+
+
+def main(arguments: Sequence[str]) -> None:
+    run_with_hydra("eval", arguments, job)
+
+
+def job(values: dict[str, Any], overrides: Sequence[str], sweep_folder: Path | None) -> None:
+    if sweep_folder and not values["output"]:
+        values["output"] = str(sweep_folder / "result.json")
+    for key in ("tasks", "noise"):
+        values[key] = [values[key]] if isinstance(values[key], str) else values[key]
+    config = parse(EvalConfig, values)
+    run_on_ranks("eval", values | {"checkpoint": config.model_name()}, config.hardware)
+
+
+def evaluate(values: dict[str, Any]) -> None:
+    config = parse(EvalConfig, values)
+    device, name = launch.join(config.hardware), config.model_name()
+    choices = [
+        TaskChoice(each, config.num_fewshot) if isinstance(each, str) else each for each in config.tasks
+    ]
+    tasks = Tasks(choices, config.run_code) if choices else None
+    stores = _stores(config, name)
+    lm = config.load(name, str(device) if config.device == "auto" or ranks.world_size() > 1 else None)
+
+    result: dict[str, Any] = {"checkpoint": name}
+    if stores:
+        result |= _bits_per_byte(lm, stores, config)
+    if tasks:
+        result["tasks"] = tasks.run(lm, None, config.limit)
+        noises = [Noise(strategy, config.noise_on, config.seed) for strategy in config.noise]
+        result["noised"] = {noise.strategy: tasks.run(lm, noise, config.limit) for noise in noises}
+    if ranks.rank() == 0:
+        _show(result)
+        output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"
+        write_json(output.expanduser(), result)
+        log.info(f"Written to {output}")
+
+
+def _stores(config: EvalConfig, model: str) -> dict[str, ByteStore]:
+    builder, data = StoreBuilder(config.cache_dir.expanduser()), config.data
+    stores = {
+        name: builder.whole(replace(data, path=path, hub=None, max_bytes=None, sources=None))
+        for name, path in (config.sets or {}).items()
+    }
+    if not (data.path or data.valid_path or data.hub or data.sources):
+        if stores or config.tasks:
+            return stores
+        data, held_out = training_data(model) or data, True
+    else:
+        held_out = config.split == "valid" or bool(data.hub or data.sources)
+    for name, source in data.named_sources().items():
+        validates = held_out or source.valid_path
+        label = name if data.sources else source.valid_path or source.path or source.hub or "built-in corpus"
+        label = f"{Path(label).name} (held out)" if validates else Path(label).name
+        stores[label] = builder.validation(source) if validates else builder.whole(source)
+    return stores
+
+
+def _bits_per_byte(lm: LanguageModel, stores: dict[str, ByteStore], config: EvalConfig) -> dict[str, Any]:
+    scores = {}
+    for name, store in stores.items():
+        documents = store.sample(config.max_bytes, piece=4 * lm.model.config.context)
+        scores[name] = score(lm, documents, config.batch_bytes)
+        warn_of_drift(name, scores[name], lm.patch_size)
+    return sum(scores.values(), Score()).summary() | {
+        "sets": {name: each.summary() for name, each in scores.items()}
+    }
+
+
+def _show(result: dict[str, Any]) -> None:
+    if sets := result.get("sets"):
+        keys = ("bpb", "patch_size", "bytes", "documents")
+        rows = [(name, *(each[key] for key in keys)) for name, each in sets.items()]
+        print_table(("set", "bits per byte", "patch size", "bytes", "documents"), rows)
+    if tasks := result.get("tasks"):
+        noised = result["noised"]
+        rows = [
+            (
+                name,
+                metric,
+                values.get("items"),
+                values.get("chance"),
+                value,
+                *(run[name][metric] for run in noised.values()),
+            )
+            for name, values in tasks.items()
+            for metric, value in values.items()
+            if metric not in ("items", "chance") and "_stderr" not in metric
+        ]
+        print_table(("task", "metric", "items", "chance", "clean", *noised), rows)
+        if any(name.startswith("cute_") for name in tasks):
+            log.info("CUTE's prompts here are our own, so its scores are not comparable with published ones.")

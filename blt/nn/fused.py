@@ -1,0 +1,66 @@
+"""Two elementwise layers with their backward passes written out, which saves passes and activations.
+
+The plain form serves wherever there is no backward pass, or a compiler fuses it anyway.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _trains_eagerly(x: Tensor) -> bool:
+    return x.requires_grad and not torch.compiler.is_compiling()
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """[n, 2 · width] to [n, width]."""
+    out: Tensor = _SwiGLU.apply(gate_up) if _trains_eagerly(gate_up) else _plain_swiglu(gate_up)
+    return out
+
+
+def _plain_swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return F.silu(gate).mul_(up)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return _plain_swiglu(gate_up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        grads = torch.empty_like(gate_up)
+        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=1), grads.chunk(2, dim=1)
+        torch.mul(grad, F.silu(gate), out=grad_up)
+        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
+        return grads
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    # Torch has a fused kernel for GPUs only.
+    written_out = _trains_eagerly(x) and x.is_cpu and x.dtype == torch.float32
+    out: Tensor = _RMSNorm.apply(x, weight, eps) if written_out else torch.rms_norm(x, x.shape[-1:], weight, eps)
+    return out
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        out: Tensor = (x * scale).mul_(weight)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        # Both reductions are matrix-vector products with the same matrix.
+        product = (grad * x).flatten(0, -2)
+        along_x = (product @ weight).view_as(scale) * scale.square() / x.shape[-1]
+        grad_x = (grad * weight).addcmul_(x, along_x, value=-1).mul_(scale)
+        return grad_x, scale.flatten() @ product, None

@@ -1,0 +1,113 @@
+"""The paper's Figures 3 and 4 on one axis of bytes, and a corpus's patch sizes."""
+
+from functools import cache
+from itertools import accumulate, pairwise
+
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from blt.reports.legible import legible
+from blt.reports.views import CorpusView, TextView
+
+COLOURS = ("#cfe3f7", "#fde3bd", "#d3eed0", "#f3d4e6")
+MAX_BYTES = 640
+_LINE = 80
+_FONT = "DejaVu Sans Mono"
+_LONGEST_BAR = 24
+
+
+def literal(text: str) -> str:
+    """A dollar sign would start mathtext."""
+    return text.replace("$", r"\$")
+
+
+def text_figure(view: TextView) -> Figure:
+    """The first `MAX_BYTES` bytes, in lines: entropy above, and a row for each scheme below."""
+    starts = range(0, min(len(view.data), MAX_BYTES), _LINE)
+    heights = [1.5] * bool(view.entropies) + [0.3 * len(view.patches) + 0.1]
+    figure = Figure((13, (sum(heights) + 0.25) * len(starts)), layout="constrained")
+    grid = figure.subplots(len(heights) * len(starts), squeeze=False, height_ratios=heights * len(starts))
+    panels = iter(grid[:, 0])
+    for start in starts:
+        line = range(start, min(start + _LINE, len(view.data)))
+        if view.entropies:
+            _draw_entropies(next(panels), view, line)
+        _draw_patches(next(panels), view, line)
+    if len(view.data) > MAX_BYTES:
+        figure.suptitle(f"The first {MAX_BYTES} of {len(view.data):,} bytes")
+    return figure
+
+
+def _frame(axes: Axes, line: range) -> None:
+    axes.set_xlim(line.start, line.start + _LINE)
+    axes.set_xticks([])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def _draw_entropies(axes: Axes, view: TextView, line: range) -> None:
+    assert view.entropies
+    assert view.entropy_scheme
+    _frame(axes, line)
+    for edge in accumulate(map(len, view.patches[view.entropy_scheme]), initial=0):
+        if edge in line:
+            axes.axvline(edge, color="0.8", linewidth=0.8)
+    axes.plot([index + 0.5 for index in line], view.entropies[line.start : line.stop], ".-")
+    if view.threshold is not None:
+        axes.axhline(view.threshold, color="tab:red", linestyle="--", linewidth=1)
+    axes.set_ylim(0, max(view.entropies[:MAX_BYTES]) * 1.08 + 1e-3)
+    axes.set_ylabel("entropy (nats)")
+
+
+def _draw_patches(axes: Axes, view: TextView, line: range) -> None:
+    _frame(axes, line)
+    axes.spines["left"].set_visible(False)
+    axes.set_ylim(len(view.patches) - 0.5, -0.5)
+    axes.set_yticks(range(len(view.patches)), [literal(name) for name in view.patches])
+    axes.tick_params(length=0)
+    for row, patches in enumerate(view.patches.values()):
+        for index, (start, stop) in enumerate(pairwise(accumulate(map(len, patches), initial=0))):
+            start, stop = max(start, line.start), min(stop, line.stop)
+            if start < stop:
+                axes.barh(
+                    row, stop - start, 0.86, start, color=COLOURS[index % len(COLOURS)], edgecolor="white"
+                )
+                _draw_bytes(axes, view.data[start:stop], start, row)
+
+
+def _draw_bytes(axes: Axes, data: bytes, start: int, row: int) -> None:
+    """A character spans its bytes. One that is split, or that the font lacks, shows as hexadecimal."""
+    style = {"ha": "center", "va": "center", "family": _FONT, "parse_math": False, "in_layout": False}
+    for character in data.decode(errors="surrogateescape"):
+        encoded = character.encode(errors="surrogateescape")
+        label = legible(encoded)
+        if len(label) == 1 and ord(label) in _glyphs():
+            axes.text(start + len(encoded) / 2, row, label, style, size=10)
+        else:
+            for offset, byte in enumerate(encoded):
+                axes.text(start + offset + 0.5, row, f"{byte:02x}", style, size=6.5)
+        start += len(encoded)
+
+
+@cache
+def _glyphs() -> set[int]:
+    return set(font_manager.get_font(font_manager.findfont(_FONT)).get_charmap())
+
+
+def corpus_figure(view: CorpusView) -> Figure:
+    figure = Figure((5.5 * (1 + bool(view.curves)), 3.6), layout="constrained")
+    sizes, *rest = figure.subplots(1, 1 + bool(view.curves), squeeze=False)[0]
+    for index, (name, histogram) in enumerate(view.histograms.items()):
+        lengths = [min(length, _LONGEST_BAR) for length in histogram]
+        shares = [count / histogram.total() for count in histogram.values()]
+        bins = [length + 0.5 for length in range(_LONGEST_BAR + 1)]
+        label = literal(f"{name} (mean {view.patch_size(name):.2f})")
+        sizes.hist(
+            lengths, bins, weights=shares, histtype="step", linewidth=1.6, label=label, color=f"C{index}"
+        )
+        if name in view.curves:
+            rest[0].semilogy(*zip(*view.curves[name], strict=True), ".-", color=f"C{index}")
+            rest[0].set(xlabel="threshold (nats)", ylabel="mean patch size (bytes)")
+    sizes.set(xlabel=f"patch size (bytes; the last bar is {_LONGEST_BAR} or more)", ylabel="share of patches")
+    sizes.legend()
+    return figure

@@ -1,0 +1,119 @@
+"""What the viewer shows: one text under several schemes, or one scheme over a corpus."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from blt.batch import Batch
+from blt.data.store import Document
+from blt.inference.language_model import BATCH_BYTES, split_into_patches
+from blt.inference.windows import window_batches
+from blt.patching.base import Patcher
+from blt.patching.entropy import EntropyPatcher
+from blt.patching.subword import SubwordPatcher
+from blt.reports.legible import legible
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    patcher: Patcher
+    context: int
+    device: torch.device
+
+    def patches(self, data: bytes) -> list[bytes]:
+        return split_into_patches(data, self.patcher, self.context, self.device)
+
+    def batches(self, documents: Iterable[Document]) -> list[Batch]:
+        """With their entropies, if the scheme uses any."""
+        batches = [batch.to(self.device) for batch in window_batches(documents, self.context, BATCH_BYTES)]
+        if isinstance(self.patcher, EntropyPatcher):
+            return [batch.with_entropies(self.patcher.entropies(batch)) for batch in batches]
+        return batches
+
+
+@dataclass(frozen=True)
+class TextView:
+    data: bytes
+    patches: dict[str, list[bytes]]  # By scheme.
+    entropies: list[float] | None = None  # Of the prediction of each byte, by the first scheme that has any.
+    threshold: float | None = None  # Where it is a level that entropy is compared with.
+    entropy_scheme: str | None = None
+
+    @classmethod
+    def of(cls, data: bytes, schemes: list[Scheme]) -> Self:
+        patches = {}
+        for scheme in schemes:
+            if isinstance(scheme.patcher, SubwordPatcher):
+                patches[f"{scheme.name}, tokens"] = scheme.patcher.tokens(data)
+            patches[scheme.name] = scheme.patches(data)
+        for scheme in schemes:
+            if isinstance(scheme.patcher, EntropyPatcher):
+                config, entropies = scheme.patcher.config, []
+                for batch in scheme.batches([Document(data)]):
+                    assert batch.entropies is not None
+                    entropies += batch.entropies[batch.scored].tolist()
+                level = config.threshold if config.rule in ("global", "combined") else None
+                return cls(data, patches, entropies, level, scheme.name)
+        return cls(data, patches)
+
+    def as_json(self) -> dict[str, Any]:
+        schemes = {
+            name: {
+                "patch_size": len(self.data) / len(patches),
+                "lengths": [len(patch) for patch in patches],
+                "patches": [legible(patch) for patch in patches],
+            }
+            for name, patches in self.patches.items()
+        }
+        return {
+            "bytes": len(self.data),
+            "schemes": schemes,
+            "entropies": self.entropies,
+            "threshold": self.threshold,
+        }
+
+
+@dataclass(frozen=True)
+class CorpusView:
+    histograms: dict[str, Counter[int]]  # By scheme: how many patches have each length.
+    curves: dict[str, list[tuple[float, float]]]  # By entropy scheme: (threshold, patch size).
+
+    @classmethod
+    def of(cls, documents: list[bytes], schemes: list[Scheme]) -> Self:
+        histograms, curves = {}, {}
+        for scheme in schemes:
+            histograms[scheme.name] = Counter(
+                len(patch) for data in documents for patch in scheme.patches(data)
+            )
+            if isinstance(scheme.patcher, EntropyPatcher):
+                curves[scheme.name] = _curve(scheme.patcher, scheme.batches(map(Document, documents)))
+        return cls(histograms, curves)
+
+    def patch_size(self, scheme: str) -> float:
+        histogram = self.histograms[scheme]
+        return sum(length * count for length, count in histogram.items()) / histogram.total()
+
+    def as_json(self) -> dict[str, Any]:
+        schemes = {
+            name: {
+                "patch_size": self.patch_size(name),
+                "histogram": dict(sorted(histogram.items())),
+                "patch_size_by_threshold": self.curves.get(name),
+            }
+            for name, histogram in self.histograms.items()
+        }
+        return {"schemes": schemes}
+
+
+def _curve(patcher: EntropyPatcher, batches: list[Batch]) -> list[tuple[float, float]]:
+    size = sum(int(batch.scored.sum()) for batch in batches)
+    step = {"accumulated": 1.0, "monotonic": 0.125}.get(patcher.config.rule, 0.2)
+    curve = []
+    for threshold in (step * index for index in range(21)):
+        variant = patcher.with_threshold(threshold)
+        curve.append((threshold, size / sum(int(variant(batch)[batch.scored].sum()) for batch in batches)))
+    return curve

@@ -1,0 +1,2 @@
+defaults:
+  - /model/entropy_100m@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /model/entropy_cnn@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /model/entropy_small@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /model/entropy_smoke@_here_

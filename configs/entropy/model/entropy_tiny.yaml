@@ -1,0 +1,2 @@
+defaults:
+  - /model/entropy_tiny@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /optimizer/adamw@_here_

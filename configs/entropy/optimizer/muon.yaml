@@ -1,0 +1,2 @@
+defaults:
+  - /optimizer/muon@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /optimizer/paper_entropy@_here_

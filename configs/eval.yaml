@@ -1,0 +1,40 @@
+defaults:
+  - data: default
+  - _self_
+  - trainer: null
+  - suite: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - override hydra/help: blt
+
+checkpoint: null # a run, a model folder or a hub id; by default the newest finished model
+device: auto
+dtype: float32 # or bfloat16, float16
+threshold: null # another entropy threshold than the model was trained with
+trust_code: false # let the model import the custom patcher that it names
+output: null # a JSON file; by default under outputs/eval
+
+# With no data, sets or tasks: the held-out part of what the model was trained on.
+split: auto # all of data.path; or valid, for only the part that training holds out
+sets: null # {name: path, …}
+max_bytes: null # score an evenly spread sample of each set
+batch_bytes: 8192
+
+tasks: [] # names in lm-eval, or local files and folders
+num_fewshot: null
+limit: null # items a task
+noise: [] # any of antspeak, drop, random_case, repeat, upper_case
+noise_on: both # or prompt, completion
+seed: 0
+run_code: false # allow tasks that run the code the model writes
+
+cache_dir: ${oc.env:BLT_CACHE_DIR,.cache/blt}
+trainer:
+  devices: 1 # each holds the whole model, and scores a share
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_dir:null}

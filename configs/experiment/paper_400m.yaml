@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - paper_1b
+  - override /model: blt_400m

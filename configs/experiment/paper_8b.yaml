@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - paper_1b
+  - override /model: blt_8b
+
+trainer:
+  activation_checkpointing: true
