@@ -24,7 +24,9 @@ def make_batch(data, context, device):
     generator = torch.Generator().manual_seed(0)
     for row in ends:
         row[0] = True
-        row[1 + torch.randperm(context - 1, generator=generator)[: round(context / harness.PATCH_SIZE) - 1]] = True
+        row[
+            1 + torch.randperm(context - 1, generator=generator)[: round(context / harness.PATCH_SIZE) - 1]
+        ] = True
     return batch.with_patches(ends.flatten()).to(device)
 
 
@@ -103,7 +105,9 @@ def main():
     for context in arguments.contexts:
         model, batch = build(context), make_batch(data, context, device)
         steps = {"peer": peer_step(model, batch), "ours": our_step(model, batch)}
-        torch.testing.assert_close(steps["ours"](), steps["peer"](), rtol=1e-2 if device.type == "cuda" else 1e-4, atol=0)
+        torch.testing.assert_close(
+            steps["ours"](), steps["peer"](), rtol=1e-2 if device.type == "cuda" else 1e-4, atol=0
+        )
         times = results["seconds"][context] = harness.race(steps, device, arguments.repeats, warm_ups=0)
         results["speedup"][context] = times["peer"] / times["ours"]
 

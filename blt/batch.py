@@ -153,6 +153,8 @@ class Batch(_HoldsTensors):
     segments: Segments
     entropies: Tensor | None = None  # [n], where they were stored
     patches: PatchLayout | None = None
+    tokens: "Batch | None" = None  # The same segments as a token model reads them.
+    token_ends: Tensor | None = None  # [tokens]: the position whose target is each token's last byte
     is_filler: bool = False
 
     @classmethod

@@ -1,8 +1,8 @@
 defaults:
   - _self_
   - data: default
-  - model: blt_tiny
   - patcher: entropy
+  - model: blt_tiny
   - optimizer: adamw
   - entropy/model: entropy_tiny
   - entropy/optimizer: muon

@@ -11,6 +11,7 @@ VERBS = {
     "prepare": "build the byte and entropy stores ahead of training",
     "plan": "print a run's parameters, FLOPs, memory, disk and time",
     "export": "write a model for transformers",
+    "report": "compare runs in a table and a plot",
 }
 
 

@@ -37,6 +37,10 @@ OmegaConf.register_new_resolver(
     "sweep_dir", lambda named: named or str(OUTPUTS / "sweep" / new_run_name()), use_cache=True, replace=True
 )
 
+# For studies that tie one size to another.
+OmegaConf.register_new_resolver("times", lambda a, b: round(a * b), replace=True)
+OmegaConf.register_new_resolver("minus", lambda a, b: a - b, replace=True)
+
 
 def run_with_hydra(name: str, arguments: Sequence[str], job: Job) -> None:
     """For the commands that can be swept."""

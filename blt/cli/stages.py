@@ -29,10 +29,13 @@ def stages_of(values: dict[str, Any], overrides: Sequence[str]) -> list[RunConfi
     values, typed = dict(values), {override.lstrip("+~").partition("=")[0] for override in overrides}
     entropy, both = values.pop("entropy"), values["stage"] == "both"
     _refuse_ignored_keys(values, typed)
-    stage = "blt" if both else values["stage"]
+    is_blt = values["model"].get("kind") == "blt"
+    stage = ("blt" if is_blt else "baseline") if both else values["stage"]
+    both = both and is_blt
     run_dir = Path(values["run_dir"] or default_run_dir(stage)).expanduser()
     values |= {
         "stage": stage,
+        "overrides": list(overrides),
         "run_dir": run_dir / "blt" if both else run_dir,
         "cache_dir": Path(str(values["cache_dir"])).expanduser(),
         "patcher": patcher_values(values["patcher"]),
@@ -86,6 +89,10 @@ def _refuse_ignored_keys(values: dict[str, Any], typed: set[str]) -> None:
         require(
             group != "entropy" or values["stage"] != "entropy_lm",
             f"{key} is for running both stages. With stage=entropy_lm, use model, optimizer and trainer.",
+        )
+        require(
+            group != "patcher" or values["model"].get("kind") == "blt" or values["stage"] == "entropy_lm",
+            f"{key} does not apply to a model of kind {values['model'].get('kind')}.",
         )
         if values["init_from"]:
             require(

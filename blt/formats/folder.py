@@ -20,8 +20,9 @@ from blt.patching import vocabulary
 from blt.patching.base import Patcher
 from blt.patching.custom import CustomConfig
 from blt.patching.entropy import EntropyConfig, EntropyPatcher, EntropyTable
-from blt.patching.kinds import PATCHER_KINDS, from_config_alone
-from blt.patching.subword import SubwordConfig, SubwordPatcher
+from blt.patching.kinds import PATCHER_KINDS, from_config_alone, with_tokenizer
+from blt.patching.subword import SubwordConfig
+from blt.patching.tokenization import TokenizationConfig
 from blt.schema import parse, parse_kind, plain
 
 FORMAT_VERSION = 1
@@ -99,10 +100,10 @@ def open_patcher(
                 ByteLM(parse(ByteLMConfig, stack, f"{origin}: entropy_model")) if stack else EntropyTable()
             )
         patcher = EntropyPatcher(config, source)
-    elif isinstance(config, SubwordConfig):
+    elif isinstance(config, SubwordConfig | TokenizationConfig):
         name = "patcher.tokenizer_json"
         require(name in files.shapes, f"{files.folder}: the tensor {name} is missing.")
-        patcher = SubwordPatcher(config, vocabulary.from_tensor(files.read(name)))
+        patcher = with_tokenizer(config, vocabulary.from_tensor(files.read(name)))
     else:
         if isinstance(config, CustomConfig):
             require(

@@ -18,10 +18,12 @@ from blt.formats.opening import open_model
 from blt.inference.continuation import Continuation
 from blt.inference.generation import Generator
 from blt.inference.sampling import Sampling
+from blt.inference.token_generation import TokenGenerator
 from blt.inference.windows import window_batches
 from blt.models.base import Model
 from blt.patching.base import Patcher
 from blt.patching.entropy import EntropyPatcher
+from blt.patching.tokenization import Tokenization
 from blt.schema import parse
 
 Text = TypeVar("Text", str, bytes)
@@ -76,7 +78,7 @@ class LanguageModel:
         single = isinstance(prompt, str | bytes)
         prompts = [prompt] if single else list(prompt)
         outputs = _continuations(prompts, sampling)
-        generator = Generator(self.model, self.patcher, sampling)
+        generator = self._generator(sampling)
         for start in range(0, len(outputs), batch_size):
             for _ in generator.run(outputs[start : start + batch_size]):
                 pass
@@ -87,7 +89,7 @@ class LanguageModel:
         """As `generate`, piece by piece. A piece of text never splits a character."""
         sampling = _sampling(max_new_bytes, options)
         (output,) = _continuations([prompt], sampling)
-        steps = Generator(self.model, self.patcher, sampling).run([output])
+        steps = self._generator(sampling).run([output])
         return (_like(prompt, piece) for _ in steps if (piece := output.take()))
 
     def with_threshold(self, threshold: float) -> "LanguageModel":
@@ -105,6 +107,11 @@ class LanguageModel:
         """The batch on the model's device, patched if the model needs that."""
         batch = batch.to(self.model.device)
         return self.patcher.patch(batch) if self.patcher else batch
+
+    def _generator(self, sampling: Sampling) -> Generator | TokenGenerator:
+        if isinstance(self.patcher, Tokenization):
+            return TokenGenerator(self.model, self.patcher, sampling)
+        return Generator(self.model, self.patcher, sampling)
 
     def __repr__(self) -> str:
         size = sum(weight.numel() for weight in self.model.parameters())

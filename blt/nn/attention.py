@@ -124,10 +124,15 @@ def _tiled_views(
     for length, equal in groupby(lengths):
         run = slice(start, start := start + length * len(list(equal)))
         queries, keys = (
-            [x[run].unflatten(0, (-1, length)).transpose(1, 2) for x in tensors] for tensors in (by_query, by_key)
+            [x[run].unflatten(0, (-1, length)).transpose(1, 2) for x in tensors]
+            for tensors in (by_query, by_key)
         )
         for tile in _tiles(length, reach, by_query[0].dtype):
-            yield [x.narrow(2, *tile.queries) for x in queries], [x.narrow(2, *tile.keys) for x in keys], tile.mask
+            yield (
+                [x.narrow(2, *tile.queries) for x in queries],
+                [x.narrow(2, *tile.keys) for x in keys],
+                tile.mask,
+            )
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -139,7 +144,10 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, lengths: tuple[int, ...], reach: int) -> Tensor:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
+        out, log_sums = (
+            q.new_empty(q.shape),
+            q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32)),
+        )
         for (queries, *results), keys, mask in _tiled_views([q, out, log_sums], [k, v], lengths, reach):
             torch._foreach_copy_(results, kernel(queries, *keys, is_causal=mask is None, attn_mask=mask))
         ctx.save_for_backward(q, k, v, out, log_sums)

@@ -44,14 +44,18 @@ class _SwiGLU(torch.autograd.Function):
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     # Torch has a fused kernel for GPUs only.
     written_out = _trains_eagerly(x) and x.is_cpu and x.dtype == torch.float32
-    out: Tensor = _RMSNorm.apply(x, weight, eps) if written_out else torch.rms_norm(x, x.shape[-1:], weight, eps)
+    out: Tensor = (
+        _RMSNorm.apply(x, weight, eps) if written_out else torch.rms_norm(x, x.shape[-1:], weight, eps)
+    )
     return out
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        )
         ctx.save_for_backward(x, weight, scale)
         out: Tensor = (x * scale).mul_(weight)
         return out

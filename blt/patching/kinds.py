@@ -4,11 +4,22 @@ from blt.patching.base import Patcher, PatcherConfig
 from blt.patching.custom import CustomConfig, import_patcher
 from blt.patching.entropy import EntropyConfig
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
-from blt.patching.subword import SubwordConfig
+from blt.patching.subword import SubwordConfig, SubwordPatcher
+from blt.patching.tokenization import Tokenization, TokenizationConfig
+from blt.patching.vocabulary import Tokenizer
 
 PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
-    config.kind: config for config in (EntropyConfig, StridedConfig, SpaceConfig, SubwordConfig, CustomConfig)
+    config.kind: config
+    for config in (EntropyConfig, StridedConfig, SpaceConfig, SubwordConfig, TokenizationConfig, CustomConfig)
 }
+
+
+def with_tokenizer(config: SubwordConfig | TokenizationConfig, tokenizer: Tokenizer) -> Patcher:
+    return (
+        SubwordPatcher(config, tokenizer)
+        if isinstance(config, SubwordConfig)
+        else Tokenization(config, tokenizer)
+    )
 
 
 def from_config_alone(config: PatcherConfig) -> Patcher:

@@ -38,7 +38,9 @@ class SubwordPatcher(Patcher):
         self.register_buffer("tokenizer_json", vocabulary.as_tensor(tokenizer))
         # A trie of the entries' proper prefixes: (node, id) to node, with the root at 0.
         self.trie: dict[tuple[int, int], int] = {}
-        for entry in vocabulary.entries(tokenizer):
+        entries = set(vocabulary.spellings(tokenizer).values())
+        # The space that shows a word to be over goes to that word's patch, so the next begins without it.
+        for entry in entries | {entry.removeprefix(b" ") for entry in entries}:
             node = 0
             for byte in entry[: config.max_length][:-1]:
                 node = self.trie.setdefault((node, byte + BYTE_OFFSET), len(self.trie) + 1)

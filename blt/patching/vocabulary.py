@@ -32,12 +32,15 @@ def obtain_tokenizer(name: str, vocab_size: int, texts: Callable[[], Iterable[st
         return _train(name, vocab_size, texts())
     path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
     try:
-        return Tokenizer.from_file(str(path)) if path.exists() else Tokenizer.from_pretrained(name)
+        tokenizer = Tokenizer.from_file(str(path)) if path.exists() else Tokenizer.from_pretrained(name)
     except Exception as error:  # The library raises nothing more specific.
         raise BLTError(
             f"Cannot load the tokenizer {name!r}: {first_line(error)}\n"
             f"Give a tokenizer.json, a hub name, or one of {', '.join(TRAINABLE)} to train one."
         ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _train(algorithm: str, vocab_size: int, texts: Iterable[str]) -> Tokenizer:
@@ -68,24 +71,22 @@ def from_tensor(stored: Tensor) -> Tokenizer:
     return Tokenizer.from_str(stored.cpu().numpy().tobytes().decode())
 
 
-def entries(tokenizer: Tokenizer) -> set[bytes]:
-    """Every vocabulary entry as the bytes that it stands for in running text."""
+def spellings(tokenizer: Tokenizer) -> dict[int, bytes]:
+    """By id, the bytes that each entry stands for in running text. Special tokens are left out."""
     description = json.loads(tokenizer.to_str())
     byte_level = "ByteLevel" in json.dumps([description["pre_tokenizer"], description["decoder"]])
     continuation = description["model"].get("continuing_subword_prefix") or ""
     word_end = description["model"].get("end_of_word_suffix") or ""
     byte_of = {character: byte for byte, character in enumerate(byte_characters())}
-    special = {token["content"] for token in description["added_tokens"]}
+    special = {token["id"] for token in description["added_tokens"] if token["special"]}
 
-    found = set()
-    for token in tokenizer.get_vocab().keys() - special:
-        text = token.removeprefix(continuation).removesuffix(word_end)
+    def spelling(token: str) -> bytes:
+        text = token if token == continuation else token.removeprefix(continuation).removesuffix(word_end)
         if byte_level and all(character in byte_of for character in text):
-            found.add(bytes(byte_of[character] for character in text))
-        elif fallback := re.fullmatch("<0x([0-9A-F]{2})>", text):
-            found.add(bytes.fromhex(fallback[1]))
-        else:
-            found.add(text.replace("▁", " ").encode())
-            if continuation and text == token:  # Such a vocabulary leaves out the space before a word.
-                found.add(b" " + text.encode())
-    return found
+            return bytes(byte_of[character] for character in text)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", text):
+            return bytes.fromhex(fallback[1])
+        # WordPiece marks the pieces that have no space before them, and SentencePiece those that have.
+        return (" " * (bool(continuation) and text == token) + text.replace("▁", " ")).encode()
+
+    return {index: spelling(token) for token, index in tokenizer.get_vocab().items() if index not in special}

@@ -117,10 +117,12 @@ class RunConfig:
     profiler: Literal["pytorch", "simple"] | None = None
     smoke: bool = False
     sweep_dir: Path | None = None
+    overrides: tuple[str, ...] = ()  # As typed; reports name runs by them.
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed cannot be negative")
         require(not (self.init_from and self.latent_from), "give init_from or latent_from, not both")
+        require(self.model.kind == "blt" or not self.latent_from, "latent_from needs a BLT")
         require(self.init_from or not self.recalibrate, "recalibrate applies to init_from only")
 
     @classmethod

@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from blt import ranks
-from blt.errors import BLTError, require
+from blt.errors import require
 from blt.formats.llama import Llama
 from blt.formats.opening import open_model
 from blt.formats.stored import skeleton
 from blt.models.base import Model
 from blt.models.blt_config import BLTConfig
+from blt.models.megabyte import MegabyteConfig
+from blt.models.token_lm import TokenLMConfig
 from blt.nn.attention import choose_backend
 from blt.nn.layers import initial_weights
 from blt.nn.transformer import Transformer
+from blt.patching.fixed import StridedConfig
+from blt.patching.tokenization import TokenizationConfig
+from blt.patching.vocabulary import TRAINABLE, obtain_tokenizer
 from blt.training import launch
 from blt.training.acceleration import checkpoint_activations, compile_layers, use_attention
 from blt.training.config import RunConfig
@@ -31,19 +36,26 @@ _LLAMA_LR_SCALE = 0.1
 
 
 def with_inherited_model(config: RunConfig, context: int | None) -> RunConfig:
-    """The config with the shapes that `init_from` or `latent_from` dictates."""
+    """The config with the shapes and patcher that `init_from`, `latent_from` or a baseline dictates."""
     if config.init_from:
         stored = open_model(config.init_from, config.trust_code)
         model = replace(stored.config, context=context or stored.config.context)
+        require(not config.recalibrate or model.kind == "blt", "recalibrate applies to a BLT only.")
         if not stored.patcher:
             return replace(config, model=model, patcher=None)
         return replace(
             config, model=model, patcher=config.patcher if config.recalibrate else stored.patcher[0].config
         )
+    if isinstance(config.model, MegabyteConfig):
+        return replace(config, patcher=StridedConfig(patch_size=config.model.patch_size))
+    if isinstance(config.model, TokenLMConfig):
+        name, size = config.model.tokenizer, config.model.vocab_size
+        size = size if name in TRAINABLE else obtain_tokenizer(name, size, list).get_vocab_size()
+        tokenization = TokenizationConfig(tokenizer=name, vocab_size=size)
+        return replace(config, model=replace(config.model, vocab_size=size), patcher=tokenization)
     if not config.latent_from:
         return config
-    if not isinstance(config.model, BLTConfig):
-        raise BLTError("latent_from needs a BLT.")
+    assert isinstance(config.model, BLTConfig)
     scales = config.optimizer.lr_scale | {
         "latent": config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
     }

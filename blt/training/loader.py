@@ -22,9 +22,7 @@ class Batches(Dataset[Batch]):
     @torch.no_grad()
     def __getitem__(self, micro_step: int) -> Batch:
         batch = self.mixture.batch(self.shape.indices(micro_step, self.rank))
-        if self.patcher is None:
-            return batch
-        return batch.with_patches(batch.segments.starts) if batch.is_filler else self.patcher.patch(batch)
+        return self.patcher.patch(batch) if self.patcher else batch
 
     def loader(self, steps: range, workers: int, device: torch.device) -> DataLoader[Batch]:
         micro_steps = range(steps.start * self.shape.accumulation, steps.stop * self.shape.accumulation)

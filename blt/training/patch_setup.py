@@ -26,8 +26,9 @@ from blt.patching.base import Patcher
 from blt.patching.calibration import calibrate, patch_size
 from blt.patching.custom import CustomConfig, check_patcher
 from blt.patching.entropy import EntropyConfig, EntropyPatcher, EntropySource, entropy_source
-from blt.patching.kinds import from_config_alone
-from blt.patching.subword import SubwordConfig, SubwordPatcher
+from blt.patching.kinds import from_config_alone, with_tokenizer
+from blt.patching.subword import SubwordConfig
+from blt.patching.tokenization import Tokenization, TokenizationConfig
 from blt.patching.vocabulary import obtain_tokenizer
 from blt.training.config import RunConfig
 from blt.training.corpora import training_texts
@@ -211,8 +212,18 @@ def _new_patcher(config: RunConfig, corpora: Mapping[str, Corpus]) -> Patcher:
         name = str(config.entropy_model or config.init_from)
         log.info(f"Entropy model: {name}")
         return EntropyPatcher(wanted, load_entropy_source(name, config.trust_code))
-    if isinstance(wanted, SubwordConfig):
+    if isinstance(wanted, SubwordConfig | TokenizationConfig):
         stores = [corpus.train for corpus in corpora.values()]
         tokenizer = obtain_tokenizer(wanted.tokenizer, wanted.vocab_size, lambda: training_texts(stores))
-        return SubwordPatcher(wanted, tokenizer)
+        patcher = with_tokenizer(wanted, tokenizer)
+        if isinstance(patcher, Tokenization):
+            require(
+                tokenizer.get_vocab_size() <= wanted.vocab_size,
+                f"model.vocab_size must be at least {tokenizer.get_vocab_size()} for this tokenizer.",
+            )
+            share = patcher.check_lossless(training_texts(stores))
+            log.info(
+                f"{share:.1%} of a sample's lines cannot be tokenized exactly, and are spelt out in bytes."
+            )
+        return patcher
     return from_config_alone(wanted)

@@ -11,6 +11,8 @@ from blt.batch import VOCAB_SIZE
 from blt.formats.stored import skeleton
 from blt.models.base import ModelConfig
 from blt.models.blt_config import BLTConfig
+from blt.models.megabyte import MegabyteConfig
+from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import Embedding, Linear
 from blt.nn.transformer import Block
@@ -123,6 +125,10 @@ class Activations:
 
     def per_byte(self, config: ModelConfig, patch_size: float) -> float:
         logits = 3 * 4 * VOCAB_SIZE
+        if isinstance(config, TokenLMConfig):
+            return (3 * 4 * config.ids + self._stack(config)) / patch_size
+        if isinstance(config, MegabyteConfig):
+            return logits + self._stack(config.decoder) + self._stack(config.latent) / config.patch_size
         if not isinstance(config, BLTConfig):
             return logits + (self._stack(config) if isinstance(config, TransformerConfig) else 0)
         width, k, size = config.encoder.width, config.cross_attention.k, self.value_bytes
@@ -137,7 +143,7 @@ class Activations:
         )
 
     def _stack(self, config: TransformerConfig) -> float:
-        values = 4 * config.width + 2 * config.key_width + 4 * config.hidden_width
+        values = 4 * config.width + 2 * config.key_width + 3 * config.hidden_width
         return self._layers(config.layers, 8 * config.width + self.value_bytes * values, 4 * config.width)
 
     def _layers(self, count: int, each: float, inputs: float) -> float:

@@ -1,0 +1,137 @@
+"""MEGABYTE (Yu et al., 2023): fixed patches of concatenated embeddings, and a local model inside each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from blt.batch import VOCAB_SIZE, Batch, Segments
+from blt.errors import require, require_positive
+from blt.models.base import Model, ModelConfig
+from blt.models.flops import transformer_flops
+from blt.nn.cache import KVCache
+from blt.nn.config import TransformerConfig
+from blt.nn.cross_attention import sum_by_patch
+from blt.nn.layers import Embedding, Linear, RMSNorm
+from blt.nn.transformer import Span, Transformer
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegabyteConfig(ModelConfig):
+    kind: str = "megabyte"
+    patch_size: int
+    latent: TransformerConfig
+    decoder: TransformerConfig
+
+    needs_patches: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "patch_size")
+        require(
+            self.latent.width % self.patch_size == 0,
+            f"patch_size ({self.patch_size}) must divide latent.width ({self.latent.width})",
+        )
+
+    @property
+    def slot_width(self) -> int:
+        """A byte's share of its patch's state."""
+        return self.latent.width // self.patch_size
+
+    def build(self) -> "Megabyte":
+        return Megabyte(self)
+
+    def flops_per_byte(self, patch_size: float) -> float:
+        per_patch = transformer_flops(self.latent, self.context / patch_size)
+        per_patch += 2 * self.latent.width * self.decoder.width
+        per_byte = transformer_flops(self.decoder, self.patch_size) + 2 * self.decoder.width * VOCAB_SIZE
+        return per_byte + per_patch / patch_size
+
+
+class Megabyte(Model):
+    config: MegabyteConfig
+
+    def __init__(self, config: MegabyteConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.patch_embedding = Embedding(VOCAB_SIZE, config.slot_width)
+        self.latent = Transformer(config.latent)
+        self.projection = Linear(config.slot_width, config.decoder.width)
+        self.embedding = Embedding(VOCAB_SIZE, config.decoder.width)
+        self.decoder = Transformer(replace(config.decoder, window=config.patch_size))
+        self.norm = RMSNorm(config.decoder.width, config.decoder.norm_eps)
+        self.head = Linear(config.decoder.width, VOCAB_SIZE)
+
+    def forward(self, batch: Batch) -> Tensor:
+        hints = self.hints(self.embed_patches(batch), self.latent.span(batch.layout.segments))
+        return self.decode(batch, hints, self.decoder.span(self.local_segments(batch)))
+
+    def embed_patches(self, batch: Batch) -> Tensor:
+        """[slots, width]. A segment's first patch has one position, which takes the last place."""
+        size, layout = self.config.patch_size, batch.layout
+        places = layout.own * size + (batch.segments.positions - 1) % size
+        return sum_by_patch(self.patch_embedding(batch.inputs), places, layout.slots * size).view(
+            layout.slots, -1
+        )
+
+    def hints(self, patches: Tensor, span: Span) -> Tensor:
+        """[patches, patch_size, local width]: what the local model is told for each of the next bytes."""
+        return self.projection(self.latent(patches, span).unflatten(1, (self.config.patch_size, -1)))
+
+    def local_segments(self, batch: Batch) -> Segments:
+        size = self.config.patch_size
+        lengths = [min(size, n - start) for n in batch.segments.lengths for start in range(0, n, size)]
+        return Segments.of(lengths, batch.inputs.device)
+
+    def decode(self, batch: Batch, hints: Tensor, span: Span) -> Tensor:
+        size = self.config.patch_size
+        places = batch.layout.read * size + batch.segments.positions % size
+        return self.logits(batch.inputs, hints.flatten(0, 1).index_select(0, places), span)
+
+    def logits(self, ids: Tensor, hints: Tensor, span: Span) -> Tensor:
+        return self.head(self.norm(self.decoder(self.embedding(ids) + hints, span)))
+
+    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "MegabyteCache":
+        return MegabyteCache(self, rows, capacity, slack)
+
+
+class MegabyteCache:
+    def __init__(self, model: Megabyte, rows: int, capacity: int, slack: int) -> None:
+        self.model, self.size = model, model.config.patch_size
+        self.latent = KVCache(model.latent, rows, capacity // self.size + 1, slack)
+        self.decoder = KVCache(model.decoder, rows, capacity, slack)
+        self.ids: list[list[int]] = [[] for _ in range(rows)]
+        self.hints: list[list[Tensor]] = [[] for _ in range(rows)]
+
+    def fill(self, row: int, batch: Batch) -> Tensor:
+        model, count = self.model, batch.layout.count
+        span = self.latent.fill(row, Segments.of([count], model.device))
+        hints = model.hints(model.embed_patches(batch)[:count], span)
+        self.ids[row], self.hints[row] = batch.inputs.tolist(), list(hints.unbind())
+        return model.decode(batch, hints, self.decoder.fill(row, model.local_segments(batch)))
+
+    def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
+        steps = [self._step(rows, column) for column in zip(*ids, strict=True)]
+        return torch.stack(steps, dim=1).flatten(0, 1)
+
+    def rewind(self, row: int, count: int) -> None:
+        length = len(self.ids[row]) - count
+        patches = -(-length // self.size)
+        self.latent.rewind(row, len(self.hints[row]) - patches)
+        self.decoder.rewind(row, count)
+        del self.ids[row][length:], self.hints[row][patches:]
+
+    def _step(self, rows: Sequence[int], ids: Sequence[int]) -> Tensor:
+        model, places = self.model, [len(self.ids[row]) % self.size for row in rows]
+        for row, new in zip(rows, ids, strict=True):
+            self.ids[row].append(new)
+        if ended := [row for row, place in zip(rows, places, strict=True) if place == 0]:
+            last = torch.tensor([self.ids[row][-self.size :] for row in ended], device=model.device)
+            hints = model.hints(model.patch_embedding(last).flatten(1), self.latent.extend(ended, 1))
+            for row, hint in zip(ended, hints, strict=True):
+                self.hints[row].append(hint)
+        hints = torch.stack([self.hints[row][-1][place] for row, place in zip(rows, places, strict=True)])
+        span = self.decoder.extend(rows, 1, [[place] for place in places])
+        return model.logits(torch.tensor(ids, device=model.device), hints, span)

@@ -1,0 +1,119 @@
+"""Runs the commands as a user would, but without paying for the imports each time."""
+
+import argparse
+import csv
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from blt.cli import main
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+TEXT = b"".join(Path(module.__file__).read_bytes() for module in (textwrap, argparse, csv))
+QUICK = (
+    "experiment=smoke",
+    "trainer.accelerator=cpu",
+    "trainer.progress_bar=false",
+    "trainer.final_valid_bytes=2048",
+)
+
+
+def blt(*arguments):
+    with mock.patch.object(sys, "argv", ["blt", *map(str, arguments)]):
+        main()
+
+
+def training(corpus, *overrides):
+    """The arguments of a very short run. Later overrides replace earlier ones."""
+    arguments = [*QUICK, f"data.path={corpus}", "run_dir=run", "trainer.max_steps=4", *overrides]
+    return ["train", *{str(each).partition("=")[0]: each for each in arguments}.values()]
+
+
+def train(corpus, *overrides):
+    blt(*training(corpus, *overrides))
+
+
+def refusal(capsys, *arguments):
+    """The message with which the command fails."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as failure:
+        blt(*arguments)
+    assert failure.value.code == 1
+    printed = capsys.readouterr().err
+    assert "Traceback" not in printed
+    message = printed[printed.rindex("Error: ") :]
+    assert len(message.splitlines()) <= 2
+    return message
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def logged(run, column):
+    with (Path(run) / "metrics.csv").open() as file:
+        return {int(row["step"]): float(row[column]) for row in csv.DictReader(file) if row.get(column)}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _as_rank(arguments, environment, folder, before):
+    os.environ.update(environment)
+    os.chdir(folder)
+    if before:
+        before()
+    blt(*arguments)
+
+
+def start(arguments, ranks=1, per_node=None, before=None, slurm=False):
+    """Processes with the environment that torchrun or srun would give. `before` runs in each first."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["blt.cli.train", "blt.cli.eval", "blt.training.stage", "tests.commands"])
+    per_node, port, processes = per_node or ranks, free_port(), []
+    for rank in range(ranks):
+        node, local = divmod(rank, per_node)
+        values = {
+            "RANK": rank,
+            "WORLD_SIZE": ranks,
+            "LOCAL_RANK": local,
+            "GROUP_RANK": node,
+            "LOCAL_WORLD_SIZE": per_node,
+        }
+        if slurm:
+            values = {
+                "PROCID": rank,
+                "NTASKS": ranks,
+                "LOCALID": local,
+                "NODEID": node,
+                "NNODES": ranks // per_node,
+            }
+            values = {
+                f"SLURM_{key}": value for key, value in (values | {"JOB_ID": 77, "JOB_NAME": "job"}).items()
+            }
+        values |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        environment = {key: str(value) for key, value in values.items()}
+        processes.append(context.Process(target=_as_rank, args=(arguments, environment, Path.cwd(), before)))
+        processes[-1].start()
+    return processes
+
+
+def wait(processes):
+    try:
+        for process in processes:
+            process.join(120)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()

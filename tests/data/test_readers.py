@@ -1,0 +1,187 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from blt import BLTError
+from blt.data import readers
+from blt.data.building import StoreBuilder
+from blt.data.config import Source
+from blt.data.discovery import find_files
+
+TEXTS = ["007", "NA", "2024-01-02", 'a, "b";\tc', "two\r\nlines\n", " é字\u2028 ", "null"]
+EXPECTED = [text.encode() for text in TEXTS]
+ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+COMPRESSORS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": zstandard.compress,
+}
+
+
+def read(name, content=None, **options):
+    if content is not None:
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return [
+        bytes(each.data) for each in StoreBuilder(Path("cache")).whole(Source(name, **options)).documents()
+    ]
+
+
+def delimited(delimiter, line_end="\r\n", header=("id", "text")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator=line_end).writerows([header, *enumerate(TEXTS)])
+    return text.getvalue()
+
+
+def arrow(write):
+    stream = io.BytesIO()
+    write(pa.Table.from_pylist(ROWS), stream)
+    return stream.getvalue()
+
+
+def ipc(opener):
+    def write(table, stream):
+        with opener(stream, table.schema) as writer:
+            writer.write_table(table, max_chunksize=3)
+
+    return arrow(write)
+
+
+JSONL = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+FILES = {
+    "a.jsonl": JSONL.encode(),
+    "windows.jsonl": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n") + "\r\n").encode(),
+    "a.json": json.dumps(ROWS, indent=1).encode(),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "lines.json": JSONL.encode(),
+    "a.csv": delimited(",").encode(),
+    "excel.CSV": ("\ufeff" + delimited(",", header=("ID", "Text ")) + ",\r\n\r\n").encode(),
+    "a.tsv": delimited("\t").encode(),
+    "file.arrow": ipc(pa.ipc.new_file),
+    "stream.arrow": ipc(pa.ipc.new_stream),
+    "a.parquet": arrow(pq.write_table),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_every_format_gives_the_cells_as_typed(name, suffix):
+    assert read(name + suffix, COMPRESSORS[suffix](FILES[name])) == EXPECTED
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 50])
+def test_a_json_array_is_read_across_chunks(chunk, monkeypatch):
+    monkeypatch.setattr(readers, "CHUNK", chunk)
+    assert read("a.json", FILES["a.json"]) == EXPECTED
+
+
+def test_text_is_stored_as_it_is_however_it_is_split():
+    data = b"\xef\xbb\xbfone\r\ntwo\xff\r\n\r\n\x00three\x85\n"
+    assert read("a.txt", data) == [data]
+    assert read("a.txt", documents="line") == [b"\xef\xbb\xbfone\r\n", b"two\xff\r\n\r\n", b"\x00three\x85\n"]
+    assert read("a.txt", documents="paragraph") == [b"\xef\xbb\xbfone\r\ntwo\xff\r\n\r\n", b"\x00three\x85\n"]
+
+
+def test_raw_mode_neither_parses_nor_unpacks():
+    assert read("a.jsonl.gz", data := gzip.compress(b"{"), format="raw") == [data]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "key", "options"),
+    [
+        ("a.csv", delimited(";"), "data.delimiter", {"delimiter": ";"}),
+        ("a.csv", "Export\r\n" + delimited(","), "data.skip_lines", {"skip_lines": 1}),
+        ("a.csv", "My export,\r\n" + delimited(","), "data.skip_lines", {"skip_lines": 1}),
+        ("a.csv", delimited(",", header=("id", "body")), "'id', 'body'", {"column": "body"}),
+        ("a.csv", delimited(",").encode("utf-16"), "data.encoding", {"encoding": "utf-16"}),
+        ("a.jsonl", JSONL.encode("utf-16"), "data.encoding", {"encoding": "utf-16"}),
+        ("a.jsonl", JSONL.replace('"text"', '"url": "x", "body"'), "data.column", {"column": "body"}),
+    ],
+)
+def test_an_unclear_file_names_the_key_that_reads_it(name, content, key, options):
+    with pytest.raises(BLTError, match=key):
+        read(name, content)
+    assert read(name, **options) == EXPECTED
+
+
+def test_a_lone_text_column_is_found_under_any_name():
+    assert read("a.jsonl", JSONL.replace('"text"', '"body"')) == EXPECTED
+    assert read("a.csv", "body\none\ntwo\n") == [b"one", b"two"]
+    assert read("a.tsv", 'text\n"Go," he said\n', quoted=False) == [b'"Go," he said']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": \n', r"a\.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"other": "b"}', "line 2: the field 'text' is missing"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 7}', "line 2: expected text"),
+        ("a.jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\xff"}', "line 2: not valid UTF-8"),
+        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n\n{"text": "b', "line 3: not valid JSON"),
+        ("a.csv", "id,text\n1,a\n2,b,c\n", "line 3: 3 cells"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 3: broken quoting"),
+        ("a.parquet", FILES["a.parquet"][:-20], "truncated or damaged"),
+        ("a.arrow", FILES["stream.arrow"][:-30], "truncated or damaged"),
+        ("a.zip", b"PK", "data.format=raw"),
+        ("a.txt", b"", "is empty"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_file_is_an_error_with_its_place(name, content, message):
+    with pytest.raises(BLTError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize("suffix", list(COMPRESSORS)[1:])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_truncated_archive_is_an_error_and_a_concatenated_one_is_whole(name, suffix):
+    archive = COMPRESSORS[suffix](JSONL.encode() + b"\n")
+    assert b"".join(read(name + suffix, archive * 2)) == b"".join(read(name, (JSONL + "\n") * 2))
+    with pytest.raises(BLTError, match=f"{name}{suffix} is truncated or damaged after line"):
+        read(name + suffix, archive + archive[:-12])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+def test_a_record_over_the_limit_is_refused(name):
+    with pytest.raises(BLTError, match="over the limit of 9 bytes"):
+        read(name, FILES[name], max_record_bytes=9)
+
+
+def test_an_endless_line_is_refused_without_reading_it_all():
+    with Path("a.jsonl").open("wb") as file:
+        file.truncate(2**36)
+    with pytest.raises(BLTError, match=r"line 1: .*data\.max_record_bytes"):
+        read("a.jsonl", max_record_bytes=1000)
+
+
+def test_empty_records_are_counted(caplog):
+    assert read("a.jsonl", '{"text": ""}\n{"text": "a"}\n{"text": null}') == [b"a"]
+    assert "skipped 2 empty records" in caplog.text
+
+
+def test_folders_and_globs_leave_out_hidden_files():
+    for name in ("d/b.txt", "d/sub/a.txt", "d/[x].md", "d/.git/c.txt", "d/.DS_Store"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(name)
+    assert read("d") == [b"d/[x].md", b"d/b.txt", b"d/sub/a.txt"]
+    assert read("d/**/*.txt") == [b"d/b.txt", b"d/sub/a.txt"]
+    assert read("d/[x].md") == [b"d/[x].md"]
+
+
+def test_the_built_in_corpus_is_the_standard_library():
+    files = find_files(None)
+    assert Path(csv.__file__) in files
+    assert 7e6 < sum(file.stat().st_size for file in files) < 14e6

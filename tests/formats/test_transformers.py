@@ -1,0 +1,142 @@
+"""transformers as an oracle: its BLT for ours and for the export, and its Llama for the latent transformer."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BltConfig,
+    BltForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
+
+import blt
+from blt import BLTError
+from blt.batch import Segments
+from blt.formats.export import transformers_form
+from blt.formats.llama import Llama
+from blt.nn.config import RopeScaling
+from blt.nn.transformer import Transformer
+from tests import commands, zoo
+from tests.commands import read_json
+
+RELEASED_FORM = zoo.VARIANTS["released"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"latent": zoo.stack(width=48, heads=4, kv_heads=2, rope_scaling=RopeScaling(8.0, 16))},
+        zoo.cross(decoder="first", k=3, residual_scale=2.0),
+    ],
+)
+def test_logits_and_gradients_equal_those_of_blt_for_causal_lm(changes):
+    model, patcher = (
+        replace(RELEASED_FORM, context=256, **changes).build().initialize(0),
+        zoo.patcher("global"),
+    )
+    config, tensors = transformers_form(model, patcher)
+    peer = BltForCausalLM(BltConfig(**config))
+    peer.load_state_dict(tensors)
+    batch = patcher.patch(zoo.packed(zoo.PROSE[:200]))
+    lengths = torch.tensor([0, *(batch.patches.ends.nonzero()[:, 0] + 1).tolist(), len(batch) + 1]).diff()
+    ours, theirs = (
+        model(batch),
+        peer(batch.inputs[None], patch_lengths=lengths[None], use_cache=False).logits[0],
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+    for logits in (ours, theirs):
+        F.cross_entropy(logits, batch.targets).backward()
+    model.load_state_dict({name: weight.grad for name, weight in model.named_parameters()})
+    our_grads = transformers_form(model, patcher)[1]
+    their_grads = {name: weight.grad for name, weight in peer.named_parameters() if "patcher" not in name}
+    torch.testing.assert_close(
+        {name: our_grads[name] for name in their_grads}, their_grads, atol=1e-6, rtol=1e-4
+    )
+
+
+def test_an_exported_model_scores_and_generates_in_transformers_and_imports_unchanged(trained):
+    commands.blt("export", f"checkpoint={trained}", "output=exported")
+    lm, text = blt.load(trained), "def <s> wrap(text, width=70):\n    return 字"
+    peer, tokenizer = (
+        AutoModelForCausalLM.from_pretrained("exported"),
+        AutoTokenizer.from_pretrained("exported"),
+    )
+    inputs = tokenizer(text, return_tensors="pt")
+    assert inputs.input_ids[0].tolist() == [1, *(byte + 4 for byte in text.encode())]
+    log_probs = peer(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs.input_ids[0, 1:, None])[:, 0]
+    torch.testing.assert_close(log_probs, lm.log_probs(text), atol=1e-3, rtol=0)
+    output = tokenizer.decode(peer.generate(**inputs)[0], skip_special_tokens=True)
+    assert output == text + lm.generate(text, 20, temperature=0)
+
+    torch.testing.assert_close(blt.load("exported").log_probs(text), log_probs, atol=1e-4, rtol=0)
+    commands.blt("export", "checkpoint=exported", "output=again")
+    assert Path("again/model.safetensors").read_bytes() == Path("exported/model.safetensors").read_bytes()
+    assert read_json("again/config.json") == read_json("exported/config.json")
+    assert "Held-out bits per byte" in Path("exported/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("monotonic", "monotonic rule.*maximum length"),
+        ("space", "entropy model"),
+        ("byte_lm", "not a BLT"),
+        ("cross_everywhere", "exactly one cross-attention"),
+        ("grouped", "grouped"),
+        ("mean_pooling", "pooling"),
+    ],
+)
+def test_a_model_with_no_equivalent_is_refused_with_the_reason(name, reason):
+    with pytest.raises(BLTError, match=reason):
+        transformers_form(zoo.lm(name).model, zoo.lm(name).patcher)
+
+
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+def tiny_llama(rope):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = LlamaConfig(
+        vocab_size=9,
+        num_key_value_heads=2,
+        initializer_range=0.2,
+        rope_parameters=rope | {"rope_theta": 100.0},
+        **sizes,
+    )
+    (llama := LlamaForCausalLM(config)).save_pretrained("llama")
+    return llama
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}, LLAMA_3])
+def test_the_latent_transformer_gives_a_llamas_hidden_states(rope):
+    llama, ours = tiny_llama(rope), Llama.open("llama")
+    stack, inputs = Transformer(ours.config), torch.randn(60, 48)
+    weights = ours.latent_weights(torch.device("cpu"))
+    stack.load_state_dict({name.removeprefix("latent.transformer."): value for name, value in weights})
+    states = llama.model.norm(stack(inputs, stack.span(Segments.of([60]))))
+    torch.testing.assert_close(
+        states, llama.model(inputs_embeds=inputs[None]).last_hidden_state[0], atol=1e-4, rtol=0
+    )
+
+
+def test_training_from_a_llama_moves_its_layers_at_a_tenth_of_the_rate(corpus):
+    down = tiny_llama(LLAMA_3).model.layers[1].mlp.down_proj.weight
+    options = ("trainer.max_steps=1", "optimizer.lr=0.01", "optimizer.weight_decay=0")
+    commands.train(corpus, "stage=blt", "patcher=space", "latent_from=llama", *options)
+    trained = blt.load("run").model.latent.transformer.layers[1].down.weight
+    assert (trained - down).abs().max().item() == pytest.approx(0.001, rel=0.01)

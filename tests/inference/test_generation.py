@@ -1,0 +1,169 @@
+from collections import Counter
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from blt import BLTError, LanguageModel
+from blt.batch import EOS, byte_ids
+from blt.inference.continuation import Continuation
+from blt.inference.decoding import Decoding
+from blt.inference.sampling import CHARACTER_BOUNDARY, TRANSITIONS, Sampling
+from tests import zoo
+
+
+@torch.no_grad()
+def check_cache_against_full_pass(lm, prompt_lengths, steps):
+    texts = [zoo.PROSE[3 * row : 3 * row + length + steps] for row, length in enumerate(prompt_lengths)]
+    decoding = Decoding(lm.model, lm.patcher, [text[:-steps] for text in texts], steps)
+    rows, logits, cached = list(range(len(texts))), decoding.start(), []
+    for step in range(steps):
+        ids = [int(byte_ids(text)[step - steps]) for text in texts]
+        cached.append(logits.log_softmax(-1)[rows, ids].cpu())
+        logits = decoding.step(rows, ids)
+    expected = torch.stack([lm.log_probs(text)[-steps:] for text in texts], 1)
+    torch.testing.assert_close(torch.stack(cached), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", zoo.BYTE_MODELS)
+@pytest.mark.parametrize("prompt_lengths", [[5], [0, 4, 5, 47, 48, 100]])
+def test_cached_steps_equal_the_full_pass_well_past_the_context(name, prompt_lengths):
+    check_cache_against_full_pass(zoo.lm(name), prompt_lengths, 75)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", zoo.BYTE_MODELS)
+def test_the_cache_is_right_on_a_gpu(name):
+    lm = deepcopy(zoo.lm(name))
+    lm = LanguageModel(lm.model.cuda(), lm.patcher and lm.patcher.cuda())
+    check_cache_against_full_pass(lm, [0, 5, 100], 50)
+    assert lm.generate(b"The", 30, temperature=0, draft=3) == lm.generate(b"The", 30, temperature=0)
+    lm.model.bfloat16()
+    assert [len(each) for each in lm.generate([b"a", zoo.PROSE], 30, allow_eos=False)] == [30, 30]
+
+
+def test_the_latent_transformer_runs_once_a_patch():
+    lm, positions = zoo.lm("global"), []
+    hook = lm.model.latent.transformer.register_forward_hook(
+        lambda _, inputs, __: positions.append(len(inputs[0]))
+    )
+    output = lm.generate(b"", 40, seed=0, allow_eos=False)
+    hook.remove()
+    assert positions == [1] * len(lm.patches(output))
+    assert len(positions) < 30
+
+
+def test_memory_is_bounded_by_the_context():
+    lm = zoo.lm("global")
+    assert Decoding(lm.model, lm.patcher, [zoo.PROSE * 50], 10**9).cache.latent.size == zoo.CONTEXT
+
+
+@pytest.mark.parametrize("name", ["global", "accumulated", "space", "byte_lm", "megabyte", "token_lm"])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3, "stop": [b"a", b"e", b"\xaa"]}])
+def test_a_batched_prompt_gives_what_it_gives_alone(name, options):
+    lm, prompts = zoo.lm(name), [b"", "The fer", zoo.PROSE[:60], "x", b"\xff"]
+    assert lm.generate(prompts, 40, **options) == [lm.generate(prompt, 40, **options) for prompt in prompts]
+
+
+def test_equal_prompts_give_equal_greedy_outputs_and_different_samples():
+    lm = zoo.lm("global")
+    assert len(set(lm.generate([b"The"] * 10, 20, temperature=0))) == 1
+    assert len(set(lm.generate([b"The"] * 10, 20, seed=0))) == 10
+
+
+@pytest.mark.parametrize(
+    "name", [*zoo.PATCHERS, "cross_everywhere", "no_cross", "byte_lm", "byte_cnn", "megabyte"]
+)
+@pytest.mark.parametrize("options", [{"temperature": 0, "allow_eos": False}, {"seed": 1, "top_k": 2}])
+def test_speculative_decoding_changes_no_output(name, options):
+    lm = zoo.lm(name)
+    assert lm.generate(zoo.PROSE[:20], 60, draft=4, **options) == lm.generate(zoo.PROSE[:20], 60, **options)
+
+
+def test_greedy_tokens_are_the_likeliest_of_a_full_pass():
+    lm, prompt = zoo.lm("token_lm"), zoo.PROSE[:14]
+    ids, expected = [1, *lm.patcher.encode(prompt)], b""
+    while len(expected) < 20:
+        logits = lm.model(zoo.Batch.of_inputs([ids]))[-1]
+        ids.append(4 + int(logits[4:].argmax()))
+        expected += lm.patcher.spellings[ids[-1]]
+    assert lm.generate(prompt, 20, temperature=0, allow_eos=False) == expected[:20]
+
+
+@pytest.mark.parametrize("name", ["space", "token_lm"])
+def test_text_is_valid_and_streams_in_whole_characters_while_bytes_are_free(name):
+    lm, options = zoo.lm(name), {"max_new_bytes": 200, "seed": 0, "allow_eos": False}
+    text = lm.generate("a", **options)
+    assert 197 <= len(text.encode()) <= 200
+    assert len(text) < 190
+    assert "".join(lm.stream("a", **options)) == text
+    with pytest.raises(UnicodeDecodeError):
+        lm.generate(b"a", **options).decode()
+
+
+@given(
+    st.lists(st.sampled_from(b"a\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xe0\xed\xef\xf0\xf4\xf5"), max_size=4).map(
+        bytes
+    )
+    | st.text().map(str.encode)
+)
+@settings(max_examples=500)
+def test_the_constraint_accepts_exactly_what_python_decodes(data):
+    state = CHARACTER_BOUNDARY
+    accepted = (
+        all((state := TRANSITIONS[state, each]) >= 0 for each in byte_ids(data))
+        and state == CHARACTER_BOUNDARY
+    )
+    assert accepted == (data.decode(errors="ignore").encode() == data)
+
+
+def test_ids_that_are_not_bytes_are_never_sampled_and_eos_stops():
+    lm = deepcopy(zoo.lm("byte_lm"))
+    lm.model.head.register_forward_hook(
+        lambda _, __, out: out.index_fill(1, torch.tensor([0, 1, 3]), 99).index_fill(
+            1, torch.tensor([EOS]), 50
+        )
+    )
+    assert lm.generate(b"a", 9) == b""
+    assert len(lm.generate(b"a", 9, allow_eos=False)) == 9
+
+
+def test_a_stop_string_is_never_shown_even_in_part():
+    output, shown = Continuation(b"", True, Sampling(stop=(b"END",))), []
+    for each in byte_ids(b"aENxEND"):
+        output.add(int(each))
+        shown.append(output.take())
+    assert shown == [b"a", b"", b"", b"ENx", b"", b"", b""]
+    assert output.done
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.2, 0.5, 0.3]),
+        ({"top_k": 2}, [0, 0.625, 0.375]),
+        ({"top_p": 0.6}, [0, 0.625, 0.375]),
+        ({"top_p": 0.4}, [0, 1, 0]),
+        ({"temperature": 0.5}, [4 / 38, 25 / 38, 9 / 38]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, expected):
+    logits = np.log([[0.2, 0.5, 0.3]] * 1000)
+    counts = Counter(Sampling(**options).choose(logits, [(index + 0.5) / 1000 for index in range(1000)]))
+    assert [counts[index] / 1000 for index in range(3)] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": -1}, {"top_k": 0}, {"top_p": 2}, {"stop": [""]}, {"top_q": 1}]
+)
+def test_bad_options_are_refused_by_name(options):
+    with pytest.raises(BLTError, match=next(iter(options))):
+        zoo.lm("space").generate("a", **options)
+
+
+def test_nothing_asked_gives_nothing():
+    assert zoo.lm("space").generate("a", 0) == ""
+    assert zoo.lm("space").generate([]) == []

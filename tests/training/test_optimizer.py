@@ -1,0 +1,97 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from blt.training.acceleration import checkpoint_activations, compile_layers
+from blt.training.config import OptimizerConfig
+from blt.training.optimizer import Optimizer, lr_factor, orthogonalize, prepare_weights
+from tests import zoo
+
+
+def backward(model, text=zoo.PROSE):
+    model.zero_grad()
+    model.losses(zoo.lm("global").prepare(zoo.packed(text))).mean().backward()
+
+
+def trained(texts=(zoo.PROSE,) * 3, **options):
+    model, config = deepcopy(zoo.lm("global").model), OptimizerConfig(lr=0.01, **options)
+    prepare_weights(model, config)
+    optimizer = Optimizer(model, config)
+    for text in texts:
+        backward(model, text)
+        optimizer.scale_and_clip(torch.tensor(1.0))
+        optimizer.step()
+    return model
+
+
+def test_it_is_torchs_adamw_with_clipping():
+    model = deepcopy(zoo.lm("global").model)
+    matrices, norms = ([each for each in model.parameters() if each.ndim == rank] for rank in (2, 1))
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-4)
+    for _ in range(3):
+        backward(model)
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.2) > 0.2
+        optimizer.step()
+    ours = trained(clip=0.2, embedding_weight_decay=0.1, eps=1e-4)
+    torch.testing.assert_close(ours.state_dict(), model.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_sparse_updates_equal_dense_ones_on_touched_rows_and_leave_the_others():
+    torch.testing.assert_close(
+        trained(sparse_hash_updates=True, eps=1e-4).state_dict(),
+        trained(eps=1e-4).state_dict(),
+        atol=1e-5,
+        rtol=0,
+    )
+    once, twice = (
+        trained(texts, sparse_hash_updates=True).encoder.embedding.hash_tables[0].weight
+        for texts in ([zoo.PROSE], [zoo.PROSE, b"a"])
+    )
+    assert (once != twice).any(1).sum() == 2
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 64, 16)])
+def test_muon_keeps_directions_and_evens_out_their_sizes(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    sizes = u.mT @ orthogonalize(matrices) @ vh.mT
+    torch.testing.assert_close(sizes, torch.eye(16).expand(2, -1, -1) * sizes, atol=1e-4, rtol=0)
+    assert (sizes.diagonal(dim1=1, dim2=2) - 0.95).abs().max() < 0.3
+
+
+def test_frozen_parts_stay_and_scaled_parts_move_less():
+    before = zoo.lm("global").model.state_dict()
+    after = trained(
+        [zoo.PROSE], freeze=("hash_tables",), lr_scale={"latent": 0.5}, weight_decay=0
+    ).state_dict()
+    for name, value in before.items():
+        expected = 0 if "hash_tables" in name else 0.005 if name.startswith("latent") else 0.01
+        assert (after[name] - value).abs().max().item() == pytest.approx(expected, rel=0.01), name
+
+
+def test_schedules():
+    cosine = OptimizerConfig(lr=1, warmup_steps=10, final_lr_fraction=0.1)
+    assert [lr_factor(cosine, step, 110) for step in (0, 9, 10, 60, 110)] == pytest.approx(
+        [0.1, 1, 1, 0.55, 0.1]
+    )
+    wsd = OptimizerConfig(lr=1, warmup_steps=10, schedule="wsd", decay_fraction=0.2)
+    assert [lr_factor(wsd, step, 110) for step in (4, 50, 90, 100, 110)] == pytest.approx([0.5, 1, 1, 0.5, 0])
+
+
+def test_compiling_and_checkpointing_change_no_gradient_and_patch_counts_compile_nothing_new():
+    plain, tuned = (deepcopy(zoo.lm("global").model) for _ in range(2))
+    torch.compiler.reset()
+    compile_layers(tuned, counter := CompileCounterWithBackend("aot_eager"))
+    checkpoint_activations(tuned)
+    counts = []
+    for size in (200, 90, 141, 33):
+        for model in (plain, tuned):
+            backward(model, zoo.PROSE[:size])
+        torch.testing.assert_close(
+            *([weight.grad for weight in model.parameters()] for model in (plain, tuned))
+        )
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[-1] <= 6

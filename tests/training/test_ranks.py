@@ -1,0 +1,193 @@
+"""Several ranks on the CPU, over gloo on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from blt import ranks
+from blt.training.module import Training
+from blt.training.sharding import local
+from tests import commands
+from tests.commands import ROOT, logged, read_json, start, training, wait
+
+# Three rows a step: two ranks get unequal shares, and one needs a filler.
+OPTIONS = (
+    *(
+        "entropy.max_steps=3",
+        "trainer.max_steps=6",
+        "trainer.log_every=1",
+        "trainer.valid_every=2",
+        "optimizer=muon",
+    ),
+    *(
+        "trainer.batch_bytes=384",
+        "trainer.micro_batch_bytes=128",
+        "trainer.valid_bytes=512",
+        "patcher.threshold=5.2",
+    ),
+)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("alone")
+    commands.train(
+        corpus, *OPTIONS, f"run_dir={folder}/run", f"cache_dir={folder}", "trainer.micro_batch_bytes=9999"
+    )
+    return folder / "run"
+
+
+def assert_same_results(run, expected):
+    for stage in ("entropy_lm", "blt"):
+        for column in ("loss", "valid_bpb", "train_bytes"):
+            assert logged(Path(run, stage), column) == pytest.approx(
+                logged(expected / stage, column), abs=1e-4
+            )
+
+
+def _watch(stop_step):
+    """Signals rank 1 alone, and notes the size of this rank's share."""
+    original = Training.training_step
+
+    def training_step(self, batch):
+        if self.lm.patcher:
+            held = [*self.optimizer.names, *(value for _, value in self.optimizer.named_state())]
+            Path(f"held-{ranks.rank()}").write_text(str(sum(local(each).numel() for each in held)))
+            Path("whole").write_text(str(sum(each.numel() for each in held)))
+            if self.step + 1 == stop_step and ranks.rank() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, batch)
+
+    Training.training_step = training_step
+
+
+@pytest.mark.parametrize(
+    ("strategy", "share", "other_ranks"), [("ddp", 1.0, 3), ("fsdp", 0.5, 1), ("fsdp", 0.5, 3)]
+)
+def test_two_ranks_equal_one_and_resume_exactly_or_on_any_number(corpus, alone, strategy, share, other_ranks):
+    arguments = training(corpus, *OPTIONS, f"trainer={strategy}")
+    assert wait(start(arguments, 2, before=partial(_watch, 3))) == [143, 143]
+    assert int(Path("held-1").read_text()) / int(Path("whole").read_text()) == pytest.approx(share, abs=0.01)
+    subprocess.run(["cp", "-r", "run", "moved"], check=True)
+    if other_ranks == 3:
+        assert wait(start(arguments, 2)) == wait(start([*arguments, "run_dir=unbroken"], 2)) == [0, 0]
+        assert_same_results("unbroken", alone)
+        assert (
+            Path("run/blt/model/model.safetensors").read_bytes()
+            == Path("unbroken/blt/model/model.safetensors").read_bytes()
+        )
+    assert wait(start([*arguments, "run_dir=moved"], other_ranks)) == [0] * other_ranks
+    assert_same_results("moved", alone)
+
+
+def test_slurm_nodes_replicate_their_shards_in_the_jobs_folder(corpus, alone):
+    arguments = training(corpus, *OPTIONS, "trainer=fsdp", "trainer.replicate_nodes=true", "run_dir=null")
+    assert wait(start(arguments, 4, per_node=2, slurm=True, before=partial(_watch, None))) == [0] * 4
+    assert int(Path("held-3").read_text()) / int(Path("whole").read_text()) == pytest.approx(0.5, abs=0.01)
+    assert_same_results("outputs/blt/slurm-77", alone)
+
+
+def test_two_torchrun_nodes_equal_one_process(corpus, alone):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={commands.free_port()}",
+    ]
+    nodes = [
+        subprocess.Popen(
+            [*launcher, f"--node-rank={node}", ROOT / "train.py", *training(corpus, *OPTIONS)[1:]]
+        )
+        for node in (0, 1)
+    ]
+    assert [node.wait(120) for node in nodes] == [0, 0]
+    assert_same_results("run", alone)
+
+
+def test_evaluation_is_the_same_on_any_number_of_ranks(corpus, alone):
+    Path("task.jsonl").write_text(
+        "".join(f'{{"query": "{n}", "choices": ["{n}", "a", "bb"], "gold": {n % 3}}}\n' for n in range(7))
+    )
+    arguments = [
+        "eval",
+        f"checkpoint={alone}",
+        f"data.path={corpus}/1?.txt",
+        "batch_bytes=3000",
+        "device=cpu",
+        "tasks=task.jsonl",
+    ]
+    commands.blt(*arguments, "output=one.json")
+    assert wait(start([*arguments, "output=two.json"], 2)) == [0, 0]
+    one, two = read_json("one.json"), read_json("two.json")
+    assert (two["bpb"], two["bytes"], two["documents"]) == (pytest.approx(one["bpb"], abs=1e-6), 10_000, 10)
+    assert two["tasks"] == one["tasks"]
+
+
+def _die_while_saving():
+    save = dcp.save
+
+    def die_at_the_second(state, checkpoint_id):
+        save(state, checkpoint_id=checkpoint_id)
+        if list(checkpoint_id.parent.glob("step_*")):
+            (checkpoint_id / "__0_0.distcp").write_bytes(b"half")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dcp.save = die_at_the_second
+
+
+def test_a_kill_during_a_save_leaves_the_checkpoint_before_it(corpus, alone, capsys):
+    arguments = training(
+        corpus, *OPTIONS, "stage=blt", f"entropy_model={alone}/entropy_lm", "trainer.checkpoint_every=2"
+    )
+    assert wait(start(arguments, before=_die_while_saving)) == [-signal.SIGKILL]
+    commands.blt(*arguments)
+    assert "after step 2" in capsys.readouterr().err
+    assert Path("run/metrics.csv").read_text().count("\n3,") == 1
+    assert logged("run", "loss") == pytest.approx(logged(alone / "blt", "loss"), abs=1e-4)
+
+
+def test_ctrl_c_reaches_the_ranks_that_the_command_started(corpus):
+    options = (
+        "stage=blt",
+        "patcher=space",
+        "trainer.devices=2",
+        "trainer.max_steps=9999",
+        "trainer.checkpoint_every=9999",
+    )
+    (parent,) = start(training(corpus, *options))
+    while parent.is_alive() and not (Path("run/metrics.csv").exists() and logged("run", "loss")):
+        time.sleep(0.1)
+    os.kill(parent.pid, signal.SIGINT)
+    assert wait([parent]) == [130]
+    assert len(list(Path("run/checkpoints").glob("step_*"))) == 1
+
+
+def _sharded_on_one_gpu(port):
+    from blt.training import construction, sharding
+
+    torch.distributed.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=0, world_size=1)
+    use_attention = construction.use_attention
+
+    def then_shard(model, backend):
+        use_attention(model, backend)
+        sharding.shard(model, torch.device("cuda", 0), torch.bfloat16, replicas=1)
+
+    construction.use_attention = then_shard
+
+
+@pytest.mark.gpu
+def test_fsdp_in_bf16_trains_as_a_plain_model_does(corpus):
+    arguments = training(corpus, *OPTIONS, "trainer.accelerator=cuda")
+    commands.blt(*arguments, "run_dir=plain")
+    assert wait(start(arguments, before=partial(_sharded_on_one_gpu, commands.free_port()))) == [0]
+    assert logged("run/blt", "loss") == pytest.approx(logged("plain/blt", "loss"), abs=0.03)

@@ -1,0 +1,137 @@
+"""Tiny untrained models of every kind, with every patcher."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from blt import LanguageModel, Patcher
+from blt.batch import Batch, Segment
+from blt.models.blt_config import BLTConfig, CrossAttentionConfig
+from blt.models.byte_cnn import ByteCNNConfig
+from blt.models.byte_lm import ByteLMConfig
+from blt.models.megabyte import MegabyteConfig
+from blt.models.token_lm import TokenLMConfig
+from blt.nn.config import TransformerConfig
+from blt.nn.hash_embedding import NgramConfig
+from blt.patching.custom import CustomConfig, import_patcher
+from blt.patching.entropy import EntropyConfig, EntropyPatcher, entropy_source
+from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
+from blt.patching.subword import SubwordConfig, SubwordPatcher
+from blt.patching.tokenization import Tokenization, TokenizationConfig
+from blt.patching.vocabulary import obtain_tokenizer
+from tests.commands import TEXT
+
+CONTEXT = 48
+PROSE = (
+    b"The ferry left\nbefore dawn, and nobody\n\non the quay could say when it would return. \xe5\xad\x97 "
+    * 3
+)
+
+
+def stack(layers=2, width=16, heads=2, **options):
+    return TransformerConfig(layers, width, heads, ffn_multiple=8, **options)
+
+
+def cross(**options):
+    return {"cross_attention": CrossAttentionConfig(**options)}
+
+
+BLT = BLTConfig(
+    context=CONTEXT,
+    encoder=stack(window=7),
+    latent=stack(width=32),
+    decoder=stack(window=7),
+    ngrams=NgramConfig(rows=53),
+)
+BYTE_LM = ByteLMConfig(context=CONTEXT, layers=2, width=16, heads=2, window=5, ffn_multiple=8)
+CNN = ByteCNNConfig(context=CONTEXT, layers=2, width=16)
+
+VARIANTS = {
+    name: replace(BLT, **changes)
+    for name, changes in {
+        "paper": {},
+        "released": cross(residual_scale=2.0) | {"ngrams": NgramConfig(rows=53, average=False, functions=2)},
+        "no_ngrams": {"ngrams": NgramConfig(sizes=())},
+        "cross_everywhere": cross(encoder="all", k=3, heads=4),
+        "cross_first": cross(decoder="first"),
+        "no_encoder_cross": cross(encoder="none"),
+        "no_cross": cross(encoder="none", decoder="none"),
+        "mean_pooling": {"pooling": "mean"},
+        "learned_queries": {"pooling": "learned"},
+        "grouped": {"latent": stack(width=48, heads=4, kv_heads=2), "decoder": stack(kv_heads=1)},
+    }.items()
+}
+
+
+class EveryThirdVowel(Patcher):
+    """Needs the whole segment, unlike the built-in patchers."""
+
+    def __init__(self, every=3):
+        super().__init__()
+        self.every = every
+
+    def cut(self, batch):
+        vowel = torch.isin(batch.inputs - 4, batch.inputs.new_tensor(list(b"aeiou")))
+        counts = torch.cat([part.cumsum(0) for part in vowel.split(batch.segments.lengths)])
+        return vowel & (counts % self.every == 0)
+
+
+class BeforeSpaces(Patcher):
+    def cut(self, batch):
+        return batch.targets == ord(" ") + 4
+
+
+@cache
+def tokenizer(algorithm="bpe"):
+    return obtain_tokenizer(algorithm, 400, lambda: [TEXT[:20000].decode(), PROSE.decode()])
+
+
+def _entropy(config=BYTE_LM, **options):
+    model = config.build().initialize(seed=1)
+    with torch.no_grad():
+        model.head.weight *= 4  # Spreads the entropies, so that few lie within rounding of a threshold.
+    return EntropyPatcher(EntropyConfig(**options), entropy_source(model))
+
+
+_PATCHERS = {
+    "global": lambda: _entropy(threshold=2.3),
+    "monotonic": lambda: _entropy(rule="monotonic", threshold=0.5, max_length=6),
+    "combined": lambda: _entropy(rule="combined", threshold=2.0, min_rise=0.2),
+    "accumulated": lambda: _entropy(rule="accumulated", threshold=7.1, max_length=4),
+    "newline_reset": lambda: _entropy(threshold=2.3, reset_at_newline=True),
+    "lookup": lambda: _entropy(CNN, threshold=2.3, reset_at_newline=True),
+    "strided": lambda: StridedPatcher(StridedConfig(patch_size=4)),
+    "byte": lambda: StridedPatcher(StridedConfig(patch_size=1)),
+    "space": lambda: SpacePatcher(SpaceConfig(max_length=5)),
+    "subword": lambda: SubwordPatcher(SubwordConfig(max_length=5), tokenizer()),
+    "custom": lambda: import_patcher(CustomConfig(target="tests.zoo.EveryThirdVowel", max_length=9)),
+}
+PATCHERS = list(_PATCHERS)
+BYTE_MODELS = [*PATCHERS, *list(VARIANTS)[1:], "byte_lm", "byte_cnn", "megabyte"]
+MODELS = [*BYTE_MODELS, "token_lm"]
+
+
+@cache
+def patcher(name):
+    return _PATCHERS[name]()
+
+
+@cache
+def lm(name):
+    """A BLT with the patcher of that name, a variant of BLT, or a baseline."""
+    if name == "token_lm":
+        config = TokenLMConfig(context=CONTEXT, layers=2, width=16, heads=2, ffn_multiple=8, vocab_size=400)
+        cuts = Tokenization(TokenizationConfig(tokenizer="bpe", vocab_size=400), tokenizer())
+    elif name == "megabyte":
+        config = MegabyteConfig(context=CONTEXT, patch_size=4, latent=stack(width=32), decoder=stack())
+        cuts = patcher("strided")
+    elif name in ("byte_lm", "byte_cnn"):
+        config, cuts = BYTE_LM if name == "byte_lm" else CNN, None
+    else:
+        config, cuts = VARIANTS.get(name, BLT), patcher(name if name in PATCHERS else "global")
+    return LanguageModel(config.build().initialize(seed=0), cuts)
+
+
+def packed(*documents):
+    return Batch.pack([Segment.of(document) for document in documents])
