@@ -1,3 +1,3 @@
 # Whichever entropy.model names: the default of stage=entropy_lm.
 defaults:
-  - /model/${entropy/model}@_here_
+  - /entropy/model@_here_: ${entropy/model}

@@ -1,3 +1,3 @@
 # Whichever entropy.optimizer names: the default of stage=entropy_lm.
 defaults:
-  - /optimizer/${entropy/optimizer}@_here_
+  - /entropy/optimizer@_here_: ${entropy/optimizer}
