@@ -2,14 +2,22 @@
 
 import argparse
 import json
+import multiprocessing
+import os
 import platform
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
+from blt import cli
 from blt.data.config import Source
 from blt.data.discovery import find_files
 from blt.data.readers import read_file
@@ -85,6 +93,42 @@ def race(contenders, device, repeats, warm_ups=1):
         {name: seconds(work, device) for name, work in contenders.items()} for _ in range(warm_ups + repeats)
     ]
     return {name: statistics.median(each[name] for each in rounds[warm_ups:]) for name in contenders}
+
+
+def peak_bytes(work, device):
+    """The most that tensors made during `work` take at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        work()
+    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def in_new_process(function, *arguments):
+    """Seconds, and the peak of resident memory above the idle process's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, function, *arguments).result()
+
+
+def _measured(function, *arguments):
+    def resident(key):
+        return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    idle, start = resident("VmRSS"), time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start, resident("VmHWM") - idle
+
+
+def command(*arguments):
+    """Run `blt …` in this process."""
+    with mock.patch.object(sys, "argv", ["blt", *arguments]):
+        cli.main()
 
 
 def report(results, arguments):

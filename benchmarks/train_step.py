@@ -1,11 +1,8 @@
 """A training step (forward, backward, optimizer) beside transformers' BltForCausalLM, on equal shapes."""
 
-import os
-
 import harness
 import torch
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile
 
 from blt.batch import Batch, Segment
 from blt.training.acceleration import compile_layers, keep_freed_memory, matmul_rate
@@ -69,21 +66,6 @@ def peer_step(model, batch):
     return step
 
 
-def peak_bytes(step, model):
-    """The most that tensors take during a step, with the weights and both moments that are there before it."""
-    held = 3 * 4 * sum(weight.numel() for weight in model.parameters())
-    if model.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return held + torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        step()
-    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return held + int(torch.tensor(changes).cumsum(0).max())
-
-
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--contexts", type=int, nargs="+", default=[1024, 4096, 8192])
@@ -91,7 +73,6 @@ def main():
     parser.add_argument("--compile", action="store_true", help="time ours under torch.compile")
     arguments = parser.parse_args()
     keep_freed_memory()  # As training does. It serves the peer too.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     device, data = arguments.device, harness.text(arguments.data, STEP_BYTES)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 
@@ -115,7 +96,8 @@ def main():
     flops = 3 * STEP_BYTES * model.config.paper_flops_per_byte(harness.PATCH_SIZE)
     results["matmul_flops_per_second"] = matmul_rate(device, dtype, repeats=20)
     results["matmul_share"] = flops / times["ours"] / results["matmul_flops_per_second"]
-    results["peak_bytes"] = {name: peak_bytes(step, model) for name, step in steps.items()}
+    held = 3 * 4 * sum(weight.numel() for weight in model.parameters())  # Weights and both moments.
+    results["peak_bytes"] = {name: held + harness.peak_bytes(step, device) for name, step in steps.items()}
     results["memory_ratio"] = results["peak_bytes"]["ours"] / results["peak_bytes"]["peer"]
     tables = {
         "small": steps["ours"],

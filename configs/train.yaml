@@ -27,6 +27,7 @@ entropy:
 
 entropy_model: null # the newest finished stage 1 for this data
 entropies: stored # or live: patch each batch on the training device
+calibration_tolerance: 0.02 # how far the patch size may lie from patcher.patch_size
 
 init_from: null # any loadable model, to fine-tune
 recalibrate: false # with init_from: use patcher.* instead of its own patcher

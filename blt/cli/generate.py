@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blt.batch import to_bytes
 from blt.cli.checkpoint import CheckpointConfig
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str]) -> None:
     prompt = read_input(text, config.file, "prompt")
     lm = config.load(config.model_name())
     keys = ("max_new_bytes", "temperature", "top_k", "top_p", "seed", "allow_eos", "draft")
-    options = {key: getattr(config, key) for key in keys} | {"stop": stops}
+    options: dict[str, Any] = {key: getattr(config, key) for key in keys} | {"stop": stops}
     if config.raw:
         pieces = lm.stream(prompt, **options)
     else:

@@ -29,7 +29,12 @@ def run_on_ranks(verb: str, values: dict[str, Any], hardware: Hardware) -> None:
 
 
 # Ranks import what their parent would: this package from a clone, and the user's patcher.
-_RANK_PROGRAM = "import json, sys; sys.path[:] = json.load(open(sys.argv[1]))['path']; import blt.cli.rank; blt.cli.rank.main()"
+_RANK_PROGRAM = """
+import json, pathlib, sys
+sys.path[:] = json.loads(pathlib.Path(sys.argv[1]).read_bytes())["path"]
+from blt.cli.rank import main
+main()
+"""
 
 
 def _work(verb: str, values: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The patching schemes that `blt patch` is asked to show."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -101,7 +102,7 @@ class Schemes:
             config = replace(config, threshold=self.config.threshold)
         patcher = EntropyPatcher(config, load_entropy_source(model, self.config.trust_code)).to(self.device)
         if config.threshold is None:
-            patcher = calibrate(patcher, self._sample(model, context).to(self.device))
+            patcher = calibrate(patcher, self._sample(model, context).to(self.device), tolerance=math.inf)
         return Scheme(name, patcher, context, self.device)
 
     def _sample(self, model: str, context: int) -> Batch:

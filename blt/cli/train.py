@@ -18,6 +18,7 @@ from blt.files import digest
 from blt.schema import plain
 from blt.training import launch
 from blt.training.config import RunConfig
+from blt.training.construction import check_fits
 from blt.training.runs import Run
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ def job(values: dict[str, Any], overrides: Sequence[str], sweep_folder: Path | N
 
 
 def _run(stages: list[RunConfig]) -> float:
+    for config in stages:
+        check_fits(config)
     *earlier, last = stages
     if not (last.sweep_dir and Run(last.run_dir).is_finished):
         Run(last.run_dir).check_can_hold(last)

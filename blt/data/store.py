@@ -139,6 +139,6 @@ class ByteStore:
     def split_off_tail(self, fraction: float) -> tuple[Self, Self]:
         cut = int(len(self) * (1 - fraction))
         _, into_document, _ = next(self._documents_within(cut, cut + 1))
-        if self.has_pairs or into_document < len(self) * fraction:
+        if self.has_pairs or into_document < min(len(self) * fraction, cut):
             cut -= into_document
         return replace(self, stop=self.start + cut), replace(self, start=self.start + cut)

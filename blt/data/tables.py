@@ -1,18 +1,33 @@
 """Reads Parquet and Arrow files, a few rows at a time."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blt.data.config import Source
-from blt.data.discovery import open_decompressed
+from blt.data.discovery import ARCHIVE_ERRORS, content_suffix, open_decompressed
 from blt.data.records import Record, RowReader, choose_columns
 from blt.errors import BLTError, first_line
 
 _TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()}
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Both formats keep their index at the end, so a compressed file is unpacked first."""
+    with open_decompressed(path) as stream, tempfile.TemporaryFile() as unpacked:
+        if content_suffix(path) == path.suffix.lower():
+            yield stream
+        else:
+            shutil.copyfileobj(stream, unpacked)
+            unpacked.seek(0)
+            yield unpacked
 
 
 def read_table(path: Path, form: str, source: Source) -> Iterator[Record]:
@@ -22,7 +37,7 @@ def read_table(path: Path, form: str, source: Source) -> Iterator[Record]:
 
     rows, number = RowReader(source, str(path), "row"), 0
     try:
-        with open_decompressed(path) as stream:
+        with _seekable(path) as stream:
             if form == "parquet":
                 table = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
                 columns = columns_of(table.schema_arrow)
@@ -38,5 +53,5 @@ def read_table(path: Path, form: str, source: Source) -> Iterator[Record]:
                 for cells in zip(*(batch[column].to_pylist() for column in columns), strict=True):
                     number += 1
                     yield rows.of_cells(cells, number)
-    except (pa.ArrowException, OSError, EOFError) as error:
+    except (pa.ArrowException, *ARCHIVE_ERRORS) as error:
         raise BLTError(f"{path} is truncated or damaged after row {number}: {first_line(error)}") from None

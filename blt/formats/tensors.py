@@ -28,7 +28,7 @@ class TensorFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in _weight_files(folder):
             self._open(path)
-            for name in self._tensors.keys():  # noqa: SIM118 (a safetensors handle is not iterable)
+            for name in self._names():
                 self.files[name] = path
                 self.shapes[name] = self._shape(name)
         self.close()
@@ -43,6 +43,9 @@ class TensorFiles:
 
     def close(self) -> None:
         self._path = self._tensors = None
+
+    def _names(self) -> list[str]:
+        return list(self._tensors.keys())
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if isinstance(self._tensors, dict):

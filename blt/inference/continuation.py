@@ -3,12 +3,15 @@
 import random
 
 from blt.batch import BYTE_OFFSET, EOS
+from blt.errors import require
 from blt.inference.sampling import ANY_BYTES, CHARACTER_BOUNDARY, TRANSITIONS, Sampling
 
 
 class Continuation:
     def __init__(self, prompt: bytes, is_text: bool, sampling: Sampling, repeat: int = 0) -> None:
         """`repeat` tells equal prompts apart. Nothing else about the batch affects the random numbers."""
+        whole = all(stop.decode(errors="ignore").encode() == stop for stop in sampling.stop)
+        require(whole or not is_text, "With a text prompt, each stop string must be valid UTF-8.")
         self.prompt, self.sampling = prompt, sampling
         self.data = bytearray()
         self.state = CHARACTER_BOUNDARY if is_text else ANY_BYTES

@@ -30,10 +30,8 @@ class Sampling:
 
     def choose(self, logits: np.ndarray, uniforms: list[float]) -> list[int]:
         """[rows, vocab] to an id a row. Each row's uniform number is its only source of chance."""
-        chosen: list[int]
         if self.temperature == 0:
-            chosen = logits.argmax(-1).tolist()
-            return chosen
+            return list(logits.argmax(-1).tolist())
         order = np.argsort(-logits, axis=-1, kind="stable")[:, : self.top_k]
         ranked = np.take_along_axis(logits, order, -1).astype(np.float64)
         weights = np.exp((ranked - ranked[:, :1]) / self.temperature)
@@ -41,8 +39,7 @@ class Sampling:
         if self.top_p is not None:
             sums = (weights * (sums - weights < self.top_p * sums[:, -1:])).cumsum(-1)
         ranks = (sums > np.array(uniforms)[:, None] * sums[:, -1:]).argmax(-1)
-        chosen = order[np.arange(len(order)), ranks].tolist()
-        return chosen
+        return list(order[np.arange(len(order)), ranks].tolist())
 
 
 def _transitions() -> np.ndarray:

@@ -39,11 +39,11 @@ class CrossAttention(TensorModule):
 
     def queries(self, x: Tensor) -> Tensor:
         """[…, width] to […, heads, head_width]."""
-        return self.q(self.query_norm(x)).unflatten(-1, (self.heads, -1))
+        return torch.unflatten(self.q(self.query_norm(x)), -1, (self.heads, -1))
 
     def keys_and_values(self, x: Tensor) -> Tensor:
         """[…, width] to […, 2, heads, head_width]."""
-        return self.kv(self.key_norm(x)).unflatten(-1, (2, self.heads, -1))
+        return torch.unflatten(self.kv(self.key_norm(x)), -1, (2, self.heads, -1))
 
     def add_to(self, x: Tensor, attended: Tensor) -> Tensor:
         return torch.add(self.out(attended.flatten(-2)), x, alpha=self.residual_scale)

@@ -25,8 +25,8 @@ class Patcher(TensorModule):
 
     config: PatcherConfig = PatcherConfig()
 
-    # True if `cut` needs nothing from before the latest patch end. Generation then shows it only
-    # that much, instead of the whole window at every byte.
+    # True if `cut` needs no input or entropy from before the latest patch end. Generation then shows
+    # it only that much, instead of the whole window at every byte.
     forgets_finished_patches: ClassVar[bool] = False
 
     def cut(self, batch: Batch) -> Tensor:

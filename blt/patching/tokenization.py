@@ -39,7 +39,7 @@ class Tokenization(Patcher):
 
     def encode(self, data: bytes) -> list[int]:
         """Loses nothing: invalid UTF-8, and text that would not come back as it was, is spelt out."""
-        ids = []
+        ids: list[int] = []
         for index, part in enumerate(_INVALID_BYTES.split(data.decode(errors="surrogateescape"))):
             tokens = None if index % 2 else self._exact_tokens(part)
             ids += tokens or byte_ids(to_bytes(part)).tolist()

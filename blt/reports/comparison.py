@@ -6,7 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from statistics import mean, stdev
+from math import exp, log
+from statistics import linear_regression, mean, stdev
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,8 +76,10 @@ def power_laws(rows: Sequence[Row]) -> dict[str, tuple[float, float]]:
     laws = {}
     for arm, points in _by_arm(rows).items():
         if len({f"{row.total_flops:.2g}" for row in points}) >= _BUDGETS_FOR_A_FIT:
-            slope, intercept = np.polyfit(*np.log([(row.total_flops, row.bpb) for row in points]).T, 1)
-            laws[arm] = float(np.exp(intercept)), float(slope)
+            slope, intercept = linear_regression(
+                [log(row.total_flops) for row in points], [log(row.bpb) for row in points]
+            )
+            laws[arm] = exp(intercept), slope
     return laws
 
 

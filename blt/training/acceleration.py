@@ -70,9 +70,9 @@ def checkpoint_activations(model: nn.Module) -> None:
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 5) -> float:
+def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 3) -> float:
     """FLOPs a second of a large matrix product: the ceiling that utilisation is measured against."""
-    size = 8192 if device.type == "cuda" else 1024
+    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     fastest = float("inf")
     for _ in range(repeats):

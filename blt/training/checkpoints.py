@@ -65,6 +65,6 @@ class Checkpoints:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 move(state, checkpoint_id=folder)
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise OSError(f"Cannot {move.__name__} the checkpoint {folder}: {first_line(cause)}") from None

@@ -10,6 +10,7 @@ from blt.models.base import ModelConfig
 from blt.models.kinds import MODEL_KINDS
 from blt.nn.attention import Backend
 from blt.patching.base import PatcherConfig
+from blt.patching.calibration import TOLERANCE
 from blt.patching.kinds import PATCHER_KINDS
 from blt.schema import parse, parse_kind
 
@@ -109,6 +110,7 @@ class RunConfig:
     trainer: TrainerConfig
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     entropies: Literal["stored", "live"] = "stored"
+    calibration_tolerance: float = TOLERANCE
     entropy_model: str | None = None
     init_from: str | None = None
     recalibrate: bool = False

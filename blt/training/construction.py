@@ -56,9 +56,8 @@ def with_inherited_model(config: RunConfig, context: int | None) -> RunConfig:
     if not config.latent_from:
         return config
     assert isinstance(config.model, BLTConfig)
-    scales = config.optimizer.lr_scale | {
-        "latent": config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
-    }
+    scales = dict(config.optimizer.lr_scale)
+    scales["latent"] = scales.get("latent") or _LLAMA_LR_SCALE
     return replace(
         config,
         model=replace(config.model, latent=Llama.open(config.latent_from).config),
@@ -69,13 +68,14 @@ def with_inherited_model(config: RunConfig, context: int | None) -> RunConfig:
 def shard_count(config: RunConfig) -> int:
     if config.trainer.strategy != "fsdp":
         return 1
-    return launch.local_ranks(config.trainer) if config.trainer.replicate_nodes else ranks.world_size()
+    return (launch.local_ranks if config.trainer.replicate_nodes else launch.all_ranks)(config.trainer)
 
 
-def check_fits(config: RunConfig, device: torch.device) -> None:
+def check_fits(config: RunConfig) -> None:
     """Refuse what cannot work on this hardware, before any data is read."""
+    device = torch.device(launch.device_type(config.trainer))
     require(
-        ranks.world_size() == 1 or not config.optimizer.sparse_hash_updates,
+        launch.all_ranks(config.trainer) == 1 or not config.optimizer.sparse_hash_updates,
         "optimizer.sparse_hash_updates works on one device only.",
     )
     model = skeleton(config.model)
@@ -89,7 +89,8 @@ def check_fits(config: RunConfig, device: torch.device) -> None:
     require(
         needed < memory,
         f"The model's weights, gradients and optimizer state take {needed / 1e9:,.1f} GB, and the device has "
-        f"{memory / 1e9:,.1f} GB of memory.\nChoose a smaller model, or trainer=fsdp with more devices; `blt plan` compares them.",
+        f"{memory / 1e9:,.1f} GB of memory.\n"
+        "Choose a smaller model, or trainer=fsdp with more devices; `blt plan` compares them.",
     )
 
 

@@ -28,23 +28,27 @@ def slurm_job() -> str | None:
 
 def is_launched() -> bool:
     """Whether this process is already one of several ranks."""
-    if "RANK" not in os.environ and slurm_job() and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+    # A batch script has SLURM_NTASKS too, but only srun sets up a step.
+    in_batch_script = "SLURM_JOB_NODELIST" in os.environ and "SLURM_STEP_ID" not in os.environ
+    tasks = int(os.environ.get("SLURM_NTASKS", 1))
+    if "RANK" not in os.environ and slurm_job() and tasks > 1 and not in_batch_script:
         _translate_slurm()
     return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def _translate_slurm() -> None:
-    from lightning.fabric.plugins.environments import SLURMEnvironment
+    from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
-    slurm = SLURMEnvironment(auto_requeue=False)
+    job = os.environ
+    first_node = SLURMEnvironment.resolve_root_node_address(job.get("SLURM_NODELIST", "127.0.0.1"))
     values = {
-        "MASTER_ADDR": slurm.main_address,
-        "MASTER_PORT": slurm.main_port,
-        "WORLD_SIZE": slurm.world_size(),
-        "RANK": slurm.global_rank(),
-        "LOCAL_RANK": slurm.local_rank(),
-        "GROUP_RANK": slurm.node_rank(),
-        "LOCAL_WORLD_SIZE": slurm.world_size() // int(os.environ.get("SLURM_NNODES", 1)),
+        "MASTER_ADDR": job.get("MASTER_ADDR", first_node),
+        "MASTER_PORT": job.get("MASTER_PORT", 15000 + int(job["SLURM_JOB_ID"]) % 10000),
+        "WORLD_SIZE": job["SLURM_NTASKS"],
+        "RANK": job["SLURM_PROCID"],
+        "LOCAL_RANK": job["SLURM_LOCALID"],
+        "GROUP_RANK": job["SLURM_NODEID"],
+        "LOCAL_WORLD_SIZE": int(job["SLURM_NTASKS"]) // int(job.get("SLURM_NNODES", 1)),
     }
     os.environ.update({key: str(value) for key, value in values.items()})
 
@@ -68,8 +72,13 @@ def local_ranks(hardware: Hardware) -> int:
     return hardware.devices
 
 
+def all_ranks(hardware: Hardware) -> int:
+    """Also before they have been started."""
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else local_ranks(hardware)
+
+
 def compute_dtype(hardware: Hardware, device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return (
         torch.bfloat16
         if hardware.precision == "bf16" or (hardware.precision == "auto" and native)

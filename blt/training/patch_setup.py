@@ -12,7 +12,7 @@ from filelock import FileLock
 from blt import ranks
 from blt.batch import Batch
 from blt.data.building import Corpus
-from blt.data.entropy_store import EntropyStore
+from blt.data.entropy_store import EntropyStore, weights_digest
 from blt.data.rows import Mixture
 from blt.errors import BLTError, require
 from blt.files import digest, read_json, write_json
@@ -56,10 +56,10 @@ def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str 
     if run.is_started and (config.run_dir / "patcher").exists():
         recorded: str | None = run.record["config"]["entropy_model"]
         require(
-            named in (None, recorded),
+            named in (None, recorded) or _is_the_kept_entropy_model(str(named), config),
             f"Cannot resume {run.folder} with a changed entropy_model (was {recorded}, now {named}).",
         )
-        return recorded
+        return named or recorded
     if not isinstance(config.patcher, EntropyConfig):
         return None
     if named or not needs_entropy_model(config):
@@ -71,6 +71,13 @@ def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str 
         if not choice.exists():
             write_json(choice, {"entropy_model": _newest_entropy_model(config, corpora)})
     return str(read_json(choice)["entropy_model"])
+
+
+def _is_the_kept_entropy_model(name: str, config: RunConfig) -> bool:
+    """By its weights, since folders get moved."""
+    kept = _kept_patcher(config.run_dir / "patcher", config)
+    source = load_entropy_source(name, config.trust_code)
+    return not isinstance(kept, EntropyPatcher) or weights_digest(kept.source) == weights_digest(source)
 
 
 def _newest_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str:
@@ -181,7 +188,9 @@ def set_up_patching(
         if isinstance(config.patcher, CustomConfig):
             check_patcher(patcher, mixture.batch(range(4)))
         if isinstance(patcher, EntropyPatcher) and patcher.config.threshold is None:
-            patcher = calibrate(patcher, Patching(config, mixture, device, patcher).sample())
+            patcher = calibrate(
+                patcher, Patching(config, mixture, device, patcher).sample(), config.calibration_tolerance
+            )
         ranks.on_first(lambda: write_patcher_folder(folder, patcher))
         # Training a tokenizer is not deterministic, so all ranks take the first one's.
         patcher = _kept_patcher(folder, config)

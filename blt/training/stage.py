@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.profilers import PyTorchProfiler, SimpleProfiler
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
@@ -29,7 +30,7 @@ from blt.training import launch
 from blt.training.acceleration import keep_freed_memory
 from blt.training.checkpoints import Checkpoints
 from blt.training.config import RunConfig
-from blt.training.construction import build_model, check_fits, first_weights
+from blt.training.construction import build_model, first_weights
 from blt.training.corpora import build_corpora, mixture_of
 from blt.training.loader import Batches
 from blt.training.logs import open_loggers
@@ -46,7 +47,6 @@ log = logging.getLogger(__name__)
 def train(config: RunConfig) -> None:
     """Run the stage on this rank. If its folder holds an unfinished run, resume that."""
     device, run = launch.join(config.trainer), Run(config.run_dir)
-    check_fits(config, device)
     if device.type == "cpu":
         keep_freed_memory()
     ranks.on_first(lambda: run.check_can_hold(config))
@@ -123,7 +123,9 @@ def _fit(
     model = build_model(config, device, dtype)
     optimizer = Optimizer(model, config.optimizer)
     shape = StepShape(config.rows_a_step, config.rows_a_pass, ranks.world_size())
-    training = Training(LanguageModel(model, patching and patching.on_device), optimizer, shape, steps)
+    training = Training(
+        LanguageModel(model, patching.on_device if patching else None), optimizer, shape, steps
+    )
     checkpoints = Checkpoints(run.folder, model, optimizer, config.trainer.keep_checkpoints)
     if progress := checkpoints.restore_newest():
         training.step, training.totals = progress["step"], Totals(**progress["totals"])
@@ -142,7 +144,7 @@ def _fit(
         if training.step == steps:
             _finish(config, supervisor, patching)
         else:
-            batches = Batches(mixture, shape, ranks.rank(), patching and patching.for_loader)
+            batches = Batches(mixture, shape, ranks.rank(), patching.for_loader if patching else None)
             workers = config.trainer.workers
             loader = batches.loader(
                 range(training.step, steps),
@@ -215,7 +217,7 @@ def _finish(config: RunConfig, supervisor: Supervisor, patching: Patching | None
     def write() -> None:
         shutil.rmtree(run.folder / "model", ignore_errors=True)  # Left by a kill just before the end.
         write_model_folder(
-            run.folder / "model", config.model, weights, patching and patching.on_host, patch_size
+            run.folder / "model", config.model, weights, patching.on_host if patching else None, patch_size
         )
         run.finish(metrics)
 

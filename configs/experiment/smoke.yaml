@@ -5,6 +5,7 @@ defaults:
   - override /entropy/model: entropy_smoke
 
 smoke: true
+calibration_tolerance: 4.0 # so brief a stage 1 may leave few distinct entropies
 entropy:
   max_steps: 30
   batch_bytes: 1024

@@ -1,3 +1,4 @@
+import itertools
 from collections import Counter
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def test_each_pass_reads_every_row_once(rows, seed):
     assert sorted(first) == sorted(second) == list(range(rows))
     if rows > 20:
         assert first != second
-        assert sum(later == earlier + 1 for earlier, later in zip(first, first[1:], strict=False)) < rows / 3
+        assert sum(later == earlier + 1 for earlier, later in itertools.pairwise(first)) < rows / 3
     for draws in (1, rows // 3, rows):
         assert {row // order.block_rows for row in first[:draws]} <= set(order.blocks(draws))
 

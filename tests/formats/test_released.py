@@ -151,7 +151,7 @@ def test_a_hub_id_is_downloaded_and_a_gated_one_says_how_to_get_access(monkeypat
     assert blt.load("facebook/blt-1b").patches("A") == [b"A"]
     gated = GatedRepoError("403", response=mock.MagicMock())
     monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=gated))
-    with pytest.raises(BLTError, match="Ask for access at https://huggingface.co/facebook/blt-1b"):
+    with pytest.raises(BLTError, match=r"Ask for access at https://huggingface\.co/facebook/blt-1b"):
         blt.load("facebook/blt-1b")
     with pytest.raises(BLTError, match="No such model"):
         blt.load("outputs/typo")

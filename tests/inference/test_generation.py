@@ -62,7 +62,7 @@ def test_memory_is_bounded_by_the_context():
 
 
 @pytest.mark.parametrize("name", ["global", "accumulated", "space", "byte_lm", "megabyte", "token_lm"])
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3, "stop": [b"a", b"e", b"\xaa"]}])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3, "stop": [b"a", b"e", "ª"]}])
 def test_a_batched_prompt_gives_what_it_gives_alone(name, options):
     lm, prompts = zoo.lm(name), [b"", "The fer", zoo.PROSE[:60], "x", b"\xff"]
     assert lm.generate(prompts, 40, **options) == [lm.generate(prompt, 40, **options) for prompt in prompts]

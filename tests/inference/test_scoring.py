@@ -61,7 +61,7 @@ def test_past_the_context_a_position_belongs_to_the_first_window_that_holds_it()
 def test_a_token_puts_its_value_on_its_last_byte():
     lm = zoo.lm("token_lm")
     tokens, values = lm.patches(zoo.PROSE[:40]), lm.log_probs(zoo.PROSE[:40])
-    assert len(tokens) < 30
+    assert max(map(len, tokens)) > 2
     for part in values.split([len(token) for token in tokens]):
         assert part[-1] < 0
         assert not part[:-1].any()

@@ -38,7 +38,9 @@ def test_every_parameter_gets_a_gradient(name):
     grads = torch.autograd.grad(
         lm.model.losses(lm.prepare(zoo.packed(zoo.PROSE))).sum(), list(lm.model.parameters())
     )
-    assert all(grad.isfinite().all() and grad.any() for grad in grads)
+    assert all(grad.isfinite().all() for grad in grads)
+    # A softmax over the one byte of a patch does not depend on its query.
+    assert sum(not grad.any() for grad in grads) == (2 if name == "byte" else 0)
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
@@ -53,7 +55,7 @@ def test_a_model_built_on_the_meta_device_starts_like_any_other(name):
 def test_flops_are_those_that_torch_counts_in_the_linear_layers(name, monkeypatch):
     lm = zoo.lm(name)
     batch = lm.prepare(Batch.pack([Segment.of(zoo.PROSE, stop=48)] * 8))
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
+    with FlopCounterMode(display=False) as counter:
         lm.model.losses(batch)
     monkeypatch.setattr(flops, "mean_keys", lambda *_: 0)
     config = lm.model.config

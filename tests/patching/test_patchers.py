@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -28,9 +29,7 @@ def test_the_entropies_of_figure_4_give_its_patches():
     batch = zoo.packed(figure["text"].encode()).with_entropies(torch.tensor(figure["entropies"]))
     ends = EntropyPatcher(EntropyConfig(threshold=figure["threshold_nats"]), EntropyTable())(batch)
     cuts = [*ends.nonzero()[:, 0].tolist(), None]
-    assert [figure["text"][start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)] == figure[
-        "patches"
-    ]
+    assert [figure["text"][start:stop] for start, stop in itertools.pairwise(cuts)] == figure["patches"]
 
 
 RULES = {
@@ -141,7 +140,12 @@ def test_any_tokenizer_gives_causal_patches_and_loses_no_byte(algorithm):
 
 
 @pytest.mark.parametrize("name", zoo.PATCHERS)
-def test_built_in_patchers_pass_the_check_for_custom_ones(name):
+def test_the_patchers_under_test_make_patches_of_several_sizes(name):
+    assert len(set(map(len, zoo.lm(name).patches(zoo.PROSE[:47])))) > (name != "byte")
+
+
+@pytest.mark.parametrize("name", ["strided", "byte", "space", "subword", "custom"])
+def test_patchers_that_read_only_bytes_pass_the_check_for_custom_ones(name):
     patcher = zoo.patcher(name)
     check_patcher(patcher, batch := zoo.packed(zoo.PROSE[:60], b"", zoo.PROSE[60:90]))
     assert name == "byte" or 3 < patcher(batch).sum() < len(batch)

@@ -94,4 +94,4 @@ def test_compiling_and_checkpointing_change_no_gradient_and_patch_counts_compile
             *([weight.grad for weight in model.parameters()] for model in (plain, tuned))
         )
         counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1] <= 6
+    assert 0 < counts[0] == counts[-1] <= 2 * 3 + 2  # Two functions a stack, and two cross-attentions.

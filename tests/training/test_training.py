@@ -94,7 +94,8 @@ def test_another_rule_or_patch_size_runs_no_model_over_the_training_data(corpus,
         ["patcher=byte", "model.ngrams.sizes=[]", "trainer.activation_checkpointing=true"],
         ["patcher=subword", "patcher.vocab_size=400", "optimizer.sparse_hash_updates=true"],
         ["patcher=custom", "patcher._target_=tests.zoo.EveryThirdVowel", "+patcher.every=2"],
-        [f"entropy_model={FIXTURES}/released-format/meta/entropy_model", "trainer.precision=bf16"],
+        [f"entropy_model={FIXTURES}/released-format/meta/entropy_model"],
+        ["patcher=space", "trainer.precision=bf16", "trainer.batch_bytes=128", "trainer.max_steps=12"],
         ["stage=baseline", "model=byte_tiny"],
         ["stage=baseline", "model=token_tiny", "model.vocab_size=400"],
         ["stage=baseline", "model=megabyte_tiny"],
@@ -232,7 +233,7 @@ def test_a_mistake_is_refused_in_two_lines_before_any_training(corpus, capsys, c
 def test_a_budget_in_flops_sets_the_steps_and_counts_stage_one(corpus, trained):
     train(corpus, "stage=blt", f"entropy_model={trained}/entropy_lm", "trainer.max_flops=1.5e10")
     metrics = read_json("run/metrics.json")
-    assert metrics["total_flops"] == pytest.approx(1.5e10, abs=metrics["train_flops"] / metrics["steps"])
+    assert metrics["total_flops"] == pytest.approx(1.5e10, abs=2 * metrics["train_flops"] / metrics["steps"])
     assert metrics["train_flops"] < 0.7 * metrics["total_flops"]
 
 

@@ -1,0 +1,16 @@
+# @package _global_
+# What the studies share at the size of a laptop: about a minute a run.
+defaults:
+  - override /optimizer: muon
+
+model:
+  context: 512
+entropy:
+  max_flops: 3e11
+  batch_bytes: 2048
+trainer:
+  max_flops: 3e12
+  batch_bytes: 2048
+  precision: fp32
+  valid_every: 100_000
+  checkpoint_every: 100_000

@@ -1,0 +1,11 @@
+# @package _global_
+# Cross-attention (Table 7).
+defaults:
+  - base
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model.cross_attention.encoder: none,last
+      model.cross_attention.decoder: none,first,all

@@ -1,0 +1,10 @@
+# @package _global_
+# Hash n-grams (Table 8).
+defaults:
+  - base
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model.ngrams.sizes: "[],[6,7,8],[3,4,5],[3,4,5,6,7,8]"

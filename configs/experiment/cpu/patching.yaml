@@ -1,0 +1,10 @@
+# @package _global_
+# Patching schemes (Table 6).
+defaults:
+  - base
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      patcher: strided,space,subword,entropy,monotonic

@@ -1,0 +1,11 @@
+# @package _global_
+# Architectures at equal training FLOPs (Figure 6).
+defaults:
+  - base
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      model: blt_1b,spacebyte_1b,megabyte_1b,token_1b,byte_1b
+      trainer.max_flops: 1e20,3e20,1e21

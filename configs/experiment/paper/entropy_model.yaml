@@ -1,0 +1,14 @@
+# @package _global_
+# The entropy model's size and context (Figure 8).
+defaults:
+  - base
+
+entropy:
+  model:
+    heads: 8
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      entropy.model.width: 128,256,512,768
+      entropy.model.window: 64,512

@@ -1,0 +1,87 @@
+"""Every config composes and passes the checks, also those that only a cluster can run."""
+
+import itertools
+import re
+import shlex
+
+import pytest
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from blt.cli.composing import CONFIGS, compose
+from blt.cli.stages import stages_of
+from tests.commands import ROOT
+
+
+def options(group):
+    files = sorted((CONFIGS / group).rglob("*.yaml"))
+    return [
+        f"{group}={file.relative_to(CONFIGS / group).with_suffix('')}"
+        for file in files
+        if file.stem not in ("stage_one", "hardware", "custom")
+    ]
+
+
+def check(arguments, config="train", own_keys=()):
+    """The first and the last value of each swept key."""
+    values = []
+    for override in OverridesParser.create().parse_overrides(arguments):
+        choices = list(override.sweep_string_iterator()) if override.is_choice_sweep() else []
+        if not override.key_or_group.startswith("hydra") and (choices or not override.is_sweep_override()):
+            values.append(
+                [f"{override.get_key_element()}={each}" for each in choices] or [override.input_line]
+            )
+    for arguments in {
+        tuple(each[index % len(each)] for each in values) for index in range(max(map(len, values), default=1))
+    }:
+        composed = compose(config, arguments)
+        if config != "eval":
+            assert stages_of(
+                {key: value for key, value in composed.items() if key not in own_keys}, arguments
+            )
+
+
+@pytest.mark.parametrize(
+    "option", itertools.chain(*map(options, ("model", "patcher", "data", "optimizer", "trainer", "logger")))
+)
+def test_presets(option):
+    check([option])
+
+
+@pytest.mark.parametrize("option", options("experiment"))
+def test_experiments(option):
+    content = yaml.safe_load((CONFIGS / f"{option.replace('=', '/')}.yaml").read_text())
+    swept = content.get("hydra", {}).get("sweeper", {}).get("params", {})
+    check([option, *(f"{key}={value}" for key, value in swept.items())])
+
+
+def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():
+    for experiment in ("experiment=smoke", "experiment=paper_1b"):
+        alone, first = (
+            stages_of(compose("train", [experiment, *stage]), [])[0] for stage in (["stage=entropy_lm"], [])
+        )
+        assert (alone.model, alone.optimizer, alone.trainer) == (first.model, first.optimizer, first.trainer)
+
+
+def documented_commands():
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        text = page.read_text().replace("\\\n", " ")
+        yield from re.findall(
+            r"^(?:[^`|#\n]* )?(?:blt )?(train|eval|plan|prepare)(?:\.py)? (\S*=.*|-m .*)$", text, re.MULTILINE
+        )
+
+
+@pytest.mark.parametrize(("verb", "rest"), list(documented_commands()))
+def test_the_commands_in_the_docs(verb, rest):
+    # These need a download or a file of the reader's, and other tests cover them.
+    needs_files = (
+        "-m",
+        "init_from=",
+        "latent_from=",
+        "model.context=",
+        "patcher._target_",
+        "patcher=custom",
+        "+patcher.",
+    )
+    arguments = [each for each in shlex.split(rest, comments=True) if not each.startswith(needs_files)]
+    check(arguments, verb, own_keys=("workers", "nodes", "flops_per_second", "bytes_per_second", "output"))
