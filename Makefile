@@ -11,7 +11,7 @@ quickstart: .venv/.installed
 	$(BIN)/blt generate prompt="def " temperature=0.7 seed=0
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4
+	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -11,6 +12,9 @@ os.environ |= {
 }
 for name in [name for name in os.environ if name.startswith(("SLURM_", "BLT_"))]:
     del os.environ[name]
+
+# Each full collection walks all of torch, Lightning and transformers.
+gc.set_threshold(50_000)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -1,7 +1,8 @@
 """The `blt` command. Each verb is a module with a Hydra config of the same name."""
 
 import sys
-from importlib import import_module
+
+from blt.cli.importing import import_quickly
 
 VERBS = {
     "train": "train the entropy model, BLT or a baseline",
@@ -24,7 +25,7 @@ def main(verb: str | None = None) -> None:
         from blt.cli.console import mistakes_explained
 
         with mistakes_explained():
-            import_module(f"blt.cli.{verb}").main(arguments)
+            import_quickly(f"blt.cli.{verb}").main(arguments)
     elif verb in ("-h", "--help"):
         print("usage: blt VERB [key=value …]    (`blt VERB --help` lists the keys)\n")
         print("\n".join(f"  {name:<9} {purpose}" for name, purpose in VERBS.items()))

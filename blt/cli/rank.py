@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from blt.cli.console import mistakes_explained, set_up_logging
+from blt.cli.importing import import_quickly
 from blt.errors import BLTError
 from blt.files import read_json, write_json
 from blt.training import launch
@@ -43,8 +44,7 @@ def _work(verb: str, values: dict[str, Any]) -> None:
 
         evaluate(values)
         return
-    from blt.training import stage
-
+    stage = import_quickly("blt.training.stage")
     set_up_logging()  # Importing Lightning has reset its loggers.
     config = RunConfig.from_plain(values)
     stage.train(config) if verb == "train" else stage.prepare(config)

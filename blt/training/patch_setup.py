@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 _SAMPLE_POSITIONS = 2**17
+_SMOKE_SAMPLE_POSITIONS = 2**14
 _SAMPLE_ROWS = 64
 
 
@@ -135,7 +136,8 @@ class Patching:
     @property
     def sample_rows(self) -> int:
         """The calibration sample is the start of the run, so its entropies are needed anyway."""
-        wanted = max(_SAMPLE_POSITIONS // self.config.model.context, _SAMPLE_ROWS)
+        positions = _SMOKE_SAMPLE_POSITIONS if self.config.smoke else _SAMPLE_POSITIONS
+        wanted = max(positions // self.config.model.context, _SAMPLE_ROWS)
         return min(wanted, sum(grid.rows for grid in self.mixture.grids))
 
     def store_entropies(self, rows: int) -> None:

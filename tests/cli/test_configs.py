@@ -1,6 +1,5 @@
 """Every config composes and passes the checks, also those that only a cluster can run."""
 
-import itertools
 import re
 import shlex
 
@@ -42,7 +41,12 @@ def check(arguments, config="train", own_keys=()):
 
 
 @pytest.mark.parametrize(
-    "option", itertools.chain(*map(options, ("model", "patcher", "data", "optimizer", "trainer", "logger")))
+    "option",
+    [
+        each
+        for group in ("model", "patcher", "data", "optimizer", "trainer", "logger")
+        for each in options(group)
+    ],
 )
 def test_presets(option):
     check([option])

@@ -1,7 +1,7 @@
 # @package _global_
 # Architectures at equal training FLOPs (Figure 6). BLT's include stage 1 and the entropy pass.
 defaults:
-  - base
+  - cpu/base
 
 hydra:
   mode: MULTIRUN

@@ -1,7 +1,7 @@
 # @package _global_
 # Cross-attention (Table 7).
 defaults:
-  - base
+  - cpu/base
 
 hydra:
   mode: MULTIRUN

@@ -1,7 +1,7 @@
 # @package _global_
 # The entropy model's size and context (Figure 8). As in the paper, its cost is not charged.
 defaults:
-  - base
+  - cpu/base
 
 entropy:
   max_flops: null

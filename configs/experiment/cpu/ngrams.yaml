@@ -1,7 +1,7 @@
 # @package _global_
 # Hash n-grams (Table 8).
 defaults:
-  - base
+  - cpu/base
 
 hydra:
   mode: MULTIRUN

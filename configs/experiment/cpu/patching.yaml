@@ -1,7 +1,7 @@
 # @package _global_
 # Patching schemes (Table 6).
 defaults:
-  - base
+  - cpu/base
 
 hydra:
   mode: MULTIRUN

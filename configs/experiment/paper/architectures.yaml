@@ -1,7 +1,7 @@
 # @package _global_
 # Architectures at equal training FLOPs (Figure 6).
 defaults:
-  - base
+  - paper/base
 
 hydra:
   mode: MULTIRUN

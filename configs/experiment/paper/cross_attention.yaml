@@ -1,7 +1,7 @@
 # @package _global_
 # Cross-attention (Table 7).
 defaults:
-  - base
+  - paper/base
 
 hydra:
   mode: MULTIRUN

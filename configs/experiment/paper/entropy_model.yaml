@@ -1,7 +1,7 @@
 # @package _global_
 # The entropy model's size and context (Figure 8).
 defaults:
-  - base
+  - paper/base
 
 entropy:
   model:

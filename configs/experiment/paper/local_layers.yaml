@@ -1,7 +1,7 @@
 # @package _global_
 # How ten local layers are shared between encoder and decoder (Table 9).
 defaults:
-  - base
+  - paper/base
 
 model:
   decoder:

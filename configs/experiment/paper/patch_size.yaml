@@ -1,7 +1,7 @@
 # @package _global_
 # Patch sizes at equal inference FLOPs (Figure 1): larger patches pay for more latent layers.
 defaults:
-  - base
+  - paper/base
 
 model:
   latent:

@@ -1,7 +1,7 @@
 # @package _global_
 # Patching schemes (Table 6).
 defaults:
-  - base
+  - paper/base
 
 hydra:
   mode: MULTIRUN
