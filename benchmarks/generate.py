@@ -1,12 +1,14 @@
 """Cached generation beside BltForCausalLM.generate(use_cache=False), the peer's only correct mode."""
 
 import copy
+from unittest import mock
 
 import harness
 import torch
 
 import blt
 from blt.batch import BOS, BYTE_OFFSET, byte_ids
+from blt.models.blt_cache import BLTCache
 
 CONTEXT, PROMPT, NEW = 16_384, 1024, 256
 GREEDY = {"temperature": 0, "allow_eos": False}
@@ -29,12 +31,13 @@ def with_patch_size(lm, prompt, wanted, tolerance, **options):
     raise SystemExit(f"No threshold gives patches of {wanted} bytes: {tried}")
 
 
-def latent_calls(lm, work):
-    calls = []
-    hook = lm.model.latent.transformer.register_forward_hook(lambda *_: calls.append(1))
-    work()
-    hook.remove()
-    return len(calls) - 1  # One is the prompt's.
+def latent_calls(work):
+    """Those after the prompt's pass."""
+    with mock.patch.object(
+        BLTCache, "_latent_step", autospec=True, side_effect=BLTCache._latent_step
+    ) as step:
+        work()
+    return step.call_count
 
 
 def seconds_a_byte(lm, prompt, **options):
@@ -55,12 +58,12 @@ def speculation(lm, data, device):
     return {
         draft: {
             "same_output": run() == runs[0](),
-            "latent_calls_per_byte": (latent_calls(lm, run) + 1 - len(prompts)) / size,
+            "latent_calls_per_byte": latent_calls(run) / size,
             "speed_over_plain": times[0] / times[draft],
         }
         for draft, run in runs.items()
         if draft
-    } | {"plain_latent_calls_per_byte": (latent_calls(lm, runs[0]) + 1 - len(prompts)) / size}
+    } | {"plain_latent_calls_per_byte": latent_calls(runs[0]) / size}
 
 
 def main():
@@ -105,7 +108,7 @@ def main():
         "speedup": theirs / one,
         "bytes_per_second": {"ours": NEW / one, "peer": NEW / theirs},
         "patch_size": size,
-        "latent_calls_per_byte": latent_calls(lm, ours(prompt)) / NEW,
+        "latent_calls_per_byte": latent_calls(ours(prompt)) / NEW,
     }
     after = {length: [] for length in (512, 8192)}
     for length in [*after] * 3:

@@ -32,14 +32,22 @@ class Sampling:
         """[rows, vocab] to an id a row. Each row's uniform number is its only source of chance."""
         if self.temperature == 0:
             return list(logits.argmax(-1).tolist())
+        if self.top_k is None and self.top_p is None:
+            return list(_draw(self._weights(logits), uniforms).tolist())
         order = np.argsort(-logits, axis=-1, kind="stable")[:, : self.top_k]
-        ranked = np.take_along_axis(logits, order, -1).astype(np.float64)
-        weights = np.exp((ranked - ranked[:, :1]) / self.temperature)
-        sums = weights.cumsum(-1)
+        weights = self._weights(np.take_along_axis(logits, order, -1))
         if self.top_p is not None:
-            sums = (weights * (sums - weights < self.top_p * sums[:, -1:])).cumsum(-1)
-        ranks = (sums > np.array(uniforms)[:, None] * sums[:, -1:]).argmax(-1)
-        return list(order[np.arange(len(order)), ranks].tolist())
+            sums = weights.cumsum(-1)
+            weights *= sums - weights < self.top_p * sums[:, -1:]
+        return list(order[np.arange(len(order)), _draw(weights, uniforms)].tolist())
+
+    def _weights(self, logits: np.ndarray) -> np.ndarray:
+        return np.exp((logits.astype(np.float64) - logits.max(-1, keepdims=True)) / self.temperature)
+
+
+def _draw(weights: np.ndarray, uniforms: list[float]) -> np.ndarray:
+    sums = weights.cumsum(-1)
+    return np.asarray((sums > np.array(uniforms)[:, None] * sums[:, -1:]).argmax(-1))
 
 
 def _transitions() -> np.ndarray:

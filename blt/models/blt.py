@@ -92,9 +92,10 @@ class LatentTransformer(TensorModule):
         return self.transform(patch_states, self.transformer.span(patches.segments))
 
     def transform(self, x: Tensor, span: Span) -> Tensor:
-        if self.projection is not None:
-            x = self.projection(x).to(x.dtype)
-        return self.transformer(x, span)
+        return self.transformer(self.project(x), span)
+
+    def project(self, x: Tensor) -> Tensor:
+        return x if self.projection is None else self.projection(x).to(x.dtype)
 
 
 class LocalDecoder(TensorModule):

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from blt.batch import Batch
 from blt.nn.cache import KVCache
+from blt.nn.cross_attention import CrossAttention
+from blt.nn.single_step import CrossStep, EmbeddingStep, NormedLinear
 
 if TYPE_CHECKING:
     from blt.models.blt import BLT
@@ -34,6 +37,17 @@ class BLTCache:
         self.byte_states = next(model.parameters()).new_empty(shape)
         self.longest_ngram = config.ngrams.longest
         self.rows = [_Row() for _ in range(rows)]
+        if self.decoder.block_steps:
+            decoder = model.decoder
+            self._embed, self._head = (
+                EmbeddingStep(model.encoder.embedding),
+                NormedLinear(decoder.norm, decoder.head),
+            )
+            self._crossings = [
+                CrossStep(each) for each in decoder.cross_attention if isinstance(each, CrossAttention)
+            ]
+            self._to_decoder = decoder.patch_projection.weight.detach().numpy()
+            self._byte_states = self.byte_states.numpy()
 
     def fill(self, row: int, batch: Batch) -> Tensor:
         model, layout, segments = self.model, batch.layout, batch.segments
@@ -56,6 +70,8 @@ class BLTCache:
     def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
         count = len(ids[0])
         assert count == 1 or len(rows) == 1
+        if self.decoder.block_steps and len(rows) == count == 1:
+            return self._single_step(rows[0], ids[0][0], ends[0][0])
         byte_states = self._encode(rows, ids)
 
         finished = []  # (row, start, stop) of each patch that has just ended
@@ -89,6 +105,24 @@ class BLTCache:
         self.encoder.rewind(row, count)
         self.decoder.rewind(row, count)
 
+    def _single_step(self, index: int, new_id: int, ended: bool) -> Tensor:
+        row = self.rows[index]
+        row.ids.append(new_id)
+        states = self.encoder.step(self._embed(row.ids[-self.longest_ngram :]), index)
+        self._byte_states[:, index, row.length] = states[-len(self._byte_states) :]
+        row.length += 1
+        if ended:
+            row.memories += self._latent_step([(index, row.patch_stops[-1], row.length)])
+            row.patch_stops.append(row.length)
+            del row.memories[: -self.slack - 1]
+        memories, place = row.memories[-1].numpy(), self.decoder.advance(index)
+        x = states[-1] if self._crossings else states[-1] + memories[0]
+        for layer, block in enumerate(self.decoder.block_steps):
+            if layer < len(self._crossings):
+                x = self._crossings[layer](x, memories[layer])
+            x = block(x, *place)
+        return torch.from_numpy(self._head(x)[None])
+
     def _encode(self, rows: Sequence[int], ids: list[list[int]]) -> Tensor:
         recent, row_index, position = [], [], []
         for index, new_ids in zip(rows, ids, strict=True):
@@ -115,5 +149,8 @@ class BLTCache:
             list(states.unbind()), torch.tensor(own, device=self.device), len(finished)
         )
         rows = sorted({row for row, _, _ in finished})
+        if self.latent.block_steps and self.decoder.block_steps and len(finished) == 1:
+            x = self._to_decoder.dot(self.latent.step(model.latent.project(patches)[0].numpy(), rows[0])[-1])
+            return [torch.from_numpy(np.array([each.keys_and_values(x) for each in self._crossings] or [x]))]
         patches = model.latent.transform(patches, self.latent.extend(rows, len(finished) // len(rows)))
         return torch.stack(model.decoder.memories(patches), 1).unbind()

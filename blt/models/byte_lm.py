@@ -12,6 +12,7 @@ from blt.models.flops import transformer_flops
 from blt.nn.cache import KVCache
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import Embedding, Linear, RMSNorm
+from blt.nn.single_step import NormedLinear
 from blt.nn.transformer import Span, Transformer
 
 
@@ -51,10 +52,12 @@ class ByteLM(Model):
         return ByteLMCache(self, KVCache(self.transformer, rows, capacity, slack))
 
 
-@dataclass
 class ByteLMCache:
-    model: ByteLM
-    kv: KVCache
+    def __init__(self, model: ByteLM, kv: KVCache) -> None:
+        self.model, self.kv = model, kv
+        if kv.block_steps:
+            self._embedding = model.embedding.weight.detach().numpy()
+            self._head = NormedLinear(model.norm, model.head)
 
     def fill(self, row: int, batch: Batch) -> Tensor:
         return self.model.logits(batch.inputs, self.kv.fill(row, batch.segments))
@@ -66,6 +69,9 @@ class ByteLMCache:
         ends: list[list[bool]] | None = None,
         positions: list[list[int]] | None = None,
     ) -> Tensor:
+        if self.kv.block_steps and len(rows) == len(ids[0]) == 1:
+            states = self.kv.step(self._embedding[ids[0][0]], rows[0], positions[0][0] if positions else None)
+            return torch.from_numpy(self._head(states[-1])[None])
         span = self.kv.extend(rows, len(ids[0]), positions)
         return self.model.logits(torch.tensor(ids, device=self.kv.device).flatten(), span)
 

@@ -1,13 +1,16 @@
 """Keys and values kept between steps of generation."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
 from blt.nn.rope import rotations
+from blt.nn.single_step import Array, BlockStep, suits
 from blt.nn.transformer import Span, Transformer
 
 
@@ -28,6 +31,10 @@ class KVCache:
         self.layers = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in range(config.layers)]
         self.rotations = rotations(config, torch.arange(capacity, device=self.device))
         self.lengths = [0] * rows
+        self.block_steps: list[BlockStep] = []
+        if suits(like, config.width):
+            self.block_steps = [BlockStep(block, *self.layers[i]) for i, block in enumerate(stack.layers)]
+            self._turns = torch.view_as_complex(self.rotations).numpy()
 
     def fill(self, row: int, segments: Segments) -> Span:
         """The span for an ordinary parallel pass, whose keys and values replace the row's."""
@@ -54,6 +61,11 @@ class KVCache:
         adjacent = rows[-1] - rows[0] + 1 == len(rows)
         which = slice(rows[0], rows[-1] + 1) if adjacent else self._tensor(rows)
 
+        groups = [(slice(None), which)]
+        if not adjacent and self.device.type == "cpu":
+            # Gathering the rows would copy all their keys, which costs a CPU more than a call for each.
+            groups = [(slice(index, index + 1), slice(row, row + 1)) for index, row in enumerate(rows)]
+
         in_step = count == 1 and positions is None and adjacent and min(starts) == max(starts)
         mask = None
         where: tuple[slice | Tensor, slice, int | Tensor]
@@ -71,12 +83,33 @@ class KVCache:
             keys, values = self.layers[layer]
             keys[where], values[where] = k, v
             queries = q.unflatten(0, (-1, count)).transpose(1, 2)
-            out = F.scaled_dot_product_attention(
-                queries, keys[which, :, :used], values[which, :, :used], mask, enable_gqa=True
-            )
-            return out.transpose(1, 2).flatten(0, 1)
+            parts = [
+                F.scaled_dot_product_attention(
+                    queries[among],
+                    keys[held, :, :used],
+                    values[held, :, :used],
+                    None if mask is None else mask[among],
+                    enable_gqa=True,
+                )
+                for among, held in groups
+            ]
+            return (parts[0] if len(parts) == 1 else torch.cat(parts)).transpose(1, 2).flatten(0, 1)
 
         return Span(rotation, attend)
+
+    def advance(self, row: int, position: int | None = None) -> tuple[Any, ...]:
+        """As `extend` by one position of one row, but gives the arguments of the `block_steps`."""
+        entry = self.lengths[row]
+        self.lengths[row] += 1
+        position = entry if position is None else position
+        slot, used, visible = entry % self.size, min(entry + 1, self.size), min(position + 1, self.window)
+        hidden = (slot - np.arange(used)) % self.size >= visible if visible < used else None
+        return self._turns[position], row, slot, used, hidden
+
+    def step(self, x: Array, row: int, position: int | None = None) -> list[Array]:
+        """Each layer's output for one more position of one row. Needs `block_steps`."""
+        place = self.advance(row, position)
+        return [x := block(x, *place) for block in self.block_steps]
 
     def rewind(self, row: int, count: int) -> None:
         self.lengths[row] -= count

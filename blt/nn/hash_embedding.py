@@ -35,19 +35,19 @@ class NgramConfig:
 
 
 @lru_cache
-def _coefficients(config: NgramConfig, device: torch.device) -> Tensor:
+def hash_coefficients(config: NgramConfig, device: torch.device) -> Tensor:
     """[tables, longest]: the powers of each table's prime, wrapped to int64 and aligned to the newest id."""
     rows = [
         [0] * (config.longest - size) + [(prime**power + 2**63) % 2**64 - 2**63 for power in range(size)]
         for prime in PRIMES[: config.functions]
         for size in config.sizes
     ]
-    return torch.tensor(rows, device=device)
+    return torch.tensor(rows, dtype=torch.int64, device=device).view(config.tables, config.longest)
 
 
 def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
     """[n, longest] recent ids, oldest first, to [tables, n] rows."""
-    return (_coefficients(config, recent.device)[:, None] * recent).sum(-1) % config.rows
+    return (hash_coefficients(config, recent.device)[:, None] * recent).sum(-1) % config.rows
 
 
 class HashEmbedding(TensorModule):

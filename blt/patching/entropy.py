@@ -106,5 +106,21 @@ class EntropyPatcher(Patcher):
             case "accumulated":
                 return accumulate(entropies, batch.segments, threshold, config.max_length)
 
+    def is_complete(self, entropies: list[float]) -> bool:
+        """`cut` for a patch's newest position alone, given the entropies from the previous patch's end on."""
+        config, threshold = self.config, self.config.threshold
+        assert threshold is not None, "calibrate first"
+        if len(entropies) - 1 == config.max_length:
+            return True
+        match config.rule:
+            case "global":
+                return entropies[-1] > threshold
+            case "monotonic":
+                return entropies[-1] - entropies[-2] > threshold
+            case "combined":
+                return entropies[-1] > threshold and entropies[-1] - entropies[-2] > config.min_rise
+            case "accumulated":
+                return sum(entropies[1:]) >= threshold
+
     def flops_per_byte(self) -> float:
         return self.source.config.flops_per_byte() if isinstance(self.source, ByteLM) else 0.0

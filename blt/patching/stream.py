@@ -1,4 +1,4 @@
-"""Patching during generation, a few bytes at a time, with the code that patches whole batches."""
+"""Patching during generation, a few bytes at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -49,24 +49,18 @@ class PatchStream:
         states, count = [self.rows[row] for row in rows], len(ids[0])
         for state, new in zip(states, ids, strict=True):
             state.ids += new
-        # A segment's first position always ends a patch, so a row can be shown from its latest end on.
-        starts = [state.patch_ends[-1] if self.patcher.forgets_finished_patches else 0 for state in states]
-        tails = Batch.of_inputs([state.ids[start:] for state, start in zip(states, starts, strict=True)])
         if self.entropy:
             self._add_entropies(self.entropy, rows, ids)
-            values = [
-                value
-                for state, start in zip(states, starts, strict=True)
-                for value in state.entropies[start:]
-            ]
-            tails = tails.with_entropies(torch.tensor(values))
+            for state in states:
+                for index in range(len(state.ids) - count, len(state.ids)):
+                    if self.entropy.is_complete(state.entropies[state.patch_ends[-1] : index + 1]):
+                        state.patch_ends.append(index)
         else:
-            tails = tails.to(self.device)
-        flat = self.patcher(tails).tolist()
-        ends = [flat[stop - count : stop] for stop in tails.segments.offsets[1:].tolist()]
-        for state, new_ends in zip(states, ends, strict=True):
-            state.patch_ends += [i for i, ended in enumerate(new_ends, len(state.ids) - count) if ended]
-        return ends
+            self._cut_tails(states, count)
+        return [
+            [index in state.patch_ends[-count:] for index in range(len(state.ids) - count, len(state.ids))]
+            for state in states
+        ]
 
     def rewind(self, row: int, count: int) -> None:
         state = self.rows[row]
@@ -76,6 +70,15 @@ class PatchStream:
             state.patch_ends.pop()
         if self.cache:
             self.cache.rewind(row, count)
+
+    def _cut_tails(self, states: list[_Row], count: int) -> None:
+        # A segment's first position always ends a patch, so a row can be shown from its latest end on.
+        forgets = self.patcher.forgets_finished_patches
+        tails = Batch.of_inputs([state.ids[state.patch_ends[-1] if forgets else 0 :] for state in states])
+        ends = self.patcher(tails.to(self.device)).tolist()
+        for state, stop in zip(states, tails.segments.offsets[1:].tolist(), strict=True):
+            new_ends = enumerate(ends[stop - count : stop], len(state.ids) - count)
+            state.patch_ends += [index for index, ended in new_ends if ended]
 
     def _add_entropies(self, patcher: EntropyPatcher, rows: Sequence[int], ids: list[list[int]]) -> None:
         states, count = [self.rows[row] for row in rows], len(ids[0])

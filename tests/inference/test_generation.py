@@ -12,6 +12,7 @@ from blt.batch import EOS, byte_ids
 from blt.inference.continuation import Continuation
 from blt.inference.decoding import Decoding
 from blt.inference.sampling import CHARACTER_BOUNDARY, TRANSITIONS, Sampling
+from blt.nn import single_step
 from tests import zoo
 
 
@@ -45,15 +46,22 @@ def test_the_cache_is_right_on_a_gpu(name):
     assert [len(each) for each in lm.generate([b"a", zoo.PROSE], 30, allow_eos=False)] == [30, 30]
 
 
+@pytest.mark.parametrize("name", ["global", "newline_reset", "cross_everywhere", "byte_lm"])
+def test_a_model_too_wide_for_numpy_steps_is_as_right(name, monkeypatch):
+    monkeypatch.setattr(single_step, "_WIDEST", 0)
+    check_cache_against_full_pass(zoo.lm(name), [5], 75)
+
+
+@torch.no_grad()
 def test_the_latent_transformer_runs_once_a_patch():
-    lm, positions = zoo.lm("global"), []
-    hook = lm.model.latent.transformer.register_forward_hook(
-        lambda _, inputs, __: positions.append(len(inputs[0]))
-    )
-    output = lm.generate(b"", 40, seed=0, allow_eos=False)
-    hook.remove()
-    assert positions == [1] * len(lm.patches(output))
-    assert len(positions) < 30
+    lm, text = zoo.lm("global"), zoo.PROSE[:40]
+    decoding = Decoding(lm.model, lm.patcher, [b""], len(text))
+    decoding.start()
+    for each in byte_ids(text[:-1]).tolist():
+        decoding.step([0], [each])
+    # Each run adds to its cache, and nothing takes from that.
+    assert decoding.cache.latent.lengths == [len(lm.patches(text))]
+    assert len(lm.patches(text)) < 30
 
 
 def test_memory_is_bounded_by_the_context():
@@ -122,11 +130,10 @@ def test_the_constraint_accepts_exactly_what_python_decodes(data):
 
 def test_ids_that_are_not_bytes_are_never_sampled_and_eos_stops():
     lm = deepcopy(zoo.lm("byte_lm"))
-    lm.model.head.register_forward_hook(
-        lambda _, __, out: out.index_fill(1, torch.tensor([0, 1, 3]), 99).index_fill(
-            1, torch.tensor([EOS]), 50
-        )
-    )
+    # One large coordinate dominates every state, so the head's first column sets the logits.
+    lm.model.embedding.weight.data[:, 0] = 1000
+    lm.model.head.weight.data[:4, 0] = torch.tensor([99, 99, 50, 99])
+    assert lm.model(zoo.packed(b"a"))[-1].topk(4).indices[-1] == EOS
     assert lm.generate(b"a", 9) == b""
     assert len(lm.generate(b"a", 9, allow_eos=False)) == 9
 

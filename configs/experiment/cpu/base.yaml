@@ -13,4 +13,5 @@ trainer:
   batch_bytes: 2048
   precision: fp32
   valid_every: 100_000
+  final_valid_bytes: 131_072
   checkpoint_every: 100_000
