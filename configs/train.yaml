@@ -21,7 +21,7 @@ seed: 0
 
 # Stage 1, when both stages run.
 entropy:
-  max_steps: 500
+  max_steps: 300
   max_flops: null
   batch_bytes: 4096
 

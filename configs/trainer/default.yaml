@@ -1,7 +1,7 @@
 defaults:
   - hardware
 
-max_steps: 800 # optimizer steps
+max_steps: 450 # optimizer steps
 max_flops: null # a budget, from which the steps follow instead
 budget_includes_entropy: true # count stage 1 and the entropy pass against max_flops
 batch_bytes: 4096 # a step, over all devices; rounded down to whole rows of model.context

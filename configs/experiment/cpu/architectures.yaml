@@ -8,5 +8,4 @@ hydra:
   sweeper:
     params:
       model: blt_tiny,spacebyte_tiny,megabyte_tiny,token_tiny,byte_tiny
-      trainer.max_flops: 1.5e12,3e12,6e12
-      seed: 0,1
+      trainer.max_flops: 1.5e12,3e12

@@ -1,12 +1,13 @@
 # @package _global_
-# What the studies share at the size of a laptop: about a minute a run.
+# What the studies share at the size of a laptop: a minute or two a run.
 defaults:
   - override /optimizer: muon
 
 model:
   context: 512
 entropy:
-  max_flops: 3e11
+  model: {layers: 1, width: 32}
+  max_flops: 1e11
   batch_bytes: 2048
 trainer:
   max_flops: 3e12

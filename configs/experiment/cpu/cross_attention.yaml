@@ -8,4 +8,4 @@ hydra:
   sweeper:
     params:
       model.cross_attention.encoder: none,last
-      model.cross_attention.decoder: none,first,all
+      model.cross_attention.decoder: none,all

@@ -4,6 +4,7 @@ defaults:
   - cpu/base
 
 entropy:
+  max_steps: 300
   max_flops: null
 trainer:
   budget_includes_entropy: false
