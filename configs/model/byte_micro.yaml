@@ -1,0 +1,4 @@
+defaults:
+  - byte_tiny
+
+width: 32

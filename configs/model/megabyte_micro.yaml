@@ -1,0 +1,5 @@
+defaults:
+  - megabyte_tiny
+
+latent: {width: 64}
+decoder: {width: 32}

@@ -1,0 +1,4 @@
+defaults:
+  - token_tiny
+
+width: 48
