@@ -4,6 +4,8 @@
 class BLTError(ValueError):
     """Input that cannot be used. The message names the cause and, where there is one, the remedy."""
 
+    relayed = False  # Passed on from the first rank, which reports it.
+
 
 def require(condition: object, message: str) -> None:
     if not condition:

@@ -54,6 +54,7 @@ def on_first(work: Callable[[], T]) -> T:
             outcome = [error]
     dist.broadcast_object_list(outcome)
     if isinstance(outcome[0], BLTError):
+        outcome[0].relayed = rank() != 0
         raise outcome[0]
     result: T = outcome[0]
     return result

@@ -1,6 +1,7 @@
 """The `blt` command. Each verb is a module with a Hydra config of the same name."""
 
 import sys
+from pathlib import Path
 
 from blt.cli.importing import import_quickly
 
@@ -24,6 +25,8 @@ def main(verb: str | None = None) -> None:
     if verb in VERBS:
         from blt.cli.console import mistakes_explained
 
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)  # Where a user's own patcher lies, as `python train.py` would find it.
         with mistakes_explained():
             import_quickly(f"blt.cli.{verb}").main(arguments)
     elif verb in ("-h", "--help"):

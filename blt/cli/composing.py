@@ -19,8 +19,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from blt.cli.console import EXPECTED_FAILURES, explanation, mistakes_explained, set_up_logging
 from blt.errors import BLTError, first_line
-from blt.formats.locating import OUTPUTS, new_run_name
 from blt.schema import flatten
+from blt.training.launch import default_run_dir
 
 # Inside the package when installed from a wheel, and beside it in a clone.
 CONFIGS = next(path for parent in Path(__file__).parents[1:3] if (path := parent / "configs").is_dir())
@@ -33,9 +33,12 @@ _PATH_KEY = re.compile(
     r"\+*([\w.]+\.)?(path|valid_path|run_dir|cache_dir|checkpoint|output|file|entropy_model|init_from)"
 )
 
-OmegaConf.register_new_resolver(
-    "sweep_dir", lambda named: named or str(OUTPUTS / "sweep" / new_run_name()), use_cache=True, replace=True
-)
+
+def _sweep_dir(named: str | None) -> str:
+    return named or str(default_run_dir("sweep"))
+
+
+OmegaConf.register_new_resolver("sweep_dir", _sweep_dir, use_cache=True, replace=True)
 
 # For studies that tie one size to another.
 OmegaConf.register_new_resolver("times", lambda a, b: round(a * b), replace=True)

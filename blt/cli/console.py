@@ -52,8 +52,8 @@ def mistakes_explained() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except EXPECTED_FAILURES as error:
-        # Every rank meets a mistake in the input, but only some meet a full disk.
-        if is_first_rank() or not isinstance(error, BLTError):
+        # Any rank may be the only one to meet it, as when its node lacks a file.
+        if not (isinstance(error, BLTError) and error.relayed):
             print(explanation(error), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:

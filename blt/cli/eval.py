@@ -20,6 +20,7 @@ from blt.evaluation.noise import Noise, Strategy
 from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.files import write_json
 from blt.formats.locating import OUTPUTS, new_run_name
+from blt.formats.opening import open_model
 from blt.inference.language_model import LanguageModel
 from blt.schema import parse
 from blt.training import launch
@@ -70,6 +71,10 @@ def job(values: dict[str, Any], overrides: Sequence[str], sweep_folder: Path | N
     for key in ("tasks", "noise"):
         values[key] = [values[key]] if isinstance(values[key], str) else values[key]
     config = parse(EvalConfig, values)
+    if config.trainer.get("strategy") == "fsdp":
+        log.info(
+            "Evaluation shares out the data, and each device holds the whole model: dtype=bfloat16 halves it."
+        )
     run_on_ranks("eval", values | {"checkpoint": config.model_name()}, config.hardware)
 
 
@@ -113,7 +118,10 @@ def _stores(config: EvalConfig, model: str) -> dict[str, ByteStore]:
         validates = held_out or source.valid_path
         label = name if data.sources else source.valid_path or source.path or source.hub or "built-in corpus"
         label = f"{Path(label).name} (held out)" if validates else Path(label).name
-        stores[label] = builder.validation(source) if validates else builder.whole(source)
+        # Any length can be scored, but pairs that training skipped are not its held-out data.
+        context = open_model(model, config.trust_code).config.context if source.skip_long_pairs else None
+        fitting = replace(builder, context=context)
+        stores[label] = fitting.validation(source) if validates else fitting.whole(source)
     return stores
 
 

@@ -35,7 +35,7 @@ _CALIBRATION_POSITIONS = 2**16
 class SchemeConfig(CheckpointConfig):
     patcher: dict[str, Any] | None = None
     schemes: list[str]
-    patch_size: float
+    patch_size: float | None
     data: DataConfig
     cache_dir: Path
 
@@ -46,16 +46,20 @@ class Schemes:
 
     def all(self) -> list[Scheme]:
         config = self.config
-        schemes = [self._named(name) for name in config.schemes or ["model"] * (not config.patcher)]
+        default = [] if config.patcher else ["model" if config.patch_size is None else "entropy"]
+        schemes = [self._named(name) for name in config.schemes or default]
         if config.patcher:
             schemes.insert(
-                0, self._configured(config.patcher.get("rule", config.patcher["kind"]), config.patcher)
+                0,
+                self._configured(
+                    config.patcher.get("rule", config.patcher["kind"]), self._sized(config.patcher)
+                ),
             )
         return schemes
 
-    def stores(self, model: str | None = None) -> list[ByteStore]:
+    def stores(self, model: str | None = None, context: int | None = None) -> list[ByteStore]:
         """The data that was named, or else what the model was trained on."""
-        data, builder = self.config.data, StoreBuilder(self.config.cache_dir.expanduser())
+        data, builder = self.config.data, StoreBuilder(self.config.cache_dir.expanduser(), context)
         if model and not (data.path or data.hub or data.sources):
             data = training_data(model) or data
         return [builder.whole(source) for source in data.named_sources().values()]
@@ -63,6 +67,9 @@ class Schemes:
     @cached_property
     def model(self) -> str:
         return self.config.model_name()
+
+    def _sized(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values if self.config.patch_size is None else values | {"patch_size": self.config.patch_size}
 
     def _named(self, name: str) -> Scheme:
         """`model`, or a patcher's name with an optional stride, tokenizer or entropy model after a colon."""
@@ -73,11 +80,10 @@ class Schemes:
                 return self._named(f"entropy:{argument}")
             if self.config.threshold is not None and isinstance(patcher, EntropyPatcher):
                 patcher = patcher.with_threshold(self.config.threshold)
-            return Scheme("model", patcher, stored.config.context, self.device)
+            return Scheme(name, patcher, stored.config.context, self.device)
         values = compose("patch", [f"patcher={group}"])["patcher"]
         if values["kind"] == "entropy":
-            label = f"{group}:{Path(argument).name}" if argument else group
-            return self._configured(label, values | {"patch_size": self.config.patch_size}, argument)
+            return self._configured(name.removesuffix(":"), self._sized(values), argument)
         if argument:
             values["tokenizer" if values["kind"] == "subword" else "patch_size"] = argument
         return self._configured(name, values)
@@ -106,6 +112,6 @@ class Schemes:
         return Scheme(name, patcher, context, self.device)
 
     def _sample(self, model: str, context: int) -> Batch:
-        grids = [Grid(store, context, seed=0) for store in self.stores(model)]
+        grids = [Grid(store, context, seed=0) for store in self.stores(model, context)]
         rows = min(max(_CALIBRATION_POSITIONS // context, 1), sum(grid.rows for grid in grids))
         return Mixture(grids, [1.0] * len(grids)).batch(range(rows))

@@ -6,22 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from blt.errors import BLTError, require
-from blt.formats.locating import OUTPUTS, new_run_name
 from blt.training import launch
 from blt.training.config import RunConfig
 from blt.training.construction import with_inherited_model
 from blt.training.patch_setup import needs_entropy_model
+from blt.training.runs import Run
 
 _KINDS_OF_STAGE = {"entropy_lm": ("byte_lm", "byte_cnn"), "blt": ("blt",)}
-
-
-def default_run_dir(stage: str) -> Path:
-    if job := launch.slurm_job():
-        return OUTPUTS / stage / f"slurm-{job}"  # A requeued job resumes.
-    require(
-        not launch.is_launched(), "Under torchrun, name a run_dir, so that all ranks use the same folder."
-    )
-    return OUTPUTS / stage / new_run_name()
 
 
 def stages_of(values: dict[str, Any], overrides: Sequence[str]) -> list[RunConfig]:
@@ -32,7 +23,14 @@ def stages_of(values: dict[str, Any], overrides: Sequence[str]) -> list[RunConfi
     is_blt = values["model"].get("kind") == "blt"
     stage = ("blt" if is_blt else "baseline") if both else values["stage"]
     both = both and is_blt
-    run_dir = Path(values["run_dir"] or default_run_dir(stage)).expanduser()
+    run_dir = Path(values["run_dir"] or launch.default_run_dir(stage)).expanduser()
+    if both and Run(run_dir).is_started:
+        # A stage's own folder, which is what a stopped run names, stands for the folder of both.
+        require(
+            run_dir.name in ("entropy_lm", "blt"),
+            f"{run_dir} holds a run of one stage. To resume it, add its stage=…; or name another run_dir.",
+        )
+        run_dir = run_dir.parent
     values |= {
         "stage": stage,
         "overrides": list(overrides),

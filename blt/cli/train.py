@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from blt import ranks
 from blt.cli.composing import run_with_hydra
@@ -80,5 +80,13 @@ def _train_unless_finished(config: RunConfig) -> None:
         lock = FileLock(config.run_dir.with_name(f".{config.run_dir.name}.lock"))
         if launch.is_launched():
             launch.join(config.trainer)
-        ranks.on_first(lambda: bool(turn.enter_context(lock)))
+
+        def try_for_a_minute() -> bool:
+            with suppress(Timeout):
+                turn.enter_context(lock.acquire(timeout=60))
+            return lock.is_locked
+
+        # The other ranks wait in a collective, which would time out during a long stage.
+        while not ranks.on_first(try_for_a_minute):
+            pass
         train()

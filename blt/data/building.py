@@ -18,13 +18,14 @@ from blt.data.hub import HubStream, hub_version
 from blt.data.readers import read_file
 from blt.data.shard import FORMAT_VERSION, ShardOptions, ShardWriter
 from blt.data.store import ByteStore
-from blt.errors import require
+from blt.errors import BLTError, require
 from blt.files import atomic_folder, digest, read_json
 from blt.ranks import progress
 
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 * 2**20
+_ENOUGH_TO_VALIDATE = 4096
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class StoreBuilder:
     def corpus(self, source: Source) -> Corpus:
         """The source's training and validation stores, built if need be."""
         if source.valid_path or source.hub_valid_split:
+            _refuse_shared_files(source)
             train, valid = self.whole(source), self.validation(source)
             require(train.digest != valid.digest, "The validation data is the same as the training data.")
             return Corpus(train, valid, source.weight)
         shards = self._shards(source, source.valid_fraction)
         train, valid = ByteStore.open(shards, "train"), ByteStore.open(shards, "valid")
-        if not len(valid) or len(train) < len(valid) / 2:
+        expected = source.valid_fraction * (len(train) + len(valid))
+        if len(valid) < min(expected / 10, _ENOUGH_TO_VALIDATE) or len(train) < len(valid) / 2:
             log.info("Too few documents to hold out by content: holding out the end of the data instead.")
             everything = self.whole(source) if len(valid) else train
             train, valid = everything.split_off_tail(source.valid_fraction)
@@ -106,6 +109,10 @@ class StoreBuilder:
     def _hub_shards(self, options: ShardOptions) -> list[Path]:
         source = options.source
         version, limit = hub_version(source), source.max_bytes or 2**63
+        if isinstance(version, str):
+            log.info(f"{source.hub} is at commit {version}.")
+        # The commit is in the key, so how it was named must not be.
+        options = replace(options, source=replace(source, hub_revision=None))
         shards, stored, state, stream = [], 0, None, None
         for index in progress(count(), f"Streaming {source.hub}", "shard"):
             shards.append(folder := self._folder(options, version, index))
@@ -127,6 +134,18 @@ class StoreBuilder:
             if (state := manifest["continues_from"]) is None:
                 break
         return shards
+
+
+def _refuse_shared_files(source: Source) -> None:
+    if source.path and source.valid_path:
+        train, valid = (
+            {file.resolve() for file in find_files(path)} for path in (source.path, source.valid_path)
+        )
+        if shared := train & valid:
+            raise BLTError(
+                f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
+                "as some training data. Move it, or narrow data.path with a glob."
+            )
 
 
 def _name(source: Source) -> str:

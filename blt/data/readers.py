@@ -34,7 +34,7 @@ _CONTAINERS = {".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"}
 _CSV_HINT = (
     "Set data.delimiter if it is another character, or data.skip_lines if a title precedes the header."
 )
-_HEADER = re.compile(r"(^|[;,|\t])(text|content)($|[;,|\t])", re.IGNORECASE)
+_HEADER = re.compile(r"[;|\t]|(^|,)(text|content)($|,)", re.IGNORECASE)
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -75,6 +75,10 @@ class _File:
         )
         if form in ("text", "raw"):
             require(not source.has_pairs, f"{self.path} is read as plain text, which has no prompt column.")
+            require(
+                not source.column or source.format != "auto" or suffix in (".txt", ".md"),
+                f"{self.path} would be read as plain text, which has no column. Set data.format.",
+            )
         else:
             require(
                 source.documents == "file",

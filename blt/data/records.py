@@ -61,7 +61,8 @@ class RowReader:
         if not isinstance(row, Mapping):
             raise BLTError(f"{self.place(number)}: expected an object, not {type(row).__name__}.")
         if self.columns is None:
-            textual = [name for name, value in row.items() if isinstance(value, str | bytes)]
+            # Nested and null fields are rivals, or an id beside a list of messages would pass for the text.
+            textual = [name for name, value in row.items() if not isinstance(value, int | float)]
             self.columns = choose_columns(list(row), textual, self.source, self.place(number))
         try:
             return self.of_cells([row[column] for column in self.columns], number)

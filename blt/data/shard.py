@@ -90,7 +90,7 @@ class ShardWriter(ExitStack):
             require(
                 self.options.source.skip_long_pairs,
                 f"{origin}:{record.place}: this pair needs {len(head) + 1} positions, and model.context is "
-                f"{context}. Raise it, or set data.skip_long_pairs=true.",
+                f"{context}. Raise it (and entropy.model.context, if both stages run), or set data.skip_long_pairs=true.",
             )
             self.too_long += 1
         else:

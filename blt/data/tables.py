@@ -32,7 +32,7 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
 
 def read_table(path: Path, form: str, source: Source) -> Iterator[Record]:
     def columns_of(schema: Any) -> list[str]:
-        textual = [field.name for field in schema if field.type in _TEXT_TYPES]
+        textual = [each.name for each in schema if each.type in _TEXT_TYPES or pa.types.is_nested(each.type)]
         return choose_columns(schema.names, textual, source, str(path))
 
     rows, number = RowReader(source, str(path), "row"), 0

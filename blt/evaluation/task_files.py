@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blt.data.config import Source
-from blt.data.discovery import content_suffix
+from blt.data.discovery import content_suffix, find_files
 from blt.data.readers import read_cells, read_json_lines
 from blt.errors import BLTError, require
 from blt.evaluation.cute import TEMPLATES
@@ -18,9 +18,11 @@ class TaskFile(NamedTuple):
 
 
 def read_task_files(path: Path) -> list[TaskFile]:
-    """One file, or each in a folder."""
+    """One file, or each below a folder."""
     readers = {".jsonl": _json_task, ".tsv": _cute_task}
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    files = find_files(str(path))
+    for file in files:
+        require(file.suffix not in (".yaml", ".yml"), f"Name {file} itself as a task, not its folder.")
     tasks = [readers[suffix](file) for file in files if (suffix := content_suffix(file)) in readers]
     require(tasks, f"{path} holds no task. Give a .jsonl, a .tsv of CUTE, or a .yaml of the harness.")
     return tasks
@@ -92,7 +94,8 @@ def _cute_task(path: Path) -> TaskFile:
         "generation_kwargs": {
             "until": ['"\n', "\n"],
             "do_sample": False,
-            "max_gen_toks": max(len(item["target"].encode()) for item in items) // 4 + 1,
+            # In tokens of four bytes: room for the longest answer, and for the stop string after it.
+            "max_gen_toks": (max(len(item["target"].encode()) for item in items) + 2) // 4 + 1,
         },
         "metric_list": _metrics("exact_match"),
     }

@@ -20,6 +20,9 @@ class TaskChoice:
     task: str  # A name that the harness knows, or a local file or folder.
     num_fewshot: int | None = None
 
+    def __post_init__(self) -> None:
+        require((self.num_fewshot or 0) >= 0, "num_fewshot cannot be negative")
+
 
 class Tasks:
     """Loaded up front, so that a bad task is refused before the model is read."""
@@ -90,6 +93,11 @@ class Tasks:
     def _add(self, choice: TaskChoice) -> None:
         path = Path(choice.task)
         files = read_task_files(path) if path.exists() and path.suffix not in (".yaml", ".yml") else []
+        for file in files:
+            require(
+                (choice.num_fewshot or 0) < len(file.items),
+                f"num_fewshot={choice.num_fewshot} needs more items than the {len(file.items)} of {file.name}.",
+            )
         self.chances |= {file.name: file.chance for file in files}
         try:
             loaded = self.manager.load([_as_task(file) for file in files] or [choice.task])

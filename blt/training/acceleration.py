@@ -40,6 +40,7 @@ def compile_layers(model: nn.Module, backend: Any = "inductor") -> None:
     Layers of one shape share their code, and the number of positions is symbolic from the start, so
     varying patch counts compile nothing new.
     """
+    torch.compiler.reset()  # The shapes of a sweep's earlier jobs would count against the limit on variants.
     for module in model.modules():
         if isinstance(module, Block):
             methods = ["before_attention", "after_attention"]

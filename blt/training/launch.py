@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from blt.errors import require
+from blt.formats.locating import OUTPUTS, new_run_name
 from blt.training.config import Hardware
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -31,7 +33,9 @@ def is_launched() -> bool:
     # A batch script has SLURM_NTASKS too, but only srun sets up a step.
     in_batch_script = "SLURM_JOB_NODELIST" in os.environ and "SLURM_STEP_ID" not in os.environ
     tasks = int(os.environ.get("SLURM_NTASKS", 1))
-    if "RANK" not in os.environ and slurm_job() and tasks > 1 and not in_batch_script:
+    # In an interactive allocation, a step's tasks are ranks unless the step is the shell itself.
+    in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in os.environ
+    if "RANK" not in os.environ and (in_step or (slurm_job() and tasks > 1 and not in_batch_script)):
         _translate_slurm()
     return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
@@ -53,6 +57,16 @@ def _translate_slurm() -> None:
     os.environ.update({key: str(value) for key, value in values.items()})
 
 
+def default_run_dir(stage: str) -> Path:
+    if job := slurm_job():
+        return OUTPUTS / stage / f"slurm-{job}"  # A requeued job resumes.
+    require(
+        not is_launched(),
+        "Under torchrun or an interactive srun, name a run_dir, so that all ranks use the same folder.",
+    )
+    return OUTPUTS / stage / new_run_name()
+
+
 def device_type(hardware: Hardware) -> str:
     has_cuda = torch.cuda.device_count() > 0
     require(hardware.accelerator != "cuda" or has_cuda, "trainer.accelerator=cuda, but no GPU is visible.")
@@ -60,9 +74,20 @@ def device_type(hardware: Hardware) -> str:
 
 
 def local_ranks(hardware: Hardware) -> int:
-    if is_launched():
-        return int(os.environ["LOCAL_WORLD_SIZE"])
     gpus = torch.cuda.device_count() if device_type(hardware) == "cuda" else None
+    if is_launched():
+        started = int(os.environ["LOCAL_WORLD_SIZE"])
+        require(
+            hardware.devices in ("auto", 1, started),
+            f"trainer.devices={hardware.devices}, but {started} ranks were started on each node. "
+            "Start one task for each device.",
+        )
+        require(
+            started <= (gpus or started),
+            f"{started} ranks were started on this node, and each sees {gpus} GPUs. Each must see all of the "
+            "node's GPUs: with SLURM, use --gpus-per-node and not --gpus-per-task.",
+        )
+        return started
     if hardware.devices == "auto":
         return gpus or 1
     require(

@@ -31,6 +31,8 @@ class Batches(Dataset[Batch]):
             batch_size=None,
             sampler=micro_steps,
             num_workers=workers,
+            # Lightning shuts down only such workers after an error, and these ignore SIGTERM.
+            persistent_workers=workers > 0,
             pin_memory=device.type == "cuda",
             worker_init_fn=_outlive_stop_signals,
         )

@@ -16,11 +16,13 @@ from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import Embedding, Linear
 from blt.nn.transformer import Block
-from blt.training.config import OptimizerConfig, RunConfig
+from blt.training.config import Hardware, OptimizerConfig, RunConfig
 from blt.training.optimizer import parts_of, prepare_weights
 
 # Assumed for patchers that are not calibrated to a size.
 _TYPICAL_PATCH_SIZE = 4.5
+# The entropy pass is in fp32, which is assumed to be this much slower on a GPU than bf16.
+_FP32_SLOWDOWN = 10
 
 
 def plan(
@@ -46,7 +48,8 @@ def plan(
     steps = int(trainer.max_flops / charged / config.bytes_a_step) if trainer.max_flops else trainer.max_steps
     size, parameters = steps * config.bytes_a_step, parameters_by_part(model)
     local = trainer.devices if isinstance(trainer.devices, int) else max(torch.cuda.device_count(), 1)
-    rate = bytes_per_second or nodes * local * flops_per_second / (3 * forward + entropy_flops)
+    slowdown = _FP32_SLOWDOWN if _is_half(trainer) else 1
+    rate = bytes_per_second or nodes * local * flops_per_second / (3 * forward + slowdown * entropy_flops)
     total, state = sum(parameters.values()), state_bytes(model, config.optimizer)
     return {
         "parameters": parameters | {"total": total},
@@ -70,9 +73,13 @@ def plan(
     }
 
 
+def _is_half(hardware: Hardware) -> bool:
+    return hardware.precision == "bf16" or (hardware.precision == "auto" and hardware.accelerator != "cpu")
+
+
 def _memory(config: RunConfig, model: nn.Module, patch_size: float, nodes: int, local: int) -> dict[str, Any]:
     trainer, devices = config.trainer, nodes * local
-    half = trainer.precision == "bf16" or (trainer.precision == "auto" and trainer.accelerator != "cpu")
+    half = _is_half(trainer)
     activations = Activations(2 if half else 4, trainer.activation_checkpointing)
     positions = min(config.rows_a_pass, -(-config.rows_a_step // devices)) * config.model.context
     state = state_bytes(model, config.optimizer)
@@ -113,7 +120,13 @@ def gathered_bytes(model: nn.Module, value_bytes: int) -> int:
     """Under FSDP: the largest unit's weights and gradients while whole, and the buffers around them."""
     units = (module for module in model.modules() if isinstance(module, Block | Embedding))
     largest = max(sum(weight.numel() for weight in unit.parameters()) for unit in units)
-    return largest * (3 * value_bytes + 4)
+    # FSDP frees a unit when its inputs get their gradients. Ids get none, so the tables stay to the end.
+    tables = sum(
+        w.numel()
+        for name, w in model.named_parameters()
+        if "hash_tables" in parts_of(name) and w.requires_grad
+    )
+    return max(largest, tables) * 2 * value_bytes + largest * (value_bytes + 4)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from blt.nn.transformer import Block
 
 
 def shard(model: nn.Module, device: torch.device, dtype: torch.dtype, replicas: int) -> None:
-    """Each block and each hash table is gathered on its own, and only while it runs."""
+    """Each block and each hash table is gathered on its own. The backward pass ends with all tables whole."""
     world = ranks.world_size()
     if replicas > 1:
         mesh = init_device_mesh(

@@ -88,9 +88,8 @@ class Supervisor(Callback):
             self._save()
         if stops:
             self.scope.close()
-            log.warning(
-                f"Stopped after step {step}. To resume, add run_dir={self.config.run_dir} to the command."
-            )
+            folder = self.config.sweep_dir or self.config.run_dir
+            log.warning(f"Stopped after step {step}. To resume, add run_dir={folder} to the command.")
             raise SystemExit(128 + (training.signals or [signal.SIGTERM])[0])
         self.clock = time.perf_counter()
 

@@ -135,3 +135,19 @@ def test_the_plan_has_the_papers_sizes_and_flops():
         assert eight["flops_per_byte"]["forward_by_the_paper"] == pytest.approx(flops, abs=0.005e9)
     memory = eight["memory_gb_per_device"]
     assert memory["fsdp"]["typical"] < memory["fsdp"]["at_one_patch_a_byte"] < 80 < memory["ddp"]["typical"]
+
+
+def test_the_viewer_tells_models_apart_and_finds_a_patcher_in_the_working_folder(capsys):
+    def schemes(*arguments):
+        commands.blt("patch", "text=The ferry left", "json=true", "device=cpu", *arguments)
+        return json.loads(capsys.readouterr().out)["schemes"]
+
+    assert len(schemes(f"schemes=['model:{RELEASED}','model:{RELEASED}/../transformers']")) == 2
+    assert schemes("patcher=strided", "patch_size=7")["strided"]["lengths"] == [7, 7]
+    page = (commands.ROOT / "docs/custom-patcher.md").read_text()
+    Path("my_patcher.py").write_text(page.split("```python")[1].split("```")[0])
+    assert schemes("patcher=custom", "patcher._target_=my_patcher.AfterMarks")["custom"]["lengths"] == [
+        4,
+        6,
+        4,
+    ]

@@ -185,3 +185,18 @@ def test_the_built_in_corpus_is_the_standard_library():
     files = find_files(None)
     assert Path(csv.__file__) in files
     assert 7e6 < sum(file.stat().st_size for file in files) < 14e6
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "key"),
+    [
+        ("chat.jsonl", '{"id": "a1", "messages": ["hello"]}', {}, "data.column"),
+        ("null.jsonl", '{"id": "a1", "body": null}', {}, "data.column"),
+        ("wrapped.json", '{"version": "1.1", "data": ["hello"]}', {}, "data.column"),
+        ("titled.csv", "Reviews\nid;review\n1;good\n", {}, "data.skip_lines"),
+        ("a.jsonlines", '{"text": "hello"}', {"column": "text"}, "data.format"),
+    ],
+)
+def test_what_is_not_the_text_is_never_taken_for_it(name, content, options, key):
+    with pytest.raises(BLTError, match=key):
+        read(name, content, **options)

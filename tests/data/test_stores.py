@@ -197,3 +197,23 @@ def test_the_entropy_store_is_keyed_by_what_changes_entropies_and_nothing_else()
         folder(reset_at_newline=True),
     ]
     assert len({folder(), *others}) == 5
+
+
+def test_a_validation_file_among_the_training_files_is_refused():
+    write_files(range(3))
+    with pytest.raises(BLTError, match=r"001\.txt is in both"):
+        BUILDER.corpus(Source("d", valid_path="d/001.txt"))
+
+
+def test_a_few_stray_bytes_are_not_the_whole_validation_set():
+    Path("d").mkdir()
+    Path("d/book.txt").write_bytes(TEXT[:50_000])
+    for number in range(60):
+        Path(f"d/{number}.txt").write_text(f"{number}")
+    assert len(BUILDER.corpus(Source("d")).valid) > 2000
+
+
+def test_a_hub_store_is_found_again_by_its_commit(dataset, monkeypatch):
+    monkeypatch.setattr(building, "hub_version", lambda _: ["the same commit"])
+    stores = [BUILDER.whole(replace(dataset, hub_revision=name)) for name in (None, "a" * 40)]
+    assert stores[0].shards == stores[1].shards

@@ -12,7 +12,7 @@ from blt import BLTError
 from blt.data.store import Document
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.cute import TEMPLATES
-from blt.evaluation.harness import HarnessModel
+from blt.evaluation.harness import HarnessModel, _generation_options
 from blt.evaluation.noise import STRATEGIES, Noise
 from blt.evaluation.task_files import read_task_files
 from tests import commands, zoo
@@ -147,3 +147,12 @@ def test_each_noise_does_what_the_paper_says():
     assert "a" * 5 not in noised["repeat"]
     assert Noise("drop").prompt(text) == Noise("drop").prompt(text) != Noise("drop", seed=1).prompt(text)
     assert Noise("drop", on="prompt").completion(text) == Noise("drop", on="completion").prompt(text) == text
+
+
+@pytest.mark.parametrize("label", ["No", "Yes", "four", "fives"])
+def test_cute_leaves_room_for_the_right_answer_and_its_stop(label):
+    Path("tasks/cute").mkdir(parents=True)
+    Path("tasks/cute/spell_inverse.tsv").write_text(f"input1\tlabel\nx\t{label}\n")
+    (task,) = read_task_files(Path("tasks"))
+    options = _generation_options(task.settings["generation_kwargs"])
+    assert options["max_new_bytes"] >= len(label + options["stop"][0])

@@ -1,5 +1,6 @@
 """Several ranks on the CPU, over gloo on loopback."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from blt import ranks
+from blt.training.loader import Batches
 from blt.training.module import Training
 from blt.training.sharding import local
 from tests import commands
@@ -170,6 +172,26 @@ def test_ctrl_c_reaches_the_ranks_that_the_command_started(corpus):
     os.kill(parent.pid, signal.SIGINT)
     assert wait([parent]) == [130]
     assert len(list(Path("run/checkpoints").glob("step_*"))) == 1
+
+
+def _fail_in_the_loader():
+    def fail(*_):
+        raise OSError("Stale file handle")
+
+    Batches.__getitem__ = fail
+    multiprocessing.set_start_method("fork", force=True)
+
+
+def test_an_error_in_a_loader_worker_ends_the_process(corpus):
+    arguments = training(corpus, "stage=blt", "patcher=space", "trainer.workers=1")
+    assert wait(start(arguments, before=_fail_in_the_loader)) == [1]
+
+
+def test_launched_ranks_agree_on_a_folder_and_on_their_number(corpus, capsys, monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    assert "name a run_dir" in commands.refusal(capsys, *training(corpus, "run_dir=null"), "-m")
+    assert "2 ranks were started" in commands.refusal(capsys, *training(corpus, "trainer.devices=8"))
 
 
 def _sharded_on_one_gpu(port):

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 import signal
 import wave
@@ -159,6 +160,14 @@ def test_stopping_and_resuming_twice_gives_the_weights_and_logs_of_an_unbroken_r
     assert logged("run", "loss") == logged("unbroken", "loss")
     assert read_json("run/metrics.json")["train_flops"] == read_json("unbroken/metrics.json")["train_flops"]
     assert len(list(Path("run/checkpoints").iterdir())) == 2
+
+
+def test_the_folder_that_a_stopped_run_names_resumes_it(corpus, capsys, monkeypatch):
+    at_step(monkeypatch, [2], terminate)
+    with pytest.raises(SystemExit):
+        train(corpus, "patcher=space")
+    train(corpus, "patcher=space", re.search(r"add (run_dir=\S+)", capsys.readouterr().err)[1])
+    assert "Resuming run/blt after step 2" in capsys.readouterr().err
 
 
 def test_a_resume_with_another_model_or_data_is_refused_by_key(corpus, capsys, monkeypatch):
@@ -337,10 +346,13 @@ def test_wandb_logs_offline_under_the_runs_id_and_the_profiler_writes_a_trace(co
         ["trainer.compile=true", "trainer.activation_checkpointing=true"],
     ],
 )
-def test_a_gpu_trains_as_the_cpu_does(corpus, options, capsys):
+@pytest.mark.parametrize("backend", ["banded", "flash"])
+def test_a_gpu_trains_as_the_cpu_does(corpus, options, backend, capsys):
     train(corpus, "trainer.max_steps=20", *[each for each in options if "compile" not in each], "run_dir=cpu")
-    train(corpus, "trainer.max_steps=20", *options, "trainer.accelerator=cuda")
-    assert "bfloat16, attention back end: flash" in capsys.readouterr().err
+    train(
+        corpus, "trainer.max_steps=20", *options, "trainer.accelerator=cuda", f"trainer.attention={backend}"
+    )
+    assert f"bfloat16, attention back end: {backend}" in capsys.readouterr().err
     assert logged("run/blt", "bpb") == pytest.approx(logged("cpu/blt", "bpb"), abs=0.05)
     commands.blt("eval", "checkpoint=run", "max_bytes=2048", "output=eval.json")
     assert read_json("eval.json")["bpb"] == pytest.approx(

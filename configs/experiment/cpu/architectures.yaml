@@ -7,5 +7,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model: blt_tiny,spacebyte_tiny,megabyte_tiny,token_tiny,byte_tiny
-      trainer.max_flops: 1.5e12,3e12
+      model: blt_micro,spacebyte_micro,megabyte_micro,token_micro,byte_micro
+      trainer.max_flops: 7.5e11,1.5e12

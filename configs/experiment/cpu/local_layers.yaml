@@ -10,5 +10,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model.encoder.layers: 1,2
-      model.ngrams.sizes: "[],[3,4,5,6,7,8]"
+      model.encoder.layers: 1,3
