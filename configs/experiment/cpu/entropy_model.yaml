@@ -1,16 +1,17 @@
 # @package _global_
-# The entropy model's size and context (Figure 8). As in the paper, its cost is not charged.
+# A larger entropy model than cpu/base's, with two contexts (Figure 8). As in the paper, it is not charged.
 defaults:
   - cpu/base
 
 entropy:
+  model: {layers: 2, width: 64}
   max_steps: 300
   max_flops: null
 trainer:
+  max_flops: 2.82e12 # what BLT itself gets in cpu/base
   budget_includes_entropy: false
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      entropy.model.width: 16,64
       entropy.model.window: 2,64

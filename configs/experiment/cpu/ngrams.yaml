@@ -7,4 +7,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      model.ngrams.sizes: "[],[6,7,8],[3,4,5],[3,4,5,6,7,8]"
+      model.ngrams.sizes: "[],[3,4,5],[3,4,5,6,7,8]"

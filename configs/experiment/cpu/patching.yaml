@@ -7,4 +7,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      patcher: strided,space,subword,monotonic,entropy
+      patcher: strided,space,subword,entropy
