@@ -28,8 +28,7 @@ def choose_backend(wanted: Backend, device: torch.device, dtype: torch.dtype, he
         and torch.cuda.get_device_capability(device) >= (8, 0)
     )
     if wanted == "auto":
-        # Flash is opt-in until its tests have passed on a GPU.
-        return "tiled" if device.type == "cpu" else "banded"
+        return "tiled" if device.type == "cpu" else "flash" if can_flash else "banded"
     require(wanted != "tiled" or device.type == "cpu", "Tiled attention runs on the CPU only.")
     require(
         wanted != "flash" or can_flash,

@@ -48,12 +48,12 @@ class RMSNorm(TensorModule):
 
 
 def initial_weights(model: nn.Module, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Every weight's first value. It depends on the seed and its name only, so not on any sharding."""
+    """Every weight's first value. It depends on the seed and its name only, so not on the device or sharding."""
     for name, module in model.named_modules():
         if isinstance(module, RMSNorm):
             yield f"{name}.weight", torch.ones(module.weight.shape, device=device)
         elif isinstance(module, Linear | Embedding):
             key = hashlib.sha256(f"{seed} {name}".encode()).digest()
-            generator = torch.Generator(device).manual_seed(int.from_bytes(key[:7]))
-            value, std = torch.empty(module.weight.shape, device=device), module.init_std
-            yield f"{name}.weight", nn.init.trunc_normal_(value, 0, std, -3 * std, 3 * std, generator)
+            generator = torch.Generator().manual_seed(int.from_bytes(key[:7]))
+            value, std = torch.empty(module.weight.shape, device="cpu"), module.init_std
+            yield f"{name}.weight", nn.init.trunc_normal_(value, 0, std, -3 * std, 3 * std, generator).to(device)
