@@ -56,4 +56,7 @@ def initial_weights(model: nn.Module, seed: int, device: torch.device) -> Iterat
             key = hashlib.sha256(f"{seed} {name}".encode()).digest()
             generator = torch.Generator().manual_seed(int.from_bytes(key[:7]))
             value, std = torch.empty(module.weight.shape, device="cpu"), module.init_std
-            yield f"{name}.weight", nn.init.trunc_normal_(value, 0, std, -3 * std, 3 * std, generator).to(device)
+            yield (
+                f"{name}.weight",
+                nn.init.trunc_normal_(value, 0, std, -3 * std, 3 * std, generator).to(device),
+            )

@@ -16,7 +16,7 @@ entropy:
   model: {layers: 1, width: 32, window: 32}
   max_flops: 2e11
 trainer:
-  max_flops: 5e13
+  max_flops: 4.97e13 # the steps follow from a sample's patch size, so a run can spend a little more
   batch_bytes: 8192
   valid_every: 500
   checkpoint_every: 1000

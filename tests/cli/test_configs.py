@@ -80,6 +80,7 @@ def test_the_commands_in_the_docs(verb, rest):
     # These need a download or a file of the reader's, and other tests cover them.
     needs_files = (
         "-m",
+        "$DATA",
         "init_from=",
         "latent_from=",
         "model.context=",

@@ -4,6 +4,7 @@ from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
+import lm_eval.tasks
 import pytest
 import torch
 from lm_eval.api.registry import get_model
@@ -122,7 +123,12 @@ def test_a_malformed_task_file_is_an_error_with_its_line(name, content, message)
         read_task_files(Path(name))
 
 
-def test_the_papers_suite_is_known_to_the_harness_and_runs_code_only_on_request(uniform, capsys):
+def test_the_papers_suite_is_known_to_the_harness_and_runs_code_only_on_request(uniform, capsys, monkeypatch):
+    # Indexing all of the harness's tasks takes half a minute.
+    folders = ("arc", "hellaswag", "piqa", "mmlu/default", "mbpp", "humaneval")
+    paths = [str(Path(lm_eval.tasks.__file__).parent / name) for name in folders]
+    manager = lm_eval.tasks.TaskManager(include_defaults=False, include_path=paths)
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", lambda **_: manager)
     # The last two of its tasks run code, and names are checked in order.
     assert "mbpp runs the code" in refusal(capsys, "eval", "checkpoint=uniform", "suite=paper")
 
