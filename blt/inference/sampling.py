@@ -42,7 +42,9 @@ class Sampling:
         return list(order[np.arange(len(order)), _draw(weights, uniforms)].tolist())
 
     def _weights(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp((logits.astype(np.float64) - logits.max(-1, keepdims=True)) / self.temperature)
+        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+        weights: np.ndarray = np.exp(shifted / self.temperature)
+        return weights
 
 
 def _draw(weights: np.ndarray, uniforms: list[float]) -> np.ndarray:

@@ -11,7 +11,7 @@ from torch import Tensor
 from blt.batch import Segments
 from blt.nn.rope import rotations
 from blt.nn.single_step import Array, BlockStep, suits
-from blt.nn.transformer import Span, Transformer
+from blt.nn.transformer import Block, Span, Transformer
 
 
 class KVCache:
@@ -33,7 +33,11 @@ class KVCache:
         self.lengths = [0] * rows
         self.block_steps: list[BlockStep] = []
         if suits(like, config.width):
-            self.block_steps = [BlockStep(block, *self.layers[i]) for i, block in enumerate(stack.layers)]
+            self.block_steps = [
+                BlockStep(block, *self.layers[block.layer])
+                for block in stack.layers
+                if isinstance(block, Block)
+            ]
             self._turns = torch.view_as_complex(self.rotations).numpy()
 
     def fill(self, row: int, segments: Segments) -> Span:

@@ -69,8 +69,8 @@ class BlockStep:
         gate_up = self.gate_up(x)
         half = gate_up[: len(gate_up) // 2] * 0.5
         # SiLU by tanh, since exp could overflow.
-        x += self.down.dot((np.tanh(half) * half + half) * gate_up[len(half) :])
-        return x
+        out: Array = x + self.down.dot((np.tanh(half) * half + half) * gate_up[len(half) :])
+        return out
 
 
 class CrossStep:
@@ -90,7 +90,8 @@ class CrossStep:
         """`memory` is one patch's [k, 2, heads, head_width]."""
         scores = (self.q(x).reshape(self.heads, 1, -1) * self.scale) @ memory[:, 0].transpose(1, 2, 0)
         out: Array = self.out.dot(_weighted(scores, memory[:, 1].transpose(1, 0, 2)))
-        return out + x * self.residual_scale
+        out += x * self.residual_scale
+        return out
 
 
 class EmbeddingStep:
@@ -104,4 +105,5 @@ class EmbeddingStep:
         x: Array = self.ids[recent[-1]].copy()
         for table, hashed in zip(self.tables, self.coefficients.dot(recent).tolist(), strict=True):
             x += table[hashed % self.rows]
-        return x * self.share
+        x *= self.share
+        return x
