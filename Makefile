@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: quickstart test lint bench
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+.PHONY: quickstart test test-slow lint bench gpu
 
 # Both stages, the evaluation and a sample. Pass keys on with ARGS="data.path=…".
 quickstart: .venv/.installed
@@ -11,7 +13,11 @@ quickstart: .venv/.installed
 	$(BIN)/blt generate prompt="def " temperature=0.7 seed=0
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m "not slow"
+
+# Several ranks, sweeps, compiling and long runs.
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -21,6 +27,13 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/all.py $(ARGS)
+
+# Everything that needs a GPU, in the Python that is active. The results go to OUT.
+OUT ?= outputs/gpu
+gpu:
+	mkdir -p $(OUT)
+	$(PYTHON) -m pytest --quiet -m gpu --junitxml=$(OUT)/tests.xml
+	PYTHONPATH=. $(PYTHON) benchmarks/all.py --device=cuda --output=$(OUT)/benchmarks.json $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

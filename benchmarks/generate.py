@@ -8,7 +8,8 @@ import torch
 
 import blt
 from blt.batch import BOS, BYTE_OFFSET, byte_ids
-from blt.models.blt_cache import BLTCache
+from blt.models.blt.cache import BLTCache
+from blt.models.construction import initialised
 
 CONTEXT, PROMPT, NEW = 16_384, 1024, 256
 GREEDY = {"temperature": 0, "allow_eos": False}
@@ -33,9 +34,7 @@ def with_patch_size(lm, prompt, wanted, tolerance, **options):
 
 def latent_calls(work):
     """Those after the prompt's pass."""
-    with mock.patch.object(
-        BLTCache, "_latent_step", autospec=True, side_effect=BLTCache._latent_step
-    ) as step:
+    with mock.patch.object(BLTCache, "_run_latent", autospec=True, side_effect=BLTCache._run_latent) as step:
         work()
     return step.call_count
 
@@ -82,7 +81,7 @@ def main():
 
     prompt, patcher = data[:PROMPT], harness.entropy_patcher(CONTEXT, threshold=0.0)
     untuned = blt.LanguageModel(
-        harness.blt_config(CONTEXT).build().initialize(seed=0).to(device), patcher.to(device)
+        initialised(harness.blt_config(CONTEXT), seed=0).to(device), patcher.to(device)
     )
     # An untrained model's greedy output falls into a short loop, in which no threshold gives 4 to 5 bytes.
     sampled = {"seed": 0, "allow_eos": False}

@@ -22,8 +22,10 @@ from blt.data.config import Source
 from blt.data.discovery import find_files
 from blt.data.readers import read_file
 from blt.formats.export import transformers_form
-from blt.models.blt_config import BLTConfig, CrossAttentionConfig
+from blt.models.blt.model import BLTConfig
+from blt.models.blt.sizes import CrossAttentionConfig
 from blt.models.byte_lm import ByteLMConfig
+from blt.models.construction import initialised
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import NgramConfig
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
@@ -65,7 +67,7 @@ def blt_config(context, rows=20_000):
 
 def entropy_patcher(context, threshold=None):
     config = ByteLMConfig(context=context, layers=2, width=64, heads=2, window=512, ffn_multiple=32)
-    return EntropyPatcher(EntropyConfig(threshold=threshold), config.build().initialize(seed=0))
+    return EntropyPatcher(EntropyConfig(threshold=threshold), initialised(config, seed=0))
 
 
 def peer(model, patcher):

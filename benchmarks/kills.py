@@ -25,7 +25,7 @@ def logged_step(run):
 def main():
     arguments, rng = harness.parser(__doc__).parse_args(), random.Random(0)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["blt.cli.train", "blt.training.stage"])
+    context.set_forkserver_preload(["blt.cli.train", "blt.training.phase"])
     with tempfile.TemporaryDirectory() as folder:
         run, lost, during_a_save = Path(folder, "killed"), [], 0
         command = [

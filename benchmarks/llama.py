@@ -24,7 +24,7 @@ def main():
     ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids
     inputs = theirs.embed_tokens(ids.to(arguments.device))
     # The latent transformer has no final norm.
-    states = theirs.norm(ours(inputs[0], ours.span(Segments.of([ids.numel()], arguments.device))))
+    states = theirs.norm(ours(inputs[0], Segments.of([ids.numel()], arguments.device)))
     expected = theirs(inputs_embeds=inputs).last_hidden_state[0]
     results = {"positions": ids.numel(), "largest_difference": (states - expected).abs().max().item()}
     harness.report(results, arguments)

@@ -7,11 +7,12 @@ import harness
 
 import blt
 from blt.formats.export import write_transformers
+from blt.models.construction import initialised
 
 
 def write(folder):
     config = harness.blt_config(1024, rows=700_000)
-    lm = blt.LanguageModel(config.build().initialize(seed=0), harness.entropy_patcher(1024, 1.0))
+    lm = blt.LanguageModel(initialised(config, seed=0), harness.entropy_patcher(1024, 1.0))
     lm.save(folder / "ours")
     (folder / "transformers").mkdir()
     write_transformers(folder / "transformers", lm.model, lm.patcher)

@@ -7,11 +7,12 @@ from x_transformers.entropy_based_tokenizer import EntropyBasedTokenizer as Peer
 from blt import EntropyBasedTokenizer
 from blt.batch import Batch, Segment
 from blt.models.byte_cnn import ByteCNNConfig
-from blt.patching.calibration import calibrate
-from blt.patching.entropy import EntropyConfig, EntropyPatcher, entropy_source
+from blt.models.construction import initialised
+from blt.patching.entropy import EntropyConfig, EntropyPatcher
+from blt.patching.entropy_pass import entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
 from blt.patching.subword import SubwordConfig, SubwordPatcher
-from blt.patching.vocabulary import obtain_tokenizer
+from blt.vocabulary import obtain_tokenizer
 
 SIZE, ROW = 2**21, 8192
 
@@ -22,7 +23,7 @@ def main():
     data, cpu = harness.text(arguments.data, SIZE), torch.device("cpu")
     rows = [Segment.of(data, start, start + ROW) for start in range(0, SIZE, ROW)]
     batches = [Batch.pack(rows[start : start + 8]) for start in range(0, len(rows), 8)]
-    table = entropy_source(ByteCNNConfig(context=ROW, layers=2, width=64).build().initialize(seed=0))
+    table = entropy_source(initialised(ByteCNNConfig(context=ROW, layers=2, width=64), seed=0))
     tokenizer = obtain_tokenizer("bpe", 8192, lambda: [data.decode(errors="ignore")])
     patchers = {
         "strided": StridedPatcher(StridedConfig()),
@@ -31,9 +32,8 @@ def main():
         "subword": SubwordPatcher(SubwordConfig(), tokenizer),
     }
     for rule in ("global", "monotonic", "combined", "accumulated"):
-        patchers[f"lookup, {rule}"] = calibrate(
-            EntropyPatcher(EntropyConfig(rule=rule, patch_size=5), table), batches[0]
-        )
+        patchers[f"lookup, {rule}"] = EntropyPatcher(EntropyConfig(rule=rule, patch_size=5), table)
+        patchers[f"lookup, {rule}"].fit(batches[0])
     work = {name: lambda each=each: [each(batch) for batch in batches] for name, each in patchers.items()}
     results = {
         "mb_per_second": {name: SIZE / 1e6 / seconds for name, seconds in harness.race(work, cpu, 3).items()}

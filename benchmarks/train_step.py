@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from blt.batch import Batch, Segment
+from blt.models.construction import initialised
 from blt.training.acceleration import compile_layers, keep_freed_memory, matmul_rate
 from blt.training.config import OptimizerConfig
 from blt.training.optimizer import Optimizer, prepare_weights
@@ -77,7 +78,7 @@ def main():
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 
     def build(context, rows=20_000):
-        model = harness.blt_config(context, rows).build().initialize(seed=0).to(device)
+        model = initialised(harness.blt_config(context, rows), seed=0).to(device)
         if arguments.compile:
             compile_layers(model)
         return model

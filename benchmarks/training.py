@@ -12,15 +12,15 @@ import torch
 from train_step import our_step
 
 import blt
-from blt.cli.composing import compose
-from blt.cli.stages import stages_of
+from blt.composing import compose
 from blt.data.entropy_store import EntropyStore
 from blt.data.rows import StepShape
 from blt.files import read_json
 from blt.training.acceleration import keep_freed_memory
 from blt.training.corpora import build_corpora, mixture_of
-from blt.training.loader import Batches
-from blt.training.module import Training
+from blt.training.data_module import Batches
+from blt.training.module import Module
+from blt.training.phases import phases_of
 
 
 def rate(name, *arguments):
@@ -40,7 +40,7 @@ def planned_and_measured_memory(common, device):
     arguments = (*common, model, "trainer.batch_bytes=16384", "trainer.max_steps=3")
     harness.command("plan", *arguments, "output=plan.json")
     batches = []
-    with mock.patch.object(Training, "on_train_batch_start", lambda _, batch, __: batches.append(batch)):
+    with mock.patch.object(Module, "on_train_batch_start", lambda _, batch, __: batches.append(batch)):
         rate("memory", *arguments)
     model = blt.load("memory", device=device).model
     step = our_step(model, batches[-1].to(device))
@@ -67,9 +67,9 @@ def main():
         rate("one", "stage=entropy_lm", "trainer.max_steps=30", *shared)
         common = [*shared, "stage=blt", "entropy_model=one"]
         rate("warm", *common, "trainer.max_steps=10")
-        config, lm = stages_of(compose("train", common), [])[-1], blt.load("warm", device=device)
+        config, lm = phases_of(compose("train", common))[-1], blt.load("warm", device=device)
         mixture = mixture_of(config, build_corpora(config))
-        (grid,) = mixture.grids
+        (grid,), entropy = mixture.grids, lm.patcher.entropy_pass()
 
         blocks = grid.order.blocks(256)
         plain = [
@@ -78,23 +78,26 @@ def main():
         ]
         passes = {
             "forward": lambda: [lm.patcher.source(batch) for batch in plain] and None,
-            "stored": lambda: EntropyStore(Path(tempfile.mkdtemp(dir=".")), grid, lm.patcher).fill(
-                blocks, lm.patcher, device
+            "stored": lambda: EntropyStore(Path(tempfile.mkdtemp(dir=".")), grid, entropy).fill(
+                blocks, entropy, device
             ),
         }
         times = harness.race(passes, device, repeats=3)
         results["entropy_pass_over_forward"] = times["forward"] / times["stored"]
 
-        mixture.entropies = [EntropyStore(config.cache_dir, grid, lm.patcher)]
+        mixture = mixture.with_entropies([EntropyStore(config.cache_dir, grid, entropy)])
         batches = Batches(
-            mixture, StepShape(config.rows_a_step, config.rows_a_pass), 0, blt.load("warm").patcher
+            mixture,
+            StepShape.fitting(config.rows_per_step, config.rows_per_pass),
+            0,
+            blt.load("warm").patcher,
         )
         step = our_step(lm.model, batches[0].to(device))
         parts = {"step": step, "loader": lambda: batches[1]}
         before = harness.race(parts, device, repeats=20)
         looped = rate("loop", *common, "trainer.max_steps=60")
         after = harness.race(parts, device, repeats=20)
-        results["loop_over_bare_step"] = looped * (before["step"] + after["step"]) / 2 / config.bytes_a_step
+        results["loop_over_bare_step"] = looped * (before["step"] + after["step"]) / 2 / config.bytes_per_step
         results["loader_share"] = after["loader"] / after["step"]
         results["planned_over_measured_memory"] = planned_and_measured_memory(common, device)
 

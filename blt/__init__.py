@@ -1,11 +1,53 @@
 """The Byte Latent Transformer: a language model with no tokenizer."""
 
-from blt.batch import Batch
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from blt.batch import Batch, Document, Segments
 from blt.errors import BLTError
 from blt.inference.language_model import LanguageModel, load
+from blt.models.base import Model, ModelConfig, Output, Term
+from blt.models.blt.model import BLT, BLTConfig
+from blt.nn.config import TransformerConfig
+from blt.nn.mixers.base import Mixer
+from blt.objective import Objective
 from blt.patching.base import Patcher
+from blt.patching.entropy import EntropyRule
 from blt.patching.entropy_tokenizer import EntropyBasedTokenizer
+from blt.version import __version__ as __version__
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from blt import lightning as lightning
+    from blt.api import build, train
 
-__all__ = ["BLTError", "Batch", "EntropyBasedTokenizer", "LanguageModel", "Patcher", "load"]
+__all__ = [
+    "BLT",
+    "BLTConfig",
+    "BLTError",
+    "Batch",
+    "Document",
+    "EntropyBasedTokenizer",
+    "EntropyRule",
+    "LanguageModel",
+    "Mixer",
+    "Model",
+    "ModelConfig",
+    "Objective",
+    "Output",
+    "Patcher",
+    "Segments",
+    "Term",
+    "TransformerConfig",
+    "build",
+    "load",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Hydra and Lightning are imported only by those who train."""
+    if name == "lightning":
+        return import_module("blt.lightning")
+    if name in ("build", "train"):
+        return getattr(import_module("blt.api"), name)
+    raise AttributeError(f"module 'blt' has no attribute {name!r}")

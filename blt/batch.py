@@ -5,8 +5,9 @@ A batch is flat: its segments lie end to end along one axis of `n` positions, wi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,6 +32,11 @@ def to_bytes(text: str | bytes) -> bytes:
 
 def byte_ids(data: ByteData) -> np.ndarray:
     return np.frombuffer(data, dtype=np.uint8).astype(np.int64) + BYTE_OFFSET
+
+
+class Document(NamedTuple):
+    data: ByteData
+    prompt_bytes: int = 0  # Context only: not scored.
 
 
 @dataclass(frozen=True)
@@ -102,10 +108,15 @@ class Segments(_HoldsTensors):
         return Segments.of(np.diff(starts).tolist(), cuts.device)
 
     def recent(self, values: Tensor, count: int) -> Tensor:
-        """[n, count]: each position's last `count` values, oldest first, and 0 before its segment."""
-        windows = torch.cat([values.new_zeros(count - 1), values]).unfold(0, count, 1)
+        """[n, …] to [n, …, count]: each position's last `count` values, oldest first, 0 before its segment."""
+        windows = torch.cat([values.new_zeros(count - 1, *values.shape[1:]), values]).unfold(0, count, 1)
         age = torch.arange(count - 1, -1, -1, device=values.device)
-        return windows * (age <= self.positions[:, None])
+        return windows * (age <= self.positions.view(-1, *[1] * values.ndim))
+
+    @cached_property
+    def derived(self) -> dict[object, Tensor]:
+        """What one layer has worked out from the positions, for the other layers to use again."""
+        return {}
 
 
 def bucket_size(count: int) -> int:
@@ -140,6 +151,13 @@ class PatchLayout(_HoldsTensors):
         slot_segments = Segments.of(np.diff([*totals, slots]).tolist(), ends.device)
         return cls(ends, own.masked_fill(unfinished, slots - 1), finished - 1, slot_segments, count)
 
+    @classmethod
+    def closed(cls, ends: Tensor, segments: Segments) -> Self:
+        """Each segment's last patch gets a slot even if unfinished. No position reads such a patch."""
+        forced = segments.starts.roll(-1) & ~ends
+        layout = cls.of(ends | forced, segments)
+        return replace(layout, ends=ends, read=layout.read - forced.long())
+
     @property
     def slots(self) -> int:
         return len(self.segments.positions)
@@ -156,6 +174,7 @@ class Batch(_HoldsTensors):
     tokens: "Batch | None" = None  # The same segments as a token model reads them.
     token_ends: Tensor | None = None  # [tokens]: the position whose target is each token's last byte
     is_filler: bool = False
+    closes_patches: bool = False  # Whether unfinished patches get a state too, for those who ask for states.
 
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> Self:
@@ -182,7 +201,9 @@ class Batch(_HoldsTensors):
         return replace(self, entropies=entropies)
 
     def with_patches(self, ends: Tensor) -> Self:
-        return replace(self, patches=PatchLayout.of(ends, self.segments))
+        """`ends` is [n] booleans: whether a patch ends with each position. A segment's first always does."""
+        lay_out = PatchLayout.closed if self.closes_patches else PatchLayout.of
+        return replace(self, patches=lay_out(ends | self.segments.starts, self.segments))
 
     @property
     def layout(self) -> PatchLayout:

@@ -19,6 +19,13 @@ def require_positive(config: object, *fields: str) -> None:
         require(value is None or value > 0, f"{field} must be positive, not {value}")
 
 
+def require_at_most(config: object, **limits: float) -> None:
+    """Refuse sizes so large that merely trying them would hang or overflow."""
+    for field, limit in limits.items():
+        value = getattr(config, field)
+        require(value is None or value <= limit, f"{field} can be at most {limit:,}, not {value}")
+
+
 def first_line(error: BaseException) -> str:
     """What another library had to say, short enough to quote."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

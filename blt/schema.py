@@ -1,13 +1,14 @@
-"""Turns plain data (YAML, JSON) into the frozen dataclasses that configure everything."""
+"""Turns plain data (YAML, JSON) into the frozen dataclasses that configure everything, and back."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, Field, fields, is_dataclass
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from blt.errors import BLTError
+from blt.plugins import TARGET, Plugin
 
 T = TypeVar("T")
 
@@ -39,10 +40,22 @@ def parse_kind(kinds: Mapping[str, type[T]], data: object, key: str) -> T:
     return parse(kinds[kind], data, key)
 
 
-def plain(config: Any) -> dict[str, Any]:
-    """A dataclass as JSON would give it back."""
-    data: dict[str, Any] = json.loads(json.dumps(asdict(config), default=str))
-    return data
+def default_of(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def plain(config: Any, keep: Callable[[Any, Field[Any]], bool] = lambda *_: True) -> Any:
+    """A dataclass as JSON would give it back, with the fields for which `keep(owner, field)` holds."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Plugin):
+            return {TARGET: value.target, **value.options}
+        if not is_dataclass(value):
+            return str(value)
+        own = {TARGET: target} if (target := getattr(value, TARGET, None)) else {}
+        return own | {field.name: getattr(value, field.name) for field in fields(value) if keep(value, field)}
+
+    return json.loads(json.dumps(config, default=convert))
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

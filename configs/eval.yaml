@@ -1,4 +1,5 @@
 defaults:
+  - model_keys
   - data: default
   - _self_
   - trainer: null
@@ -7,11 +8,6 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/help: blt
 
-checkpoint: null # a run, a model folder or a hub id; by default the newest finished model
-device: auto
-dtype: float32 # or bfloat16, float16
-threshold: null # another entropy threshold than the model was trained with
-trust_code: false # let the model import the custom patcher that it names
 output: null # a JSON file; by default under outputs/eval
 
 # With no data, sets or tasks: the held-out part of what the model was trained on.
@@ -22,7 +18,7 @@ batch_bytes: 8192
 
 tasks: [] # names in lm-eval, or local files and folders
 num_fewshot: null
-limit: null # items a task
+limit: null # items per task
 noise: [] # any of antspeak, drop, random_case, repeat, upper_case
 noise_on: both # or prompt, completion
 seed: 0

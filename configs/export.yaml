@@ -1,8 +1,6 @@
 # blt export output=FOLDER [key=value …]
-checkpoint: null # a run, a model folder or a hub id; by default the newest finished model
-device: auto
-dtype: float32 # or bfloat16, float16
-threshold: null # another entropy threshold than the model was trained with
-trust_code: false # let the model import the custom patcher that it names
+defaults:
+  - model_keys
+  - _self_
 
 output: ???

@@ -1,15 +1,10 @@
 # blt patch text="Any text, as it is" [key=value …]
 # With data.path and no text: patch sizes over a corpus.
 defaults:
+  - model_keys
   - data: default
   - patcher: null
   - _self_
-
-checkpoint: null # a run, a model folder or a hub id; by default the newest finished model
-device: auto
-dtype: float32 # or bfloat16, float16
-threshold: null # another entropy threshold than the model was trained with
-trust_code: false # let the model import the custom patcher that it names
 
 text: null # or file=PATH, or standard input
 file: null

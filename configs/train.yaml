@@ -1,4 +1,6 @@
+# docs/reference.md explains every key. A NAME_defaults config is made from a dataclass (see blt/presets.py).
 defaults:
+  - run_defaults
   - _self_
   - data: default
   - patcher: entropy
@@ -8,6 +10,8 @@ defaults:
   - entropy/optimizer: muon
   - trainer: default
   - logger: csv
+  - objective: null
+  - callbacks: null
   - experiment: null
   # Last, so that stage=entropy_lm takes an experiment's entropy.* settings as its own.
   - stage: both
@@ -24,18 +28,6 @@ entropy:
   max_steps: 300
   max_flops: null
   batch_bytes: 4096
-
-entropy_model: null # the newest finished stage 1 for this data
-entropies: stored # or live: patch each batch on the training device
-calibration_tolerance: 0.02 # how far the patch size may lie from patcher.patch_size
-
-init_from: null # any loadable model, to fine-tune
-recalibrate: false # with init_from: use patcher.* instead of its own patcher
-latent_from: null # a Llama whose layers start the latent transformer
-trust_code: false # let init_from import the custom patcher that it names
-
-profiler: null # pytorch for a trace, simple for a table
-smoke: false # true keeps a stage 1 from being picked up by real runs
 
 hydra:
   output_subdir: null

@@ -5,6 +5,7 @@ import csv
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import textwrap
@@ -13,7 +14,11 @@ from unittest import mock
 
 import pytest
 
+from blt import api
 from blt.cli import main
+from blt.cli.console import mistakes_explained
+from blt.composing import compose
+from blt.training.phases import phases_of
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -38,7 +43,13 @@ def training(corpus, *overrides):
 
 
 def train(corpus, *overrides):
-    blt(*training(corpus, *overrides))
+    """Through `blt.train`, which composes its config once where the command does so twice."""
+    with mistakes_explained():
+        api.train(*map(str, training(corpus, *overrides)[1:]))
+
+
+def phases(*overrides):
+    return phases_of(compose("train", overrides))
 
 
 def refusal(capsys, *arguments):
@@ -63,6 +74,24 @@ def logged(run, column):
         return {int(row["step"]): float(row[column]) for row in csv.DictReader(file) if row.get(column)}
 
 
+def weights(run):
+    return (Path(run) / "model" / "model.safetensors").read_bytes()
+
+
+def stop_at(step, monkeypatch=None):
+    """Makes the process send itself SIGTERM during that step."""
+    from blt.training.module import Module
+
+    original = Module.training_step
+
+    def training_step(self, *arguments):
+        if self.global_step + 1 == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, *arguments)
+
+    (monkeypatch.setattr if monkeypatch else setattr)(Module, "training_step", training_step)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -80,7 +109,9 @@ def _as_rank(arguments, environment, folder, before):
 def start(arguments, ranks=1, per_node=None, before=None, slurm=False):
     """Processes with the environment that torchrun or srun would give. `before` runs in each first."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["blt.cli.train", "blt.cli.eval", "blt.training.stage", "tests.commands"])
+    context.set_forkserver_preload(
+        ["blt.cli.train", "blt.cli.eval", "blt.training.phase", "tests.commands", "torch._dynamo"]
+    )
     per_node, port, processes = per_node or ranks, free_port(), []
     for rank in range(ranks):
         node, local = divmod(rank, per_node)

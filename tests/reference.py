@@ -90,7 +90,10 @@ def blt_logits(model, ids, ends):
     for layer in model.latent.transformer.layers:
         patches = block(patches, layer)
 
-    patches, crossings = patches @ decoder.patch_projection.weight.T, iter(decoder.cross_attention)
+    patches, crossings = (
+        patches @ decoder.patch_projection.weight.T,
+        iter(decoder.cross_attention[: config.decoder_cross_layers]),
+    )
     if config.cross_attention.decoder == "none":
         x = x + patches[read]
     for layer in decoder.transformer.layers:

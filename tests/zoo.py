@@ -7,19 +7,22 @@ import torch
 
 from blt import LanguageModel, Patcher
 from blt.batch import Batch, Segment
-from blt.models.blt_config import BLTConfig, CrossAttentionConfig
+from blt.models.blt.model import BLTConfig
+from blt.models.blt.sizes import CrossAttentionConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
+from blt.models.construction import initialised
 from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import NgramConfig
-from blt.patching.custom import CustomConfig, import_patcher
-from blt.patching.entropy import EntropyConfig, EntropyPatcher, entropy_source
+from blt.patching.custom import CustomConfig
+from blt.patching.entropy import EntropyConfig, EntropyPatcher
+from blt.patching.entropy_pass import entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
 from blt.patching.subword import SubwordConfig, SubwordPatcher
 from blt.patching.tokenization import Tokenization, TokenizationConfig
-from blt.patching.vocabulary import obtain_tokenizer
+from blt.vocabulary import obtain_tokenizer
 from tests.commands import TEXT
 
 CONTEXT = 48
@@ -88,7 +91,7 @@ def tokenizer(algorithm="bpe"):
 
 
 def _entropy(config=BYTE_LM, **options):
-    model = config.build().initialize(seed=1)
+    model = initialised(config, seed=1)
     with torch.no_grad():
         model.head.weight *= 4  # Spreads the entropies, so that few lie within rounding of a threshold.
     return EntropyPatcher(EntropyConfig(**options), entropy_source(model))
@@ -105,7 +108,7 @@ _PATCHERS = {
     "byte": lambda: StridedPatcher(StridedConfig(patch_size=1)),
     "space": lambda: SpacePatcher(SpaceConfig(max_length=5)),
     "subword": lambda: SubwordPatcher(SubwordConfig(max_length=5), tokenizer()),
-    "custom": lambda: import_patcher(CustomConfig(target="tests.zoo.EveryThirdVowel", max_length=9)),
+    "custom": lambda: CustomConfig(target="tests.zoo.EveryThirdVowel", max_length=9).build(None),
 }
 PATCHERS = list(_PATCHERS)
 BYTE_MODELS = [*PATCHERS, *list(VARIANTS)[1:], "byte_lm", "byte_cnn", "megabyte"]
@@ -130,7 +133,7 @@ def lm(name):
         config, cuts = BYTE_LM if name == "byte_lm" else CNN, None
     else:
         config, cuts = VARIANTS.get(name, BLT), patcher(name if name in PATCHERS else "global")
-    return LanguageModel(config.build().initialize(seed=0), cuts)
+    return LanguageModel(initialised(config, seed=0), cuts)
 
 
 def packed(*documents):

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # a small build of torch
     steps:

@@ -1,9 +1,8 @@
 """The `blt` command. Each verb is a module with a Hydra config of the same name."""
 
 import sys
-from pathlib import Path
 
-from blt.cli.importing import import_quickly
+from blt.importing import import_quickly
 
 VERBS = {
     "train": "train the entropy model, BLT or a baseline",
@@ -24,9 +23,9 @@ def main(verb: str | None = None) -> None:
         verb = arguments.pop(0) if arguments else "--help"
     if verb in VERBS:
         from blt.cli.console import mistakes_explained
+        from blt.distributed.launch import adopt_slurm_ranks
 
-        if (here := str(Path.cwd())) not in sys.path:
-            sys.path.append(here)  # Where a user's own patcher lies, as `python train.py` would find it.
+        adopt_slurm_ranks()
         with mistakes_explained():
             import_quickly(f"blt.cli.{verb}").main(arguments)
     elif verb in ("-h", "--help"):

@@ -1,63 +1,38 @@
-"""What commands print: logs, tables, and mistakes without a traceback."""
+"""What commands print: tables, and mistakes without a traceback."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from blt.errors import BLTError, first_line
-from blt.reports.legible import printable
-
-EXPECTED_FAILURES = (BLTError, OSError, torch.OutOfMemoryError)
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
-
-
-def set_up_logging() -> None:
-    for logger in map(logging.getLogger, ("blt", "hydra")):
-        logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
-        logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
-    for name in (
-        "lightning.pytorch.utilities.rank_zero",
-        "lightning.pytorch.accelerators",
-        "lightning.fabric.utilities",
-    ):
-        logging.getLogger(name).setLevel(logging.WARNING)
-
-
-def explanation(error: BaseException) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
-        return (
-            f"Error: {first_line(error).partition(' GPU ')[0]}\n"
-            "Lower trainer.micro_batch_bytes, or set trainer.activation_checkpointing=true."
-        )
-    return printable(f"Error: {error}")
+from blt.console import explanation, set_up_logging
+from blt.distributed import launch
+from blt.errors import BLTError
+from blt.legible import printable
 
 
 @contextmanager
 def mistakes_explained() -> Iterator[None]:
-    set_up_logging()
+    set_up_logging(launch.is_first())
     try:
         yield
     except BrokenPipeError:  # As in `blt generate … | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except EXPECTED_FAILURES as error:
-        # Any rank may be the only one to meet it, as when its node lacks a file.
-        if not (isinstance(error, BLTError) and error.relayed):
-            print(explanation(error), file=sys.stderr)
-        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if (cause := explanation(error)) is None:
+            raise
+        # Any rank may be the only one to meet it, as when its node lacks a file.
+        if not (isinstance(error, BLTError) and error.relayed):
+            print(f"Error: {cause}", file=sys.stderr)
+        sys.exit(1)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

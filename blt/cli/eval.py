@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from blt import ranks
-from blt.cli.checkpoint import CheckpointConfig, training_data
-from blt.cli.composing import run_with_hydra
 from blt.cli.console import print_table
-from blt.cli.rank import run_on_ranks
+from blt.cli.jobs import run_jobs
+from blt.cli.model_keys import ModelKeys, training_data
 from blt.data.building import StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.store import ByteStore
+from blt.distributed import launch, ranks
+from blt.distributed.hardware import Hardware
+from blt.distributed.spawning import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.noise import Noise, Strategy
@@ -22,15 +24,14 @@ from blt.files import write_json
 from blt.formats.locating import OUTPUTS, new_run_name
 from blt.formats.opening import open_model
 from blt.inference.language_model import LanguageModel
+from blt.request import Request
 from blt.schema import parse
-from blt.training import launch
-from blt.training.config import Hardware
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(CheckpointConfig):
+class EvalConfig(ModelKeys):
     data: DataConfig
     split: Literal["auto", "valid"]
     sets: dict[str, str] | None
@@ -55,6 +56,18 @@ class EvalConfig(CheckpointConfig):
             f"output must name a file, and {self.output} is a folder",
         )
 
+    def unused_keys(self) -> dict[str, str]:
+        hints = {
+            "precision": "use dtype",
+            "micro_batch_bytes": "use batch_bytes",
+            "batch_bytes": "use batch_bytes",
+        }
+        ignored = self.trainer.keys() - {"devices", "accelerator", "strategy"}
+        unused = {f"trainer.{key}": hints.get(key, "it is for training") for key in ignored}
+        if not self.tasks:
+            unused |= dict.fromkeys(("num_fewshot", "limit", "run_code"), "no task is named")
+        return unused | ({} if self.noise else {"noise_on": "no noise is named"})
+
     @property
     def hardware(self) -> Hardware:
         accelerator = "cpu" if self.device == "cpu" else self.trainer.get("accelerator", "auto")
@@ -62,10 +75,11 @@ class EvalConfig(CheckpointConfig):
 
 
 def main(arguments: Sequence[str]) -> None:
-    run_with_hydra("eval", arguments, job)
+    run_jobs("eval", arguments, job)
 
 
-def job(values: dict[str, Any], overrides: Sequence[str], sweep_folder: Path | None) -> None:
+def job(request: Request, sweep_folder: Path | None) -> None:
+    values = request.values
     if sweep_folder and not values["output"]:
         values["output"] = str(sweep_folder / "result.json")
     for key in ("tasks", "noise"):
@@ -75,11 +89,11 @@ def job(values: dict[str, Any], overrides: Sequence[str], sweep_folder: Path | N
         log.info(
             "Evaluation shares out the data, and each device holds the whole model: dtype=bfloat16 halves it."
         )
-    run_on_ranks("eval", values | {"checkpoint": config.model_name()}, config.hardware)
+    request.warn_of_unused(config.unused_keys())
+    run_on_ranks(partial(evaluate, replace(config, checkpoint=config.model_name())), config.hardware)
 
 
-def evaluate(values: dict[str, Any]) -> None:
-    config = parse(EvalConfig, values)
+def evaluate(config: EvalConfig) -> None:
     device, name = launch.join(config.hardware), config.model_name()
     choices = [
         TaskChoice(each, config.num_fewshot) if isinstance(each, str) else each for each in config.tasks

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from blt import __version__
-from blt.cli.checkpoint import CheckpointConfig, run_of
-from blt.cli.composing import compose
+from blt.cli.jobs import single_request
+from blt.cli.model_keys import ModelKeys, run_of
 from blt.errors import require
 from blt.files import atomic_folder
 from blt.formats.export import write_transformers
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import parse
+from blt.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,12 @@ _TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(CheckpointConfig):
+class ExportConfig(ModelKeys):
     output: Path
 
 
 def main(arguments: Sequence[str]) -> None:
-    config = parse(ExportConfig, compose("export", arguments))
+    config = parse(ExportConfig, single_request("export", arguments).values)
     output, name = config.output.expanduser().absolute(), config.model_name()
     require(not output.exists() or not any(output.iterdir()), f"{output} exists already. Name a new folder.")
     lm = config.load(name)

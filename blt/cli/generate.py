@@ -2,29 +2,22 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 from blt.batch import to_bytes
-from blt.cli.checkpoint import CheckpointConfig
-from blt.cli.composing import compose
+from blt.cli.jobs import single_request
+from blt.cli.model_keys import ModelKeys
 from blt.errors import require
-from blt.reports.legible import printable
+from blt.inference.sampling import Sampling
+from blt.legible import printable
 from blt.schema import parse
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateConfig(CheckpointConfig):
+class GenerateConfig(ModelKeys):
     file: Path | None
     raw: bool
-    max_new_bytes: int
-    temperature: float
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    allow_eos: bool
-    draft: int
 
 
 def read_input(text: str | None, file: Path | None, key: str, limit: int = -1) -> bytes:
@@ -40,14 +33,15 @@ def read_input(text: str | None, file: Path | None, key: str, limit: int = -1) -
 
 
 def main(arguments: Sequence[str]) -> None:
-    values = compose("generate", arguments, verbatim=("prompt", "stop"))
+    values = single_request("generate", arguments, verbatim=("prompt", "stop")).values
     text, _ = values.pop("prompt"), values.pop("stop")
     stops = [argument.removeprefix("stop=") for argument in arguments if argument.startswith("stop=")]
+    options = {field.name: values.pop(field.name) for field in fields(Sampling) if field.name in values}
+    parse(Sampling, options)  # So that a mistake is refused before the model is read.
     config = parse(GenerateConfig, values)
     prompt = read_input(text, config.file, "prompt")
     lm = config.load(config.model_name())
-    keys = ("max_new_bytes", "temperature", "top_k", "top_p", "seed", "allow_eos", "draft")
-    options: dict[str, Any] = {key: getattr(config, key) for key in keys} | {"stop": stops}
+    options["stop"] = stops
     if config.raw:
         pieces = lm.stream(prompt, **options)
     else:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from blt.cli.composing import compose
 from blt.cli.console import print_table
 from blt.cli.generate import read_input
+from blt.cli.jobs import single_request
 from blt.cli.schemes import SchemeConfig, Schemes
 from blt.errors import require, require_positive
 from blt.files import atomic_file
@@ -40,7 +40,9 @@ class PatchConfig(SchemeConfig):
 
 
 def main(arguments: Sequence[str]) -> None:
-    values = compose("patch", arguments, verbatim=("text",))
+    request = single_request("patch", arguments, verbatim=("text",))
+    request.warn_of_unused({"dtype": "patches are always found in float32"})
+    values = request.values
     text = values.pop("text")
     config = parse(PatchConfig, values)
     schemes, data = Schemes(config), config.data

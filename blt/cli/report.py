@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from blt.cli.composing import compose
+from blt.cli.jobs import single_request
 from blt.errors import require
 from blt.files import digest
 from blt.reports.comparison import Result, as_csv, as_markdown, rows_of, scaling_figure
@@ -22,7 +22,7 @@ class ReportConfig:
 
 
 def main(arguments: Sequence[str]) -> None:
-    values = compose("report", arguments)
+    values = single_request("report", arguments).values
     folders = values["runs"] if isinstance(values["runs"], list) else [values["runs"]]
     config = parse(ReportConfig, values | {"runs": folders})
     found = {folder: finished_runs(folder.expanduser()) for folder in config.runs}

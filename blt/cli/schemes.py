@@ -1,38 +1,30 @@
 """The patching schemes that `blt patch` is asked to show."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from blt.batch import Batch
-from blt.cli.checkpoint import CheckpointConfig, training_data
-from blt.cli.composing import compose
-from blt.cli.stages import patcher_values
+from blt.cli.model_keys import ModelKeys, training_data
+from blt.composing import compose
 from blt.data.building import StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.rows import Grid, Mixture
 from blt.data.store import ByteStore
 from blt.formats.opening import open_model
 from blt.inference.language_model import usable_device
-from blt.patching.base import Patcher
-from blt.patching.calibration import calibrate
-from blt.patching.entropy import EntropyConfig, EntropyPatcher
-from blt.patching.kinds import PATCHER_KINDS, from_config_alone
-from blt.patching.subword import SubwordConfig, SubwordPatcher
-from blt.patching.vocabulary import obtain_tokenizer
+from blt.patching.kinds import parse_patcher
 from blt.reports.views import Scheme
-from blt.schema import parse_kind
-from blt.training.corpora import training_texts
-from blt.training.patch_setup import load_entropy_source
+from blt.training.materials import DataMaterials
 
 _CONTEXT_WITHOUT_A_MODEL = 8192
 _CALIBRATION_POSITIONS = 2**16
 
 
 @dataclass(frozen=True, kw_only=True)
-class SchemeConfig(CheckpointConfig):
+class SchemeConfig(ModelKeys):
     patcher: dict[str, Any] | None = None
     schemes: list[str]
     patch_size: float | None
@@ -78,40 +70,33 @@ class Schemes:
             stored = open_model(argument or self.model, self.config.trust_code)
             if (patcher := stored.load_patcher(self.device)) is None:
                 return self._named(f"entropy:{argument}")
-            if self.config.threshold is not None and isinstance(patcher, EntropyPatcher):
+            if self.config.threshold is not None and patcher.thresholds_to_plot():
                 patcher = patcher.with_threshold(self.config.threshold)
             return Scheme(name, patcher, stored.config.context, self.device)
-        values = compose("patch", [f"patcher={group}"])["patcher"]
-        if values["kind"] == "entropy":
+        values = compose("patch", [f"patcher={group}"]).values["patcher"]
+        if "threshold" in values:
             return self._configured(name.removesuffix(":"), self._sized(values), argument)
         if argument:
-            values["tokenizer" if values["kind"] == "subword" else "patch_size"] = argument
+            values["tokenizer" if "tokenizer" in values else "patch_size"] = argument
         return self._configured(name, values)
 
     def _configured(self, name: str, values: dict[str, Any], entropy_model: str = "") -> Scheme:
-        config = parse_kind(PATCHER_KINDS, patcher_values(values), "patcher")
-        patcher: Patcher
-        if isinstance(config, EntropyConfig):
-            return self._by_entropy(name, config, entropy_model or self.model)
-        if isinstance(config, SubwordConfig):
-            tokenizer = obtain_tokenizer(
-                config.tokenizer, config.vocab_size, lambda: training_texts(self.stores())
-            )
-            patcher = SubwordPatcher(config, tokenizer)
-        else:
-            patcher = from_config_alone(config)
-        return Scheme(name, patcher.to(self.device), _CONTEXT_WITHOUT_A_MODEL, self.device)
-
-    def _by_entropy(self, name: str, config: EntropyConfig, model: str) -> Scheme:
-        context = open_model(model, self.config.trust_code).config.context
-        if config.threshold is None and self.config.threshold is not None:
-            config = replace(config, threshold=self.config.threshold)
-        patcher = EntropyPatcher(config, load_entropy_source(model, self.config.trust_code)).to(self.device)
-        if config.threshold is None:
-            patcher = calibrate(patcher, self._sample(model, context).to(self.device), tolerance=math.inf)
+        if values.get("threshold", 0) is None:
+            values = values | {"threshold": self.config.threshold}
+        config = parse_patcher(values)
+        model = (entropy_model or self.model) if config.needs_entropy_model else None
+        context = (
+            open_model(model, self.config.trust_code).config.context if model else _CONTEXT_WITHOUT_A_MODEL
+        )
+        patcher = config.build(DataMaterials(self.stores, model, self.config.trust_code, math.inf)).to(
+            self.device
+        )
+        if config.needs_sample:
+            sample, entropy = self._sample(model, context).to(self.device), patcher.entropy_pass()
+            patcher.fit(sample.with_entropies(entropy(sample)) if entropy else sample)
         return Scheme(name, patcher, context, self.device)
 
-    def _sample(self, model: str, context: int) -> Batch:
+    def _sample(self, model: str | None, context: int) -> Batch:
         grids = [Grid(store, context, seed=0) for store in self.stores(model, context)]
         rows = min(max(_CALIBRATION_POSITIONS // context, 1), sum(grid.rows for grid in grids))
         return Mixture(grids, [1.0] * len(grids)).batch(range(rows))

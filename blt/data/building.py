@@ -5,7 +5,7 @@ import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -18,9 +18,10 @@ from blt.data.hub import HubStream, hub_version
 from blt.data.readers import read_file
 from blt.data.shard import FORMAT_VERSION, ShardOptions, ShardWriter
 from blt.data.store import ByteStore
+from blt.distributed.ranks import progress
 from blt.errors import BLTError, require
 from blt.files import atomic_folder, digest, read_json
-from blt.ranks import progress
+from blt.identity import stable
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class StoreBuilder:
             train, valid = everything.split_off_tail(source.valid_fraction)
             require(
                 len(train) and any(valid.documents()),
-                f"{_name(source)} is too small to hold out a part for validation. Add data, or data.valid_path.",
+                f"{source.label} is too small to hold out a part for validation. Add data, or data.valid_path.",
             )
         return Corpus(train, valid, source.weight)
 
@@ -78,15 +79,15 @@ class StoreBuilder:
         manifests = [read_json(shard / "manifest.json") for shard in shards]
         for key, what in (("empty", "empty records"), ("too_long", "pairs longer than the context")):
             if skipped := sum(manifest[key] for manifest in manifests):
-                log.warning(f"{_name(source)}: skipped {skipped:,} {what}.")
+                log.warning(f"{source.label}: skipped {skipped:,} {what}.")
         require(
             any(manifest[split]["bytes"] for manifest in manifests for split in ("train", "valid")),
-            f"{_name(source)} is empty: it holds no text.",
+            f"{source.label} is empty: it holds no text.",
         )
         return shards
 
     def _folder(self, options: ShardOptions, *identity: object) -> Path:
-        return self.cache_dir.absolute() / "bytes" / digest(FORMAT_VERSION, asdict(options), identity)
+        return self.cache_dir.absolute() / "bytes" / digest(FORMAT_VERSION, stable(options), identity)
 
     def _file_shards(self, source: Source, options: ShardOptions) -> list[Path]:
         groups: list[list[tuple[str, int, int, int]]] = []
@@ -102,7 +103,7 @@ class StoreBuilder:
         build, workers = partial(_build_from_files, options), min(self.workers, len(missing))
         with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
             builds = pool.map(build, missing) if workers > 1 else map(build, missing)
-            for _ in progress(builds, f"Storing {_name(source)}", "shard", len(missing)):
+            for _ in progress(builds, f"Storing {source.label}", "shard", len(missing)):
                 pass
         return list(shards)
 
@@ -146,10 +147,6 @@ def _refuse_shared_files(source: Source) -> None:
                 f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
                 "as some training data. Move it, or narrow data.path with a glob."
             )
-
-
-def _name(source: Source) -> str:
-    return source.path or source.hub or "the built-in corpus"
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Where data comes from, and how it is read."""
 
-import codecs
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -54,9 +53,20 @@ class Source:
             "format=raw keeps each file unchanged, so it takes neither documents nor encoding",
         )
         try:
-            codecs.lookup(self.encoding or "utf-8")
-        except LookupError:
-            raise BLTError(f"encoding {self.encoding!r} is not one that Python knows") from None
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise BLTError(f"encoding {self.encoding!r} is not a text encoding that Python knows") from None
+
+    def unused_keys(self) -> dict[str, str]:
+        hub_keys = ("hub_config", "hub_revision", "hub_split", "hub_valid_split")
+        unused = {} if self.hub else dict.fromkeys(hub_keys, "data.hub is not set")
+        if self.valid_path or self.hub_valid_split:
+            unused["valid_fraction"] = "the validation data is named"
+        return unused | ({} if self.has_pairs else {"skip_long_pairs": "data.prompt_column is not set"})
+
+    @property
+    def label(self) -> str:
+        return self.path or self.hub or "the built-in corpus"
 
     @property
     def has_pairs(self) -> bool:
@@ -77,6 +87,10 @@ class DataConfig(Source):
         )
         if self.sources:
             self.named_sources()
+
+    def unused_keys(self) -> dict[str, str]:
+        own = [source.unused_keys() for source in self.named_sources().values()]
+        return {key: reason for key, reason in own[0].items() if all(key in each for each in own)}
 
     def named_sources(self) -> dict[str, Source]:
         shared = {item.name: getattr(self, item.name) for item in fields(Source)}

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from blt import ranks
 from blt.batch import Batch
 from blt.data.rows import Grid
+from blt.distributed import ranks
 from blt.files import atomic_file, digest, write_json
-from blt.models.byte_lm import ByteLM
-from blt.patching.entropy import EntropyPatcher
-from blt.schema import plain
+from blt.identity import stable
+from blt.patching.entropy_pass import EntropyPass
 
 FORMAT_VERSION = 1
 _STORED = np.dtype("<f2")
@@ -29,8 +28,8 @@ def weights_digest(module: nn.Module) -> str:
 
 
 class EntropyStore:
-    def __init__(self, cache_dir: Path, grid: Grid, patcher: EntropyPatcher) -> None:
-        assert isinstance(patcher.source, ByteLM)
+    def __init__(self, cache_dir: Path, grid: Grid, entropy: EntropyPass) -> None:
+        assert entropy.model is not None
         self.grid = grid
         # The rule and the threshold are not here: changing them needs no new pass.
         self.key = {
@@ -38,9 +37,9 @@ class EntropyStore:
             "data": grid.store.digest,
             "context": grid.context,
             "block_rows": grid.order.block_rows,
-            "model": plain(patcher.source.config),
-            "weights": weights_digest(patcher.source),
-            "reset_at_newline": patcher.config.reset_at_newline,
+            "model": stable(entropy.model.config),
+            "weights": weights_digest(entropy.model),
+            "reset_at_newline": entropy.reset_at_newline,
         }
         self.folder = cache_dir.absolute() / "entropies" / digest(self.key)
 
@@ -53,26 +52,29 @@ class EntropyStore:
         rows = self.grid.block(block)
         return self.grid.edge(rows.stop) - self.grid.edge(rows.start)
 
-    def fill(self, blocks: list[int], patcher: EntropyPatcher, device: torch.device) -> None:
+    def fill(self, blocks: list[int], entropy: EntropyPass, device: torch.device) -> None:
         """Compute those of `blocks` that are missing, shared among the ranks.
 
         Each file appears by a rename, and two jobs would write the same values, so no lock is needed.
         """
         mine = [block for block in blocks[ranks.rank() :: ranks.world_size()] if not self._has(block)]
         if mine:
-            write_json(self.folder / "manifest.json", self.key)
-        values = self._rows([row for block in mine for row in self.grid.block(block)], patcher, device)
-        for block in ranks.progress(mine, "Storing entropies", "block"):
-            with atomic_file(self._file(block)) as draft:
-                draft.write_bytes(b"".join(next(values).tobytes() for _ in self.grid.block(block)))
+            self._compute(mine, entropy, device)
         ranks.barrier()
 
-    def _rows(self, rows: list[int], patcher: EntropyPatcher, device: torch.device) -> Iterator[np.ndarray]:
+    def _compute(self, blocks: list[int], entropy: EntropyPass, device: torch.device) -> None:
+        write_json(self.folder / "manifest.json", self.key)
+        values = self._rows([row for block in blocks for row in self.grid.block(block)], entropy, device)
+        for block in ranks.progress(blocks, "Storing entropies", "block"):
+            with atomic_file(self._file(block)) as draft:
+                draft.write_bytes(b"".join(next(values).tobytes() for _ in self.grid.block(block)))
+
+    def _rows(self, rows: list[int], entropy: EntropyPass, device: torch.device) -> Iterator[np.ndarray]:
         together = max((8192 if device.type == "cpu" else 65536) // self.grid.context, 1)
         for start in range(0, len(rows), together):
             segments = [self.grid.segments(row) for row in rows[start : start + together]]
             batch = Batch.pack([segment for row in segments for segment in row]).to(device)
-            entropies = patcher.entropies(batch).half().cpu()
+            entropies = entropy(batch).half().cpu()
             yield from (part.numpy() for part in entropies.split([sum(map(len, row)) for row in segments]))
 
     def _file(self, block: int) -> Path:

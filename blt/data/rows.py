@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from blt.batch import Batch, Segment
 from blt.data.order import Quota, RowOrder
 from blt.data.store import ByteStore
 
-if TYPE_CHECKING:
-    from blt.data.entropy_store import EntropyStore
+
+class RowValues(Protocol):
+    def row(self, row: int) -> np.ndarray:
+        """A value for each position of a grid's row."""
 
 
 class Grid:
@@ -48,9 +50,14 @@ def _pack_whole(document_starts: np.ndarray, context: int) -> list[int]:
 class Mixture:
     """The endless sequence of rows that a run reads."""
 
-    def __init__(self, grids: Sequence[Grid], weights: Sequence[float]) -> None:
-        self.grids, self.quota = grids, Quota(weights)
-        self.entropies: Sequence[EntropyStore] = ()
+    def __init__(
+        self, grids: Sequence[Grid], weights: Sequence[float], entropies: Sequence[RowValues] = ()
+    ) -> None:
+        self.grids, self.weights, self.entropies = grids, weights, entropies
+        self.quota = Quota(weights)
+
+    def with_entropies(self, entropies: Sequence[RowValues]) -> "Mixture":
+        return Mixture(self.grids, self.weights, entropies)
 
     def batch(self, indices: range) -> Batch:
         if not indices:
@@ -73,12 +80,12 @@ class StepShape:
     """How a step's rows are shared out. Which rows they are does not depend on it."""
 
     rows: int
-    max_rows_a_pass: int
+    accumulation: int = 1
     ranks: int = 1
 
-    @property
-    def accumulation(self) -> int:
-        return -(-self.rows // (self.ranks * self.max_rows_a_pass))
+    @classmethod
+    def fitting(cls, rows: int, max_rows_per_pass: int, ranks: int = 1) -> "StepShape":
+        return cls(rows, -(-rows // (ranks * max_rows_per_pass)), ranks)
 
     def indices(self, micro_step: int, rank: int) -> range:
         """The run's rows for one forward pass on one rank. A short rank gets none."""

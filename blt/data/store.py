@@ -7,19 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from blt.batch import ByteData, Segment
+from blt.batch import Document, Segment
 from blt.data.shard import FORMAT_VERSION
 from blt.errors import require
 from blt.files import check_version, digest, read_json
-
-
-class Document(NamedTuple):
-    data: ByteData
-    prompt_bytes: int = 0  # Context only: not scored.
 
 
 # A map holds a file descriptor, and a store may have more shards than a process may have of those.

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 import torch
+from torch import Tensor
 
-from blt import ranks
-from blt.batch import Batch
-from blt.data.store import Document
-from blt.inference.language_model import BATCH_BYTES, LanguageModel
-from blt.inference.windows import grouped, windows
+from blt.batch import Batch, Document
+from blt.distributed import ranks
+from blt.inference.language_model import LanguageModel
+from blt.inference.windows import BATCH_BYTES, grouped, windows
+from blt.models.base import Model, evaluating
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,28 @@ class Score:
         }
 
 
+def this_ranks_batches(documents: Iterable[Document], context: int, batch_bytes: int) -> Iterator[Batch]:
+    """Every rank passes the same documents, and gets as many batches: a sharded model needs all in each pass."""
+    groups = grouped(
+        (segment for document in documents for segment in windows(document, context)), batch_bytes
+    )
+    while shares := list(islice(groups, ranks.world_size())):
+        yield Batch.pack(shares[ranks.rank()]) if ranks.rank() < len(shares) else Batch.filler()
+
+
+def sums_of(model: Model, batch: Batch) -> Tensor:
+    """[nats, bytes, patches] of a prepared batch."""
+    output, scored = model.run(batch), batch.scored_bytes
+    patches = output.layouts[0].ends[scored].sum().item() if output.layouts else 0
+    losses = output.losses[scored].cpu().double()
+    return losses.new_tensor([losses.sum().item(), len(losses), patches])
+
+
+def summed_over_ranks(sums: Iterable[Tensor], documents: int = 0) -> Score:
+    nats, size, patches = ranks.summed(sum(sums, torch.zeros(3, dtype=torch.float64))).tolist()
+    return Score(nats, int(size), documents, int(patches))
+
+
 @torch.no_grad()
 def score(lm: LanguageModel, documents: Iterable[Document], batch_bytes: int = BATCH_BYTES) -> Score:
     """With several ranks, each passes the same documents and scores a share of them."""
@@ -57,23 +80,17 @@ def score(lm: LanguageModel, documents: Iterable[Document], batch_bytes: int = B
             count += 1
             yield document
 
-    segments = (segment for document in counted() for segment in windows(document, lm.model.config.context))
-    groups = grouped(segments, batch_bytes)
-    rounds = iter(lambda: list(islice(groups, ranks.world_size())), [])
-    totals = torch.zeros(3, dtype=torch.float64)
-    for shares in ranks.progress(rounds, "Scoring", "batch"):
-        # A sharded model needs every rank in every forward pass.
-        batch = lm.prepare(Batch.pack(shares[ranks.rank()]) if ranks.rank() < len(shares) else Batch.filler())
-        patches = batch.patches.ends[batch.scored].sum().item() if batch.patches else 0
-        losses = lm.model.losses(batch)[batch.scored].cpu().double()
-        totals += totals.new_tensor([losses.sum().item(), len(losses), patches])
-    nats, size, patches = ranks.summed(totals).tolist()
-    return Score(nats, int(size), count, int(patches))
+    batches = ranks.progress(
+        this_ranks_batches(counted(), lm.model.config.context, batch_bytes), "Scoring", "batch"
+    )
+    with evaluating(lm.model):
+        sums = [sums_of(lm.model, lm.prepare(batch)) for batch in batches]
+    return summed_over_ranks(sums, count)
 
 
 def warn_of_drift(name: str, result: Score, trained: float | None) -> None:
     if trained and result.patch_size and not 1 / _DRIFT < result.patch_size / trained < _DRIFT:
         log.warning(
             f"{name}: patches average {result.patch_size:.2f} bytes, against {trained:.2f} in training, "
-            "so the model spends a different amount of compute a byte here."
+            "so the model spends a different amount of compute per byte here."
         )

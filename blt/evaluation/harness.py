@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
-from blt import ranks
-from blt.data.store import Document
+from blt.batch import Document
+from blt.distributed import ranks
 from blt.evaluation.noise import Noise
 from blt.inference.language_model import LanguageModel, load
 

@@ -12,13 +12,13 @@ from blt.files import write_json
 from blt.formats.folder import write_tensors
 from blt.formats.naming import naming
 from blt.models.base import Model
-from blt.models.blt import BLT
-from blt.models.blt_config import BLTConfig
+from blt.models.blt.model import BLT, BLTConfig
 from blt.models.byte_lm import ByteLM
 from blt.nn.config import TransformerConfig
+from blt.nn.layers import is_stock
 from blt.patching.base import Patcher
 from blt.patching.entropy import EntropyPatcher
-from blt.patching.vocabulary import byte_characters
+from blt.vocabulary import byte_characters
 
 _SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<unused>"]
 
@@ -42,6 +42,8 @@ def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, 
     """The config and the tensors of the equivalent `BltForCausalLM`."""
     if not isinstance(model, BLT):
         raise _no_equivalent(f"it is of kind {model.config.kind}, not a BLT")
+    if not all(is_stock(module) for each in (model, patcher) if each for module in each.modules()):
+        raise _no_equivalent("it has layers, hooks or a patcher of your own")
     if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
         raise _no_equivalent("its patches do not come from a transformer entropy model")
     _check_equivalent(model.config, patcher)

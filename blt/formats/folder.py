@@ -1,6 +1,8 @@
 """Our model folder: config.json and model.safetensors, which hold the patcher too."""
 
+import pickle
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,19 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from blt.errors import require
-from blt.files import atomic_folder, check_version, write_json
-from blt.formats.stored import StoredModel, skeleton
-from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors
-from blt.models.base import ModelConfig
-from blt.models.byte_lm import ByteLM, ByteLMConfig
-from blt.models.kinds import MODEL_KINDS
-from blt.patching import vocabulary
-from blt.patching.base import Patcher
-from blt.patching.custom import CustomConfig
-from blt.patching.entropy import EntropyConfig, EntropyPatcher, EntropyTable
-from blt.patching.kinds import PATCHER_KINDS, from_config_alone, with_tokenizer
-from blt.patching.subword import SubwordConfig
-from blt.patching.tokenization import TokenizationConfig
-from blt.schema import parse, parse_kind, plain
+from blt import vocabulary
+from blt.errors import BLTError, first_line, require
+from blt.files import atomic_folder, check_version, read_json, write_json
+from blt.formats.stored import StoredModel, filled
+from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors, stored_tensors
+from blt.identity import stable
+from blt.models.base import Model
+from blt.models.construction import is_built_in, skeleton
+from blt.models.kinds import parse_model
+from blt.patching.base import Patcher, PatcherConfig
+from blt.patching.entropy_pass import EntropySource, EntropyTable
+from blt.patching.kinds import parse_patcher
+from blt.plugins import is_ours, targets_in
 
 FORMAT_VERSION = 1
 
@@ -38,78 +38,122 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     file.chmod((folder / "config.json").stat().st_mode)
 
 
-def write_model_folder(
-    folder: Path,
-    config: ModelConfig,
-    weights: Mapping[str, Tensor],
-    patcher: Patcher | None,
-    patch_size: float | None = None,
-) -> None:
+def describe(model: Model, patcher: Patcher | None, patch_size: float | None) -> dict[str, Any]:
+    """What config.json holds."""
+    rebuilt = skeleton(model.config)
+    require(
+        stored_tensors(rebuilt).keys() == stored_tensors(model).keys()
+        and type(rebuilt).forward is type(model).forward,
+        f"{type(model).__name__} cannot be saved, since it differs from what its config builds, and would not "
+        "load. Make your changes in a model's constructor, and return that model from its config's build method.",
+    )
+    description = {"format_version": FORMAT_VERSION, "model": stable(model.config), "patch_size": patch_size}
+    seed = {} if is_built_in(model.config) else {"seed": vars(model).get("build_seed", 0)}
+    return description | seed | _describe_patcher(patcher)
+
+
+def named_as_stored(weights: Mapping[str, Tensor], patcher: Patcher | None) -> dict[str, Tensor]:
+    parts = {"model": weights, "patcher": stored_tensors(patcher) if patcher else {}}
+    return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
+
+
+def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     require(not folder.exists() or not any(folder.iterdir()), f"{folder} exists already. Name a new folder.")
-    description = {"format_version": FORMAT_VERSION, "model": plain(config), "patch_size": patch_size}
-    tensors = {f"model.{name}": value for name, value in weights.items()}
     with atomic_folder(folder) as draft:
-        write_json(draft / "config.json", description | _describe(patcher))
-        write_tensors(draft, tensors | _patcher_tensors(patcher))
+        write_json(draft / "config.json", description)
+        write_tensors(draft, tensors)
 
 
 def write_patcher_folder(folder: Path, patcher: Patcher) -> None:
     """A patcher alone, as a run keeps it for resuming."""
-    with atomic_folder(folder) as draft:
-        write_json(draft / "config.json", {"format_version": FORMAT_VERSION} | _describe(patcher))
-        write_tensors(draft, _patcher_tensors(patcher))
+    description = {"format_version": FORMAT_VERSION} | _describe_patcher(patcher)
+    write_model_folder(folder, description, named_as_stored({}, patcher))
 
 
-def _describe(patcher: Patcher | None) -> dict[str, Any]:
+def load_patcher_folder(folder: Path, trust_code: bool) -> Patcher:
+    description = read_json(folder / "config.json")
+    _check_trusted(description, folder, trust_code)
+    return filled(*_open_patcher(TensorFiles(folder), description), torch.device("cpu"), torch.float32)
+
+
+def _describe_patcher(patcher: Patcher | None) -> dict[str, Any]:
     if patcher is None:
         return {"patcher": None}
     require(
-        type(patcher.config) is PATCHER_KINDS[patcher.config.kind],
+        type(patcher.config) is not PatcherConfig
+        and is_ours(type(patcher)) == (patcher.config.kind != "custom"),
         f"{type(patcher).__name__} cannot be saved, since it was not made from a config with a _target_.",
     )
-    if isinstance(patcher, EntropyPatcher) and isinstance(patcher.source, ByteLM):
-        return {"patcher": plain(patcher.config), "entropy_model": plain(patcher.source.config)}
-    return {"patcher": plain(patcher.config)}
-
-
-def _patcher_tensors(patcher: Patcher | None) -> dict[str, Tensor]:
-    return {} if patcher is None else patcher.state_dict(prefix="patcher.")
+    entropy = patcher.entropy_pass()
+    inner = {"entropy_model": stable(entropy.model.config)} if entropy and entropy.model else {}
+    return {"patcher": stable(patcher.config)} | inner
 
 
 def open_model_folder(folder: Path, description: dict[str, Any], trust_code: bool) -> StoredModel:
     check_version(description, FORMAT_VERSION, folder / "config.json")
-    config = parse_kind(MODEL_KINDS, description.get("model"), f"{folder / 'config.json'}: model")
-    files = TensorFiles(folder)
-    weights = Weights(files, skeleton(config), lambda name: [Piece(f"model.{name}")])
-    patcher = open_patcher(files, description, trust_code) if config.needs_patches else None
+    _check_trusted(description, folder, trust_code)
+    config = parse_model(description.get("model"), f"{folder / 'config.json'}: model")
+    files, seed = TensorFiles(folder), description.get("seed", 0)
+    weights = Weights(files, skeleton(config, seed), lambda name: [Piece(f"model.{name}")])
+    patcher = _open_patcher(files, description) if config.needs_patches else None
     refuse_extra_tensors(weights, *(patcher[1:] if patcher else ()))
-    return StoredModel(config, weights, patcher, description.get("patch_size"))
+    return StoredModel(config, weights, patcher, description.get("patch_size"), seed)
 
 
-def open_patcher(
-    files: TensorFiles, description: dict[str, Any], trust_code: bool
-) -> tuple[Patcher, Weights]:
+def open_lightning_checkpoint(file: Path, trust_code: bool) -> StoredModel:
+    """One that a stock Trainer wrote of `blt.lightning.Module`, which adds what a model folder holds."""
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise BLTError(f"{file} is damaged, or holds more than tensors: {first_line(error)}") from None
+    require("blt_model" in content, f"{file} was not saved from a blt.lightning.Module.")
+    return open_model_folder(file, content["blt_model"], trust_code)
+
+
+def _check_trusted(description: dict[str, Any], folder: Path, trust_code: bool) -> None:
+    patcher = description.get("patcher")
+    named = [
+        *targets_in(description),
+        *([patcher["target"]] if isinstance(patcher, dict) and "target" in patcher else []),
+    ]
+    require(
+        trust_code or not named,
+        f"{folder} needs the code {', '.join(map(str, dict.fromkeys(named)))}. "
+        "If you trust it, load with trust_code=True (trust_code=true on the command line).",
+    )
+
+
+@dataclass(frozen=True)
+class _StoredMaterials:
+    files: TensorFiles
+    description: dict[str, Any]
+    calibration_tolerance: float = 0.0
+
+    def entropy_source(self) -> EntropySource:
+        values = self.description.get("entropy_model")
+        origin = f"{self.files.folder / 'config.json'}: entropy_model"
+        return skeleton(parse_model(values, origin)) if values else EntropyTable()
+
+    def tokenizer(self, name: str, vocab_size: int) -> vocabulary.Tokenizer:
+        tensor = "patcher.tokenizer_json"
+        require(tensor in self.files.shapes, f"{self.files.folder}: the tensor {tensor} is missing.")
+        return vocabulary.from_tensor(self.files.read(tensor))
+
+
+def _open_patcher(files: TensorFiles, description: dict[str, Any]) -> tuple[Patcher, Weights]:
     origin = files.folder / "config.json"
-    config = parse_kind(PATCHER_KINDS, description.get("patcher"), f"{origin}: patcher")
-    patcher: Patcher
-    if isinstance(config, EntropyConfig):
-        require(config.threshold is not None, f"{origin}: patcher.threshold is missing.")
-        stack = description.get("entropy_model")
-        with torch.device("meta"):
-            source = (
-                ByteLM(parse(ByteLMConfig, stack, f"{origin}: entropy_model")) if stack else EntropyTable()
-            )
-        patcher = EntropyPatcher(config, source)
-    elif isinstance(config, SubwordConfig | TokenizationConfig):
-        name = "patcher.tokenizer_json"
-        require(name in files.shapes, f"{files.folder}: the tensor {name} is missing.")
-        patcher = with_tokenizer(config, vocabulary.from_tensor(files.read(name)))
+    config = parse_patcher(description.get("patcher"), f"{origin}: patcher")
+    patcher = config.build(_StoredMaterials(files, description))
+    if config.kind == "custom":
+        _adopt_fitted_buffers(patcher, files)
     else:
-        if isinstance(config, CustomConfig):
-            require(
-                trust_code,
-                f"{files.folder} patches with the code {config.target}. "
-                "If you trust it, load with trust_code=True (trust_code=true on the command line).",
-            )
-        patcher = from_config_alone(config)
+        require(not config.needs_sample, f"{origin}: patcher.threshold is missing.")
     return patcher, Weights(files, patcher, lambda name: [Piece(f"patcher.{name}")])
+
+
+def _adopt_fitted_buffers(patcher: Patcher, files: TensorFiles) -> None:
+    """`fit` may add a buffer, or give one any shape and type."""
+    for stored in files.shapes:
+        part, _, name = stored.partition(".")
+        if part == "patcher" and "." not in name and name not in dict(patcher.named_parameters()):
+            patcher.register_buffer(name, files.read(stored).clone())

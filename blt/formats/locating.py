@@ -20,7 +20,9 @@ def locate(name: str | Path) -> Path:
         like_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
         require(like_hub_id and path.parent != OUTPUTS and not path.parent.is_dir(), f"No such model: {name}")
         return _download(str(name))
-    require(path.is_dir(), f"{path} is a file. Name the folder of a run or a model.")
+    if path.is_file():
+        require(path.suffix == ".ckpt", f"{path} is a file. Name the folder of a run or a model.")
+        return path
     if not _holds_model(path):
         # The run of the last stage, where the folder holds both.
         path = next((path / stage for stage in ("blt", "entropy_lm") if (path / stage).is_dir()), path)

@@ -10,10 +10,11 @@ from blt.errors import BLTError
 from blt.files import read_json
 from blt.formats.naming import naming
 from blt.formats.settings import Settings
-from blt.formats.stored import StoredModel, skeleton
+from blt.formats.stored import StoredModel
 from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
-from blt.models.blt_config import BLTConfig
-from blt.models.byte_lm import ByteLM, ByteLMConfig
+from blt.models.blt.model import BLTConfig
+from blt.models.byte_lm import ByteLMConfig
+from blt.models.construction import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.schema import parse
 
@@ -25,8 +26,7 @@ def open_meta(folder: Path) -> StoredModel:
         return StoredModel(entropy, _weights(folder, skeleton(entropy)))
     config = _blt_config(settings)
     patcher_config, entropy_folder = _patcher_config(folder), _entropy_folder(folder)
-    with torch.device("meta"):
-        patcher = EntropyPatcher(patcher_config, ByteLM(_entropy_config(_model_settings(entropy_folder))))
+    patcher = EntropyPatcher(patcher_config, skeleton(_entropy_config(_model_settings(entropy_folder))))
     weights = _weights(folder, skeleton(config))
     return StoredModel(
         config, weights, (patcher, _weights(entropy_folder, patcher)), patcher_config.patch_size

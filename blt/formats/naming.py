@@ -7,7 +7,7 @@ from torch import nn
 
 from blt.formats.tensors import Naming, Piece
 from blt.nn.hash_embedding import HashEmbedding
-from blt.nn.transformer import Block
+from blt.nn.mixers.attention import Attention
 
 Layout = Literal["meta", "transformers"]
 
@@ -65,7 +65,7 @@ def naming(module: nn.Module, layout: Layout, prefix: str = "") -> Naming:
         else:
             names = [_OTHERS[rest][column]]
         sizes = [rows // len(names)] * len(names)
-        if isinstance(owner, Block) and path.endswith(".qkv"):
+        if isinstance(owner, Attention) and path.endswith(".qkv"):
             sizes = [owner.config.width, owner.config.key_width, owner.config.key_width]
         return [Piece(f"{stem}{each}.weight", size) for each, size in zip(names, sizes, strict=True)]
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from blt.files import read_json
-from blt.formats.folder import open_model_folder
+from blt.formats.folder import open_lightning_checkpoint, open_model_folder
 from blt.formats.locating import locate
 from blt.formats.meta import open_meta
 from blt.formats.stored import StoredModel
@@ -12,6 +12,8 @@ from blt.formats.transformers import open_transformers
 
 def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
     folder = locate(name)
+    if folder.is_file():
+        return open_lightning_checkpoint(folder, trust_code)
     if not (folder / "config.json").exists():
         return open_meta(folder)
     description = read_json(folder / "config.json")

@@ -8,20 +8,25 @@ from torch import nn
 
 from blt.formats.tensors import Weights
 from blt.models.base import Model, ModelConfig
+from blt.models.construction import skeleton
 from blt.patching.base import Patcher
+from blt.patching.entropy_pass import EntropyPass, EntropySource, entropy_source
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def skeleton(config: ModelConfig) -> Model:
-    """The model's shapes, in no memory."""
-    with torch.device("meta"):
-        return config.build()
-
-
 def filled(module: M, weights: Weights, device: torch.device, dtype: torch.dtype) -> M:
-    module.load_state_dict(dict(weights.items(device, dtype)), assign=True)
-    return module.to(device).eval()
+    """Layers that shared a tensor still do."""
+    held = module.state_dict(keep_vars=True)
+    new = {
+        id(held[name]): nn.Parameter(value, requires_grad=False)
+        if isinstance(held[name], nn.Parameter)
+        else value
+        for name, value in weights.items(device, dtype)
+    }
+    module.load_state_dict({name: new[id(old)] for name, old in held.items()}, assign=True)
+    # Buffers that are not saved have the values that the constructor gave them.
+    return module.to(device, dtype).eval()
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,21 @@ class StoredModel:
     weights: Weights
     patcher: tuple[Patcher, Weights] | None = None
     patch_size: float | None = None  # In training.
+    seed: int = 0  # That the model was built with.
 
     def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
-        return filled(skeleton(self.config), self.weights, device, dtype)
+        return filled(skeleton(self.config, self.seed), self.weights, device, dtype)
 
     def load_patcher(self, device: torch.device) -> Patcher | None:
         """Always in fp32, so that the model's precision cannot move a boundary."""
         return filled(*self.patcher, device, torch.float32) if self.patcher else None
+
+    def entropy_pass(self) -> EntropyPass | None:
+        """That of its patcher, with no weights loaded."""
+        return self.patcher[0].entropy_pass() if self.patcher else None
+
+    def load_entropy_source(self, device: torch.device) -> EntropySource:
+        """The entropy model inside a BLT, or else the model itself."""
+        patcher = self.load_patcher(device)
+        inner = patcher.entropy_pass() if patcher else None
+        return inner.source if inner else entropy_source(self.load_model(device))

@@ -17,7 +17,7 @@ _VALUES_A_MAPPING = 2**24
 
 
 class TensorFiles:
-    """The tensors of a folder: model.safetensors, its shards, or consolidated.pth."""
+    """The tensors of a folder: model.safetensors, its shards, or consolidated.pth. Or of a Lightning checkpoint."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -59,7 +59,7 @@ class TensorFiles:
                 self._tensors = safe_open(path, "pt")
             else:
                 stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                self._tensors = stored.get("model", stored)
+                self._tensors = stored.get("blt_tensors") or stored.get("model", stored)
         except pickle.UnpicklingError:
             raise BLTError(f"{path} holds more than tensors, and unpickling it could run code.") from None
         except (SafetensorError, RuntimeError, OSError) as error:
@@ -68,6 +68,8 @@ class TensorFiles:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder]
     if (index := folder / "model.safetensors.index.json").exists():
         return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     for name in ("model.safetensors", "consolidated.pth"):
@@ -88,12 +90,21 @@ class Piece(NamedTuple):
 Naming = Callable[[str], list[Piece]]
 
 
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its weights and persistent buffers. One that layers share is listed once, under its first name."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        require(isinstance(value, Tensor), f"{name} cannot be saved: keep state in parameters and buffers.")
+        first_names.setdefault(id(value), (name, value))
+    return {name: value.detach() for name, value in first_names.values()}
+
+
 class Weights:
     """A module's weights in some layout. Names and shapes are checked here, before anything is read."""
 
     def __init__(self, files: TensorFiles, module: nn.Module, naming: Naming) -> None:
         self.files = files
-        self.expected: Mapping[str, Tensor] = module.state_dict()
+        self.expected: Mapping[str, Tensor] = stored_tensors(module)
         self.pieces = {name: naming(name) for name in self.expected}
         for name, pieces in self.pieces.items():
             shape = tuple(self.expected[name].shape)

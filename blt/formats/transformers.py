@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from blt.batch import VOCAB_SIZE
 from blt.formats.naming import naming
 from blt.formats.settings import Settings
-from blt.formats.stored import StoredModel, skeleton
+from blt.formats.stored import StoredModel
 from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
-from blt.models.blt_config import BLTConfig
-from blt.models.byte_lm import ByteLM, ByteLMConfig
+from blt.models.blt.model import BLTConfig
+from blt.models.byte_lm import ByteLMConfig
+from blt.models.construction import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.schema import parse
 
@@ -53,8 +52,7 @@ def open_transformers(folder: Path, description: dict[str, Any]) -> StoredModel:
         "context": entropy["max_position_embeddings"] // 2 * 2,
     }
     rule = {"threshold": settings["patching_threshold"], "max_length": settings.get("max_patch_length")}
-    with torch.device("meta"):
-        source = ByteLM(parse(ByteLMConfig, entropy_values, entropy.origin))
+    source = skeleton(parse(ByteLMConfig, entropy_values, entropy.origin))
     patcher = EntropyPatcher(parse(EntropyConfig, rule, settings.origin), source)
 
     files, model = TensorFiles(folder), skeleton(config)

@@ -1,4 +1,4 @@
-"""Cached steps of a model and its patcher, under the window rule."""
+"""Steps of a model and its patcher, under the window rule."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,33 @@ from blt.patching.base import Patcher
 from blt.patching.stream import PatchStream
 
 
+class Recomputing:
+    """As `Decoding`, for a model with no cache: each step is a forward pass over the whole window."""
+
+    def __init__(self, model: Model, patcher: Patcher | None, prompts: Sequence[bytes]) -> None:
+        self.model, self.patcher, self.context = model, patcher, model.config.context
+        self.windows = [_first_window(prompt, self.context) for prompt in prompts]
+
+    def start(self) -> Tensor:
+        return self._last_logits(range(len(self.windows)))
+
+    def step(self, rows: Sequence[int], ids: Sequence[int]) -> Tensor:
+        for row, new in zip(rows, ids, strict=True):
+            window = self.windows[row]
+            self.windows[row] = [*window[self.context // 2 * (len(window) == self.context) :], new]
+        return self._last_logits(rows)
+
+    def _last_logits(self, rows: Sequence[int]) -> Tensor:
+        batch = Batch.of_inputs([self.windows[row] for row in rows]).to(self.model.device)
+        output = self.model.run(self.patcher.patch(batch) if self.patcher else batch)
+        return output.logits[batch.segments.offsets[1:] - 1]
+
+
+def _first_window(prompt: bytes, context: int) -> list[int]:
+    start = window_start(len(prompt), context)
+    return [BOS] * (start == 0) + byte_ids(prompt[max(start - 1, 0) :]).tolist()  # type: ignore[no-any-return]
+
+
 class Decoding:
     """Several sequences, the rows, each holding at most one window."""
 
@@ -22,10 +49,7 @@ class Decoding:
         capacity = min(self.context, max(map(len, prompts)) + 1 + new_bytes + slack)
         self.cache = model.new_cache(len(prompts), capacity, slack)
         self.patches = patcher and PatchStream(patcher, len(prompts), capacity, slack, self.device)
-        self.windows: list[list[int]] = []
-        for prompt in prompts:
-            start = window_start(len(prompt), self.context)
-            self.windows.append([BOS] * (start == 0) + byte_ids(prompt[max(start - 1, 0) :]).tolist())
+        self.windows = [_first_window(prompt, self.context) for prompt in prompts]
 
     def start(self) -> Tensor:
         """[rows, vocab]: the logits after each prompt."""

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from blt.batch import EOS
 from blt.inference.continuation import Continuation
-from blt.inference.decoding import Decoding
+from blt.inference.decoding import Decoding, Recomputing
 from blt.inference.sampling import TRANSITIONS, Sampling, penalties
 from blt.models.base import Model
 from blt.patching.base import Patcher
 
 
 class Generator:
-    def __init__(self, model: Model, patcher: Patcher | None, sampling: Sampling) -> None:
-        self.model, self.patcher, self.sampling = model, patcher, sampling
+    def __init__(self, model: Model, patcher: Patcher | None, sampling: Sampling, cached: bool) -> None:
+        self.model, self.patcher, self.sampling, self.cached = model, patcher, sampling, cached
         self.penalties = penalties(sampling.allow_eos)
 
     @torch.inference_mode()
@@ -23,7 +23,7 @@ class Generator:
         """Fills `outputs`, and pauses whenever they have grown."""
         if not self.sampling.max_new_bytes:
             return
-        if self.sampling.draft:
+        if self.sampling.draft and self.cached:
             for output in outputs:
                 yield from self._speculate(output)
         else:
@@ -43,7 +43,8 @@ class Generator:
         return ids
 
     def _step_together(self, outputs: Sequence[Continuation]) -> Iterator[None]:
-        decoding, rows = self._decoding(outputs), list(range(len(outputs)))
+        prompts, rows = [output.prompt for output in outputs], list(range(len(outputs)))
+        decoding = self._decoding(outputs) if self.cached else Recomputing(self.model, self.patcher, prompts)
         logits = decoding.start()
         while True:
             ids = self._advance(logits, [outputs[row] for row in rows])

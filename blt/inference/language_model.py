@@ -1,34 +1,35 @@
 """A trained model with its patcher, as users meet it."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from blt.batch import Batch, to_bytes
-from blt.data.store import Document
+from blt.batch import Batch, Document, to_bytes
 from blt.errors import BLTError, require
-from blt.formats.folder import write_model_folder
+from blt.formats.folder import describe, named_as_stored, write_model_folder
 from blt.formats.opening import open_model
+from blt.formats.tensors import stored_tensors
 from blt.inference.continuation import Continuation
 from blt.inference.generation import Generator
 from blt.inference.sampling import Sampling
+from blt.inference.states import States, split_into_patches, states_of
 from blt.inference.token_generation import TokenGenerator
-from blt.inference.windows import window_batches
-from blt.models.base import Model
+from blt.inference.windows import BATCH_BYTES, window_batches
+from blt.models.base import Model, evaluating
+from blt.models.construction import is_built_in
 from blt.patching.base import Patcher
-from blt.patching.entropy import EntropyPatcher
-from blt.patching.tokenization import Tokenization
 from blt.schema import parse
+
+log = logging.getLogger(__name__)
 
 Text = TypeVar("Text", str, bytes)
 
-BATCH_BYTES = 8192
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -37,10 +38,42 @@ class LanguageModel:
     model: Model
     patcher: Patcher | None = None
     patch_size: float | None = None  # In training, where that is known.
+    _warned: set[str] = field(default_factory=set, init=False, compare=False)
 
-    def log_probs(self, text: str | bytes) -> Tensor:
-        """[bytes]: the natural log-probability of each byte, given those before it."""
-        return self.score([Document(to_bytes(text))])[0][0]
+    @overload
+    def log_probs(self, text: str | bytes) -> Tensor: ...
+    @overload
+    def log_probs(self, text: list[str] | list[bytes] | list[str | bytes]) -> list[Tensor]: ...
+
+    def log_probs(self, text: Any) -> Any:
+        """[bytes]: the natural log-probability of each byte, given those before it. A list gives a list."""
+        values = [each for each, _ in self.score(_documents(text))]
+        return values if isinstance(text, list | tuple) else values[0]
+
+    def loss(self, texts: str | bytes | Sequence[str | bytes]) -> Tensor:
+        """The mean over all bytes of their loss in nats, ready for `backward`."""
+        documents = _documents(texts)
+        size = sum(len(document.data) for document in documents)
+        require(size, "The loss needs at least one byte of text.")
+        batches = map(self.prepare, window_batches(documents, self.model.config.context, BATCH_BYTES))
+        return (
+            torch.stack([(self.model.losses(batch) * batch.scored).sum() for batch in batches]).sum() / size
+        )
+
+    def states(self, text: str | bytes) -> States:
+        """The model's state after each byte, and after each of `patches(text)`."""
+        return states_of(self.model, self.prepare, [Document(to_bytes(text))])[0]
+
+    def embed(self, texts: str | bytes | Sequence[str | bytes]) -> Tensor:
+        """[texts, width]: the mean of each text's byte states; zero for an empty one. One text gives [width]."""
+        documents = _documents(texts)
+        require(documents, "There are no texts to embed.")
+        means = [
+            each.bytes.float().sum(0) / max(len(each.bytes), 1)
+            for start in range(0, len(documents), 64)
+            for each in states_of(self.model, self.prepare, documents[start : start + 64])
+        ]
+        return torch.stack(means) if isinstance(texts, list | tuple) else means[0]
 
     @torch.no_grad()
     def score(
@@ -49,7 +82,8 @@ class LanguageModel:
         """For the bytes after each prompt: their log-probabilities, and whether all were the likeliest."""
         log_probs, likeliest = [torch.empty(0)], [torch.empty(0, dtype=torch.bool)]
         for batch in map(self.prepare, window_batches(documents, self.model.config.context, batch_bytes)):
-            losses, hits = self.model.losses_and_hits(batch)
+            with evaluating(self.model):
+                losses, hits = self.model.losses_and_hits(batch)
             log_probs.append(-losses[batch.scored].cpu())
             likeliest.append(hits[batch.scored].cpu())
         sizes = [len(document.data) - document.prompt_bytes for document in documents]
@@ -58,9 +92,17 @@ class LanguageModel:
 
     def patches(self, text: str | bytes) -> list[bytes]:
         """The text's patches. Joined, they are its bytes."""
-        if self.patcher is None:
-            raise BLTError(f"A model of kind {self.model.config.kind} has no patches.")
-        return split_into_patches(to_bytes(text), self.patcher, self.model.config.context, self.model.device)
+        model = self.model
+
+        def ends_by_model(batch: Batch) -> Tensor:
+            with evaluating(model):
+                layouts = model.run(self.prepare(batch)).layouts
+            require(layouts, f"A model of kind {model.config.kind} has no patches.")
+            return layouts[0].ends
+
+        # A user's model may cut otherwise than its patcher.
+        ends = self.patcher if self.patcher and is_built_in(model.config) else ends_by_model
+        return split_into_patches(to_bytes(text), ends, model.config.context, model.device)
 
     @overload
     def generate(self, prompt: Text, max_new_bytes: int = ..., **options: Any) -> Text: ...
@@ -71,16 +113,15 @@ class LanguageModel:
         """The continuation of a prompt, or of each in a list. Text gives valid text; bytes give any bytes.
 
         Options: `temperature` (0 is greedy), `top_k`, `top_p`, `seed`, `stop` (one string or several, left
-        out of the result), `allow_eos`, and `draft` (bytes a round of self-speculative decoding).
+        out of the result), `allow_eos`, and `draft` (bytes per round of self-speculative decoding).
         """
         require(batch_size > 0, "batch_size must be positive")
         sampling = _sampling(max_new_bytes, options)
         single = isinstance(prompt, str | bytes)
         prompts = [prompt] if single else list(prompt)
         outputs = _continuations(prompts, sampling)
-        generator = self._generator(sampling)
         for start in range(0, len(outputs), batch_size):
-            for _ in generator.run(outputs[start : start + batch_size]):
+            for _ in self._generating(sampling, outputs[start : start + batch_size]):
                 pass
         results = [_like(each, output.take()) for each, output in zip(prompts, outputs, strict=True)]
         return results[0] if single else results
@@ -89,29 +130,37 @@ class LanguageModel:
         """As `generate`, piece by piece. A piece of text never splits a character."""
         sampling = _sampling(max_new_bytes, options)
         (output,) = _continuations([prompt], sampling)
-        steps = self._generator(sampling).run([output])
+        steps = self._generating(sampling, [output])
         return (_like(prompt, piece) for _ in steps if (piece := output.take()))
 
     def with_threshold(self, threshold: float) -> "LanguageModel":
-        """The same weights under another entropy threshold. A lower one spends more compute a byte."""
-        if not isinstance(self.patcher, EntropyPatcher):
+        """The same weights under another entropy threshold. A lower one spends more compute per byte."""
+        if self.patcher is None:
             raise BLTError("This model does not patch by entropy, so it has no threshold.")
         return replace(self, patcher=self.patcher.with_threshold(threshold))
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder."""
-        model = self.model
-        write_model_folder(Path(folder), model.config, model.state_dict(), self.patcher, self.patch_size)
+        tensors = named_as_stored(stored_tensors(self.model), self.patcher)
+        write_model_folder(Path(folder), describe(self.model, self.patcher, self.patch_size), tensors)
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch on the model's device, patched if the model needs that."""
         batch = batch.to(self.model.device)
         return self.patcher.patch(batch) if self.patcher else batch
 
-    def _generator(self, sampling: Sampling) -> Generator | TokenGenerator:
-        if isinstance(self.patcher, Tokenization):
-            return TokenGenerator(self.model, self.patcher, sampling)
-        return Generator(self.model, self.patcher, sampling)
+    def _generating(self, sampling: Sampling, outputs: Sequence[Continuation]) -> Iterator[None]:
+        if (reason := self.model.why_uncached()) and reason not in self._warned:
+            self._warned.add(reason)
+            log.warning(
+                f"Generating without a cache, since {reason}. The text is right, but comes more slowly."
+            )
+        tokens = self.patcher.token_vocabulary() if self.patcher else None
+        with evaluating(self.model):
+            if tokens:
+                yield from TokenGenerator(self.model, tokens, sampling, not reason).run(outputs)
+            else:
+                yield from Generator(self.model, self.patcher, sampling, not reason).run(outputs)
 
     def __repr__(self) -> str:
         size = sum(weight.numel() for weight in self.model.parameters())
@@ -127,7 +176,7 @@ def load(
 ) -> LanguageModel:
     """Load a run folder, a model folder, Meta's or transformers' layout, or a hub id.
 
-    `trust_code` allows importing the custom patcher that a model folder names.
+    `trust_code` allows importing the classes that a model folder names: a user's model, mixer or patcher.
     """
     dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
@@ -146,13 +195,8 @@ def usable_device(name: str | torch.device) -> torch.device:
         raise BLTError(f"The device {name} is not available here.") from None
 
 
-@torch.no_grad()
-def split_into_patches(data: bytes, patcher: Patcher, context: int, device: torch.device) -> list[bytes]:
-    batches = (batch.to(device) for batch in window_batches([Document(data)], context, BATCH_BYTES))
-    ends = [patcher(batch)[batch.scored].cpu() for batch in batches]
-    # Position i holds byte i - 1, and position 0 holds BOS, which is a patch of no bytes.
-    cuts = torch.cat(ends).nonzero()[:, 0].tolist() if ends else []
-    return [data[start:stop] for start, stop in pairwise([*cuts, len(data)])]
+def _documents(texts: Any) -> list[Document]:
+    return [Document(to_bytes(text)) for text in (texts if isinstance(texts, list | tuple) else [texts])]
 
 
 def _sampling(max_new_bytes: int, options: dict[str, Any]) -> Sampling:

@@ -10,11 +10,12 @@ from blt.inference.continuation import Continuation
 from blt.inference.sampling import TRANSITIONS, Sampling
 from blt.inference.windows import window_start
 from blt.models.base import Model
-from blt.patching.tokenization import Tokenization
+from blt.patching.base import TokenVocabulary
 
 
 class TokenGenerator:
-    def __init__(self, model: Model, tokenization: Tokenization, sampling: Sampling) -> None:
+    def __init__(self, model: Model, tokenization: TokenVocabulary, sampling: Sampling, cached: bool) -> None:
+        self.cached = cached
         self.model, self.tokenization, self.sampling = model, tokenization, sampling
         self._penalties: dict[int, np.ndarray] = {}
 
@@ -22,19 +23,24 @@ class TokenGenerator:
     def run(self, outputs: Sequence[Continuation]) -> Iterator[None]:
         """Fills `outputs` one after another, and pauses whenever one has grown."""
         context = self.model.config.context
-        cache = self.model.new_cache(1, context)
+        cache = self.model.new_cache(1, context) if self.cached else None
         for output in outputs:
-            start, token = None, BOS
+            start, token, ids = None, BOS, []
             while not output.done:
-                if start == (start := window_start(len(output.prompt) + len(output.data), context)):
-                    logits = cache.extend([0], [[token]], [[False]])
+                same_window = start == (start := window_start(len(output.prompt) + len(output.data), context))
+                if same_window:
+                    ids.append(token)
                 else:
                     text = output.prompt + output.data
                     ids = [
                         text[start - 1] + BYTE_OFFSET if start else BOS,
                         *self.tokenization.encode(text[start:]),
                     ]
-                    logits = cache.fill(0, Batch.of_inputs([ids]).to(self.model.device))[-1:]
+                if cache and same_window:
+                    logits = cache.extend([0], [[token]], [[False]])
+                else:
+                    batch = Batch.of_inputs([ids]).to(self.model.device)
+                    logits = (cache.fill(0, batch) if cache else self.model.run(batch).logits)[-1:]
                 allowed = logits.float().cpu().numpy() + self._penalty(output.state)
                 (token,) = self.sampling.choose(allowed, [output.uniform()])
                 for new_id in [byte + BYTE_OFFSET for byte in self.tokenization.spellings[token]] or [EOS]:

@@ -6,8 +6,9 @@ first window that holds it.
 
 from collections.abc import Iterable, Iterator
 
-from blt.batch import Batch, Segment
-from blt.data.store import Document
+from blt.batch import Batch, Document, Segment
+
+BATCH_BYTES = 8192
 
 
 def window_start(position: int, context: int) -> int:
@@ -15,9 +16,9 @@ def window_start(position: int, context: int) -> int:
     return max(position // half - 1, 0) * half
 
 
-def windows(document: Document, context: int) -> Iterator[Segment]:
-    """Segments in which each byte after the prompt is a scored target exactly once."""
-    position, size = document.prompt_bytes, len(document.data)
+def windows(document: Document, context: int, with_eos: bool = False) -> Iterator[Segment]:
+    """Segments in which each byte after the prompt is a scored target exactly once, and on request EOS."""
+    position, size = document.prompt_bytes, len(document.data) + with_eos
     while position < size:
         start = window_start(position, context)
         stop = min(start + context, size)

@@ -1,24 +1,30 @@
 """What the trainer, the scorer and the generator need from any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from blt.batch import Batch
-from blt.errors import require
-from blt.nn.layers import TensorModule, initial_weights
+from blt.batch import VOCAB_SIZE, Batch, PatchLayout
+from blt.errors import BLTError, require, require_at_most
+from blt.nn.config import TransformerConfig
+from blt.nn.costs import Activations, UnknownCost
+from blt.nn.layers import is_stock
+from blt.nn.mixers.base import Mixer
+from blt.plugins import is_ours, still_applies
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(ABC):
-    kind: str
+    kind: str = "custom"
     context: int  # Positions in a training row, and in a window when scoring longer text.
 
+    # Whether batches must arrive patched. A model that chooses its own patches does not need that.
     needs_patches: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -26,14 +32,80 @@ class ModelConfig(ABC):
             self.context >= 2 and self.context % 2 == 0,
             f"context must be even and at least 2, since windows advance by half of it, not {self.context}",
         )
+        require_at_most(self, context=2**24)
 
     @abstractmethod
-    def build(self) -> "Model":
-        """The model, with its weights not yet filled."""
+    def build(self) -> "Model": ...
 
-    @abstractmethod
     def flops_per_byte(self, patch_size: float) -> float:
         """The matrix products of a forward pass over full rows. Training costs three times this."""
+        raise UnknownCost(f"{type(self).__name__}.flops_per_byte")
+
+    def activation_bytes(self, patch_size: float, kept: Activations) -> float:
+        """What the forward pass keeps for the backward pass, per byte."""
+        raise UnknownCost(f"{type(self).__name__}.activation_bytes")
+
+    def other_flops(self, patch_size: float) -> dict[str, float]:
+        """Other ways of counting a forward pass, by name, for `blt plan`."""
+        return {}
+
+    def ask_cost(self, method: str, *arguments: Any) -> float:
+        """Calls one of the methods above, unless it was written for another model than `build` makes."""
+        if not still_applies(self, method, to="build"):
+            raise UnknownCost(f"{type(self).__name__}.{method}")
+        return float(getattr(self, method)(*arguments))
+
+    def resolved(self) -> Self:
+        """With the sizes that follow from files which it names."""
+        return self
+
+    def required_patcher(self) -> dict[str, Any] | None:
+        """The config of the only patcher that the model works with, if there is such."""
+        return None
+
+    def with_latent(self, stack: TransformerConfig) -> Self:
+        raise BLTError("latent_from needs a BLT")
+
+    @property
+    def ids(self) -> int:
+        """How many logits a position has."""
+        return VOCAB_SIZE
+
+    @property
+    def takes_any_patcher(self) -> bool:
+        return self.needs_patches and self.required_patcher() is None
+
+    @property
+    def stage(self) -> str:
+        """The stage that trains it unless another is named."""
+        return "blt" if self.takes_any_patcher else "baseline"
+
+    @property
+    def _target_(self) -> str | None:
+        cls = type(self)
+        return None if is_ours(cls) else f"{cls.__module__}.{cls.__qualname__}"
+
+
+@dataclass(frozen=True)
+class Term:
+    """A loss term. A step minimises `weight · total / count`, each summed over its passes and ranks."""
+
+    total: Tensor
+    count: Tensor | float | None = None  # By default, the batch's scored targets.
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Output:
+    """What `forward` returns if it has more to say than its logits."""
+
+    logits: Tensor  # [n, vocab]
+    terms: Mapping[str, Term] = field(default_factory=dict)  # Added to the loss, never to bits per byte.
+    layouts: tuple[PatchLayout, ...] = ()  # The patches that it used, finest first. By default the batch's.
+    states: Mapping[str, Tensor] = field(
+        default_factory=dict
+    )  # "bytes": [n, width]; "patches": [slots, width]
+    losses: Tensor = field(default_factory=lambda: torch.empty(0))  # [n], in nats. `Model.run` fills it in.
 
 
 class ModelCache(Protocol):
@@ -49,29 +121,110 @@ class ModelCache(Protocol):
         """Take back the row's last ids, no more than the cache's slack."""
 
 
-class Model(TensorModule, ABC):
+class Model(nn.Module, ABC):
+    """Subclasses implement `forward`. All else has a default that works."""
+
+    __call__: Callable[..., Any]
     config: ModelConfig
 
-    @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """Next-id logits, one row per position."""
+    def __init__(self, config: ModelConfig | None = None) -> None:
+        super().__init__()
+        if config is not None:
+            self.config = config
 
     @abstractmethod
-    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> ModelCache: ...
+    def forward(self, batch: Batch) -> Tensor | Output:
+        """Next-id logits, one row per position. Row i may depend only on its own segment, up to i."""
+
+    def run(self, batch: Batch, with_states: bool = False) -> Output:
+        """The forward pass, with all that follows from it."""
+        states: dict[str, Tensor] = {}
+        with ExitStack() as hooks:
+            for name, layer in self.state_layers().items() if with_states else ():
+                hooks.enter_context(layer.register_forward_hook(_noting(states, name)))
+            result = self(batch)
+        output = result if isinstance(result, Output) else Output(result)
+        if not isinstance(output.logits, Tensor) or output.logits.shape != (len(batch), self.config.ids):
+            raise BLTError(
+                f"{type(self).__name__}.forward must return logits of shape [{len(batch)}, {self.config.ids}] "
+                f"or a blt.Output, not {getattr(output.logits, 'shape', type(output.logits).__name__)}."
+            )
+        return replace(
+            output,
+            layouts=output.layouts or ((batch.patches,) if batch.patches else ()),
+            states={**states, **output.states},
+            losses=F.cross_entropy(output.logits.float(), batch.targets, reduction="none"),
+        )
 
     def losses(self, batch: Batch) -> Tensor:
         """[n]: each target's negative log-probability in nats, scored or not."""
-        return F.cross_entropy(self(batch).float(), batch.targets, reduction="none")
+        return self.run(batch).losses
 
     def losses_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The losses, and whether each target was the likeliest id."""
-        logits = self(batch).float()
-        return F.cross_entropy(logits, batch.targets, reduction="none"), logits.argmax(-1) == batch.targets
+        output = self.run(batch)
+        return output.losses, output.logits.argmax(-1) == batch.targets
 
-    def initialize(self, seed: int) -> Self:
-        self.load_state_dict(dict(initial_weights(self, seed, self.device)))
-        return self
+    def state_layers(self) -> dict[str, nn.Module]:
+        """The layers whose outputs are the states called "bytes" and "patches"."""
+        return {}
+
+    def parts_of(self, name: str) -> list[str]:
+        """The parts, as `optimizer.freeze` names them, that the weight `name` belongs to; narrowest first."""
+        return [name.partition(".")[0]]
+
+    def shard_units(self) -> list[nn.Module]:
+        """The modules that FSDP gathers one at a time. The other weights are gathered together."""
+        return [module for module in self.modules() if isinstance(module, Mixer)]
+
+    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> ModelCache:
+        raise NotImplementedError
+
+    def why_uncached(self) -> str | None:
+        """Why `new_cache` is not known to match the forward pass. None if it is."""
+        cls = type(self)
+        if cls.new_cache is Model.new_cache:
+            return f"{cls.__name__} has no new_cache"
+        if not still_applies(self, "new_cache", to="forward"):
+            return f"{cls.__name__} changes forward and not new_cache"
+        if self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self):
+            return "the model has a hook"
+        is_own = not is_ours(next(each for each in cls.__mro__ if "new_cache" in vars(each)))
+        changed = None if is_own else next(_changed_layers(self), None)
+        return changed and f"the cache does not know the layer {changed}, or its hook"
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+
+def _noting(states: dict[str, Tensor], name: str) -> Callable[..., None]:
+    return lambda layer, inputs, output: states.update({name: output})
+
+
+def _changed_layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    for name, child in module.named_children():
+        if isinstance(child, Mixer) and type(child).forward is Mixer.forward and not child._forward_hooks:
+            # Whatever its `mix` does, a cache can run it again. The layers around that must be ours.
+            around = (
+                getattr(child, each, None) for each in ("attention_norm", "ffn_norm", "gate_up", "down")
+            )
+            if child._forward_pre_hooks or not all(is_stock(each) for each in around if each is not None):
+                yield prefix + name
+        elif is_stock(child):
+            yield from _changed_layers(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turns dropout and the like off, and afterwards on again wherever it was."""
+    training = [module for module in model.modules() if module.training]
+    if training:
+        model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch
-from blt.errors import require_positive
+from blt.errors import require_at_most, require_positive
 from blt.models.base import Model, ModelConfig
-from blt.nn.layers import Embedding, Linear, RMSNorm
+from blt.nn.config import DEEPEST, WIDEST
+from blt.nn.costs import Activations
+from blt.nn.layers import RMSNorm, embedding, linear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +25,16 @@ class ByteCNNConfig(ModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "layers", "width")
+        require_at_most(self, layers=DEEPEST, width=WIDEST)
 
     def build(self) -> "ByteCNN":
         return ByteCNN(self)
 
     def flops_per_byte(self, patch_size: float = 1.0) -> float:
         return 2 * self.width * ((self.layers + 1) * self.width + VOCAB_SIZE)
+
+    def activation_bytes(self, patch_size: float, kept: Activations) -> float:
+        return kept.of_logits(VOCAB_SIZE) + 3 * kept.value_bytes * self.layers * self.width
 
 
 class ByteCNN(Model):
@@ -37,13 +43,12 @@ class ByteCNN(Model):
     config: ByteCNNConfig
 
     def __init__(self, config: ByteCNNConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.embedding = Embedding(VOCAB_SIZE, config.width)
-        self.convolution = Linear(2 * config.width, config.width)
-        self.pointwise = nn.ModuleList(Linear(config.width, config.width) for _ in range(config.layers - 1))
+        super().__init__(config)
+        self.embedding = embedding(VOCAB_SIZE, config.width)
+        self.convolution = linear(2 * config.width, config.width)
+        self.pointwise = nn.ModuleList(linear(config.width, config.width) for _ in range(config.layers - 1))
         self.norm = RMSNorm(config.width, eps=1e-5)
-        self.head = Linear(config.width, VOCAB_SIZE)
+        self.head = linear(config.width, VOCAB_SIZE)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.logits(batch.segments.recent(batch.inputs, 2))
@@ -54,6 +59,9 @@ class ByteCNN(Model):
         for layer in self.pointwise:
             x = x + F.gelu(layer(x))
         return self.head(self.norm(x))
+
+    def state_layers(self) -> dict[str, nn.Module]:
+        return {"bytes": self.norm}
 
     def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "ByteCNNCache":
         return ByteCNNCache(self, [[] for _ in range(rows)])
@@ -66,7 +74,7 @@ class ByteCNNCache:
 
     def fill(self, row: int, batch: Batch) -> Tensor:
         self.ids[row] = batch.inputs.tolist()
-        return self.model(batch)
+        return self.model.forward(batch)
 
     def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
         pairs: list[tuple[int, int]] = []

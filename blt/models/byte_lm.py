@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch
 from blt.models.base import Model, ModelConfig
-from blt.models.flops import transformer_flops
-from blt.nn.cache import KVCache
+from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
-from blt.nn.layers import Embedding, Linear, RMSNorm
-from blt.nn.single_step import NormedLinear
-from blt.nn.transformer import Span, Transformer
+from blt.nn.costs import Activations
+from blt.nn.layers import RMSNorm, embedding, linear
+from blt.nn.mixers.base import Span
+from blt.nn.single_step import NormedLinear, StackStep, numpy_can_step
+from blt.nn.transformer import Transformer, stack_activations, stack_flops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,34 +29,40 @@ class ByteLMConfig(ModelConfig, TransformerConfig):
         return ByteLM(self)
 
     def flops_per_byte(self, patch_size: float = 1.0) -> float:
-        return transformer_flops(self, self.context) + 2 * self.width * VOCAB_SIZE
+        return stack_flops(self, self.context) + 2 * self.width * VOCAB_SIZE
+
+    def activation_bytes(self, patch_size: float, kept: Activations) -> float:
+        return kept.of_logits(VOCAB_SIZE) + stack_activations(self, kept)
 
 
 class ByteLM(Model):
     config: ByteLMConfig
 
-    def __init__(self, config: ByteLMConfig, vocab_size: int = VOCAB_SIZE) -> None:
-        super().__init__()
-        self.config = config
-        self.embedding = Embedding(vocab_size, config.width)
+    def __init__(self, config: ByteLMConfig) -> None:
+        super().__init__(config)
+        self.embedding = embedding(config.ids, config.width)
         self.transformer = Transformer(config)
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self.head = Linear(config.width, vocab_size)
+        self.head = linear(config.width, config.ids)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.logits(batch.inputs, self.transformer.span(batch.segments))
+        return self.logits(batch.inputs, batch.segments)
 
     def logits(self, ids: Tensor, span: Span) -> Tensor:
         return self.head(self.norm(self.transformer(self.embedding(ids), span)))
 
+    def state_layers(self) -> dict[str, nn.Module]:
+        return {"bytes": self.norm}
+
     def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "ByteLMCache":
-        return ByteLMCache(self, KVCache(self.transformer, rows, capacity, slack))
+        return ByteLMCache(self, StackCache(self.transformer, rows, capacity, slack))
 
 
 class ByteLMCache:
-    def __init__(self, model: ByteLM, kv: KVCache) -> None:
+    def __init__(self, model: ByteLM, kv: StackCache) -> None:
         self.model, self.kv = model, kv
-        if kv.block_steps:
+        self._step = StackStep(kv) if numpy_can_step(model, kv) else None
+        if self._step:
             self._embedding = model.embedding.weight.detach().numpy()
             self._head = NormedLinear(model.norm, model.head)
 
@@ -69,11 +76,11 @@ class ByteLMCache:
         ends: list[list[bool]] | None = None,
         positions: list[list[int]] | None = None,
     ) -> Tensor:
-        if self.kv.block_steps and len(rows) == len(ids[0]) == 1:
-            states = self.kv.step(self._embedding[ids[0][0]], rows[0], positions[0][0] if positions else None)
+        if self._step and len(rows) == len(ids[0]) == 1:
+            states = self._step(self._embedding[ids[0][0]], rows[0], positions[0][0] if positions else None)
             return torch.from_numpy(self._head(states[-1])[None])
         span = self.kv.extend(rows, len(ids[0]), positions)
-        return self.model.logits(torch.tensor(ids, device=self.kv.device).flatten(), span)
+        return self.model.logits(torch.tensor(ids, device=self.model.device).flatten(), span)
 
     def rewind(self, row: int, count: int) -> None:
         self.kv.rewind(row, count)

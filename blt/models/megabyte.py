@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, Segments
 from blt.errors import require, require_positive
 from blt.models.base import Model, ModelConfig
-from blt.models.flops import transformer_flops
-from blt.nn.cache import KVCache
+from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
+from blt.nn.costs import Activations
 from blt.nn.cross_attention import sum_by_patch
-from blt.nn.layers import Embedding, Linear, RMSNorm
-from blt.nn.transformer import Span, Transformer
+from blt.nn.layers import RMSNorm, embedding, linear
+from blt.nn.mixers.base import Span
+from blt.nn.transformer import Transformer, stack_activations, stack_flops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,29 +45,37 @@ class MegabyteConfig(ModelConfig):
         return Megabyte(self)
 
     def flops_per_byte(self, patch_size: float) -> float:
-        per_patch = transformer_flops(self.latent, self.context / patch_size)
+        per_patch = stack_flops(self.latent, self.context / patch_size)
         per_patch += 2 * self.latent.width * self.decoder.width
-        per_byte = transformer_flops(self.decoder, self.patch_size) + 2 * self.decoder.width * VOCAB_SIZE
+        per_byte = stack_flops(self.decoder, self.patch_size) + 2 * self.decoder.width * VOCAB_SIZE
         return per_byte + per_patch / patch_size
+
+    def activation_bytes(self, patch_size: float, kept: Activations) -> float:
+        per_patch = stack_activations(self.latent, kept)
+        return (
+            kept.of_logits(VOCAB_SIZE) + stack_activations(self.decoder, kept) + per_patch / self.patch_size
+        )
+
+    def required_patcher(self) -> dict[str, Any]:
+        return {"kind": "strided", "patch_size": self.patch_size}
 
 
 class Megabyte(Model):
     config: MegabyteConfig
 
     def __init__(self, config: MegabyteConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.patch_embedding = Embedding(VOCAB_SIZE, config.slot_width)
+        super().__init__(config)
+        self.patch_embedding = embedding(VOCAB_SIZE, config.slot_width)
         self.latent = Transformer(config.latent)
-        self.projection = Linear(config.slot_width, config.decoder.width)
-        self.embedding = Embedding(VOCAB_SIZE, config.decoder.width)
+        self.projection = linear(config.slot_width, config.decoder.width)
+        self.embedding = embedding(VOCAB_SIZE, config.decoder.width)
         self.decoder = Transformer(replace(config.decoder, window=config.patch_size))
         self.norm = RMSNorm(config.decoder.width, config.decoder.norm_eps)
-        self.head = Linear(config.decoder.width, VOCAB_SIZE)
+        self.head = linear(config.decoder.width, VOCAB_SIZE)
 
     def forward(self, batch: Batch) -> Tensor:
-        hints = self.hints(self.embed_patches(batch), self.latent.span(batch.layout.segments))
-        return self.decode(batch, hints, self.decoder.span(self.local_segments(batch)))
+        hints = self.hints(self.embed_patches(batch), batch.layout.segments)
+        return self.decode(batch, hints, self.local_segments(batch))
 
     def embed_patches(self, batch: Batch) -> Tensor:
         """[slots, width]. A segment's first patch has one position, which takes the last place."""
@@ -93,6 +102,9 @@ class Megabyte(Model):
     def logits(self, ids: Tensor, hints: Tensor, span: Span) -> Tensor:
         return self.head(self.norm(self.decoder(self.embedding(ids) + hints, span)))
 
+    def state_layers(self) -> dict[str, nn.Module]:
+        return {"bytes": self.norm, "patches": self.latent}
+
     def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "MegabyteCache":
         return MegabyteCache(self, rows, capacity, slack)
 
@@ -100,8 +112,8 @@ class Megabyte(Model):
 class MegabyteCache:
     def __init__(self, model: Megabyte, rows: int, capacity: int, slack: int) -> None:
         self.model, self.size = model, model.config.patch_size
-        self.latent = KVCache(model.latent, rows, capacity // self.size + 1, slack)
-        self.decoder = KVCache(model.decoder, rows, capacity, slack)
+        self.latent = StackCache(model.latent, rows, capacity // self.size + 1, slack)
+        self.decoder = StackCache(model.decoder, rows, capacity, slack)
         self.ids: list[list[int]] = [[] for _ in range(rows)]
         self.hints: list[list[Tensor]] = [[] for _ in range(rows)]
 

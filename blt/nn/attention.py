@@ -1,6 +1,7 @@
 """Causal attention within segments and an optional window, with three kernels behind one function.
 
-Queries, keys and values are [n, heads, head_width]. No kernel builds an n × n mask.
+Queries, keys and values are [n, heads, head_width]. The tiled and flash kernels build no mask that
+grows with n. The banded one builds one of n × the window, or of n × the longest segment with no window.
 """
 
 from collections.abc import Iterator

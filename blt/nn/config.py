@@ -1,8 +1,25 @@
-"""The shape of a stack of transformer blocks."""
+"""The shape of a stack of layers."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
 
-from blt.errors import require, require_positive
+from pydantic import PlainValidator
+
+from blt.errors import require, require_at_most, require_positive
+from blt.plugins import Plugin
+
+WIDEST = 2**17
+DEEPEST = 1024
+
+
+def _mixers(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_mixers, value))
+    return value if isinstance(value, str) else Plugin.of(value)
+
+
+# A built-in mixer's name or a user's class, or a pattern of them that repeats over the layers.
+Mixers = Annotated[str | Plugin | tuple[str | Plugin, ...], PlainValidator(_mixers)]
 
 
 @dataclass(frozen=True)
@@ -34,15 +51,21 @@ class TransformerConfig:
     rope_theta: float = 500_000.0
     rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-5
+    mixer: Mixers = "attention"
 
     def __post_init__(self) -> None:
         require_positive(self, "layers", "width", "heads", "kv_heads", "window")
         require_positive(self, "ffn_width", "ffn_multiple", "rope_theta", "norm_eps")
+        require_at_most(self, layers=DEEPEST, width=WIDEST, ffn_width=8 * WIDEST, ffn_multiple=WIDEST)
+        require(self.mixer, "mixer cannot be an empty list")
         require(self.width % self.heads == 0, f"heads ({self.heads}) must divide width ({self.width})")
         require(self.head_width % 2 == 0, f"width / heads must be even for RoPE, not {self.head_width}")
         require(
             self.heads % self.key_heads == 0, f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})"
         )
+
+    def mixer_of(self, layer: int) -> str | Plugin:
+        return self.mixer[layer % len(self.mixer)] if isinstance(self.mixer, tuple) else self.mixer
 
     @property
     def head_width(self) -> int:

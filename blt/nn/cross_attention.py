@@ -6,7 +6,7 @@ Each byte belongs to one patch and reads one patch, so neither direction needs a
 import torch
 from torch import Tensor
 
-from blt.nn.layers import Linear, RMSNorm, TensorModule
+from blt.nn.layers import Layer, RMSNorm, TensorModule, linear
 
 
 def max_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
@@ -24,8 +24,10 @@ def mean_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
     return (sum_by_patch(x.float(), own, patches) / sizes.clamp(min=1)).to(x.dtype)
 
 
-class CrossAttention(TensorModule):
+class CrossAttention(Layer):
     """The weights of either direction. The result is `residual_scale · x + attention`."""
+
+    compiled_methods = ("forward",)
 
     def __init__(self, width: int, heads: int, eps: float, residual_scale: float, layer: int) -> None:
         super().__init__()
@@ -33,9 +35,9 @@ class CrossAttention(TensorModule):
         self.scale: float = (width // heads) ** -0.5
         self.query_norm = RMSNorm(width, eps)
         self.key_norm = RMSNorm(width, eps)
-        self.q = Linear(width, width, layer)
-        self.kv = Linear(width, 2 * width, layer)
-        self.out = Linear(width, width, layer)
+        self.q = linear(width, width, layer)
+        self.kv = linear(width, 2 * width, layer)
+        self.out = linear(width, width, layer)
 
     def queries(self, x: Tensor) -> Tensor:
         """[…, width] to […, heads, head_width]."""
@@ -67,11 +69,25 @@ class PatchesReadBytes(CrossAttention):
 class BytesReadPatches(CrossAttention):
     """The decoder's direction: each byte weighs the k keys of one patch."""
 
-    def forward(self, byte_states: Tensor, memory: Tensor, read: Tensor | None) -> Tensor:
-        """`memory` is `keys_and_values` of [patches, k, width]. With no `read`, it has a row a byte."""
-        keys, values = memory.unbind(2)
+    def offer(self, patch_states: Tensor) -> Tensor:
+        """[patches, k · width] to the [patches, k, 2, heads, head_width] keys and values that bytes read."""
+        return self.keys_and_values(patch_states.unflatten(1, (-1, self.q.in_features)))
+
+    def forward(self, byte_states: Tensor, offered: Tensor, read: Tensor | None) -> Tensor:
+        """`read` is each byte's row of `offered`, or None if that has one row per byte."""
+        keys, values = offered.unbind(2)
         if read is not None:
             keys, values = keys.index_select(0, read), values.index_select(0, read)
         scores = (self.queries(byte_states)[:, None] * keys).sum(-1) * self.scale
         weights = scores.softmax(1).to(values.dtype)
         return self.add_to(byte_states, (weights[..., None] * values).sum(1))
+
+
+class BytesAddPatches(TensorModule):
+    """Takes the place of `BytesReadPatches` in a decoder without cross-attention."""
+
+    def offer(self, patch_states: Tensor) -> Tensor:
+        return patch_states
+
+    def forward(self, byte_states: Tensor, offered: Tensor, read: Tensor | None) -> Tensor:
+        return byte_states + (offered if read is None else offered.index_select(0, read))

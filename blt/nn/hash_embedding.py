@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-from blt.errors import require, require_positive
-from blt.nn.layers import Embedding, TensorModule
+from blt.errors import require, require_at_most, require_positive
+from blt.nn.layers import TensorModule, embedding
 
 PRIMES = (1000000007, 5915587277, 1500450271, 3267000013)
 LONGEST_NGRAM = 64
@@ -22,6 +22,7 @@ class NgramConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "rows")
+        require_at_most(self, rows=2**40)
         require(all(0 < size <= LONGEST_NGRAM for size in self.sizes), f"sizes must be 1 to {LONGEST_NGRAM}")
         require(1 <= self.functions <= len(PRIMES), f"functions must be 1 to {len(PRIMES)}")
 
@@ -56,8 +57,8 @@ class HashEmbedding(TensorModule):
     def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
         super().__init__()
         self.config = config
-        self.ids = Embedding(vocab_size, width)
-        self.hash_tables = nn.ModuleList(Embedding(config.rows, width) for _ in range(config.tables))
+        self.ids = embedding(vocab_size, width)
+        self.hash_tables = nn.ModuleList(embedding(config.rows, width) for _ in range(config.tables))
 
     def forward(self, recent: Tensor) -> Tensor:
         """[n, longest] recent ids to [n, width]."""

@@ -1,13 +1,29 @@
-"""Layers with weights. Each knows how its weights start, but leaves filling them to `initial_weights`."""
+"""Layers with weights: torch's own linear and embedding layers, with the paper's first values."""
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.nn.fused import rms_norm
+from blt.plugins import is_ours
+
+M = TypeVar("M", bound=nn.Module)
+
+if TYPE_CHECKING:
+
+    class Linear(nn.Linear):
+        __call__: Callable[..., Tensor]
+
+    class Embedding(nn.Embedding):
+        __call__: Callable[..., Tensor]
+
+else:
+    Linear, Embedding = nn.Linear, nn.Embedding
 
 
 class TensorModule(nn.Module):
@@ -16,47 +32,78 @@ class TensorModule(nn.Module):
     __call__: Callable[..., Tensor]
 
 
-class Linear(TensorModule):
-    def __init__(self, inputs: int, outputs: int, layer: int | None = None) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.init_std: float = (inputs if layer is None else inputs * 2 * (layer + 1)) ** -0.5
+class Layer(TensorModule):
+    """What activation checkpointing computes again as a whole."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+    # Methods of tensors alone, which `trainer.compile` compiles.
+    compiled_methods: ClassVar[tuple[str, ...]] = ()
 
 
-class Embedding(TensorModule):
-    def __init__(self, rows: int, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width))
-        self.init_std: float = width**-0.5
-        self.sparse = False
+def linear(inputs: int, outputs: int, layer: int | None = None) -> Linear:
+    """Within a stack, deeper layers start smaller."""
+    fan_in = inputs if layer is None else inputs * 2 * (layer + 1)
+    return _created(Linear(inputs, outputs, bias=False, device="meta"), fan_in**-0.5)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight, sparse=self.sparse)
+
+def embedding(rows: int, width: int) -> Embedding:
+    return _created(Embedding(rows, width, _weight=torch.empty(rows, width, device="meta")), width**-0.5)
 
 
 class RMSNorm(TensorModule):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
+        self.weight = nn.Parameter(torch.empty(width, device="meta"))
         self.eps = eps
+        _created(self, None)
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
-def initial_weights(model: nn.Module, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Every weight's first value. It depends on the seed and its name only, so not on the device or sharding."""
+def is_stock(module: nn.Module) -> bool:
+    """Whether the module itself, its children aside, is as this package made it."""
+    made_here = is_ours(type(module)) or hasattr(module, "init_std") or type(module) is nn.ModuleList
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    altered = hasattr(module, "init_std") and type(module) not in (Linear, Embedding, RMSNorm)
+    return made_here and not (hooked or altered) and getattr(module, "bias", None) is None
+
+
+def first_weight(layer: nn.Module, seed: int | None = None, name: str = "") -> Tensor:
+    """With a seed, it depends on that and the layer's name alone, so not on the device or the sharding."""
+    shape, std = layer.get_parameter("weight").shape, vars(layer)["init_std"]
+    if std is None:
+        return torch.ones(shape, device="cpu")
+    key = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    generator = None if seed is None else torch.Generator().manual_seed(int.from_bytes(key[:7]))
+    return nn.init.trunc_normal_(torch.empty(shape, device="cpu"), 0, std, -3 * std, 3 * std, generator)
+
+
+def first_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
     for name, module in model.named_modules():
-        if isinstance(module, RMSNorm):
-            yield f"{name}.weight", torch.ones(module.weight.shape, device=device)
-        elif isinstance(module, Linear | Embedding):
-            key = hashlib.sha256(f"{seed} {name}".encode()).digest()
-            generator = torch.Generator().manual_seed(int.from_bytes(key[:7]))
-            value, std = torch.empty(module.weight.shape, device="cpu"), module.init_std
-            yield (
-                f"{name}.weight",
-                nn.init.trunc_normal_(value, 0, std, -3 * std, 3 * std, generator).to(device),
-            )
+        if hasattr(module, "init_std"):
+            yield f"{name}.weight", first_weight(module, seed, name)
+
+
+def _at_random(layer: nn.Module) -> Tensor | None:
+    device = torch.get_default_device()
+    return None if device.type == "meta" else first_weight(layer).to(device)
+
+
+_weight_for: ContextVar[Callable[[nn.Module], Tensor | None]] = ContextVar("weight_for", default=_at_random)
+
+
+@contextmanager
+def weights_from(weight_for: Callable[[nn.Module], Tensor | None]) -> Iterator[None]:
+    """Within this, each new layer takes the weight that `weight_for` gives it. None allocates nothing."""
+    token = _weight_for.set(weight_for)
+    try:
+        yield
+    finally:
+        _weight_for.reset(token)
+
+
+def _created(layer: M, init_std: float | None) -> M:
+    vars(layer)["init_std"] = init_std
+    if (weight := _weight_for.get()(layer)) is not None:
+        layer.weight = nn.Parameter(weight)
+    return layer

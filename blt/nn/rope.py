@@ -7,6 +7,10 @@ from torch import Tensor
 
 from blt.nn.config import TransformerConfig
 
+# MKL sets up its vector functions at their first call. If two threads make that call at once, one of them now and
+# then rounds differently, and a run no longer repeats or resumes bit for bit.
+torch.ones(1).exp()
+
 
 def rotations(config: TransformerConfig, positions: Tensor) -> Tensor:
     """[n, 1, head_width / 2, 2]: each position's cosines and sines."""

@@ -4,22 +4,35 @@ Generating from a small model on a CPU is bound by the cost of a call, which in 
 torch's. The arrays are views of the model's weights and of its cache, so nothing is copied.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from blt.nn.cache import StackCache
 from blt.nn.cross_attention import CrossAttention
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients
-from blt.nn.layers import Linear, RMSNorm
-from blt.nn.transformer import Block
+from blt.nn.layers import Linear, RMSNorm, is_stock
+from blt.nn.mixers.attention import KeysAndValues
 
 Array = np.ndarray
 # In wider layers the products dominate, and torch shares those among its threads.
 _WIDEST = 384
 
 
-def suits(weight: Tensor, width: int) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and width <= _WIDEST
+def numpy_can_step(module: nn.Module, cache: StackCache) -> bool:
+    """Whether the classes here restate all of `module`, whose stack `cache` serves, and are faster."""
+    weight = next(module.parameters())
+    return (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and all(is_stock(each) for child in module.children() for each in child.modules())
+        and all(
+            isinstance(state, KeysAndValues) and mixer.config.width <= _WIDEST
+            for mixer, state in cache.states.items()
+        )
+    )
 
 
 def _view(tensor: Tensor) -> Array:
@@ -45,12 +58,13 @@ def _weighted(scores: Array, values: Array) -> Array:
     return out.ravel()
 
 
-class BlockStep:
-    def __init__(self, block: Block, keys: Tensor, values: Tensor) -> None:
+class LayerStep:
+    def __init__(self, state: KeysAndValues) -> None:
+        block = state.layer
         self.qkv = NormedLinear(block.attention_norm, block.qkv)
         self.gate_up = NormedLinear(block.ffn_norm, block.gate_up)
         self.out, self.down = _view(block.out.weight), _view(block.down.weight)
-        self.keys, self.values, self.heads = _view(keys), _view(values), block.config.heads
+        self.keys, self.values, self.heads = _view(state.keys), _view(state.values), block.config.heads
 
     def __call__(
         self, x: Array, rotation: Array, row: int, slot: int, used: int, hidden: Array | None
@@ -71,6 +85,28 @@ class BlockStep:
         # SiLU by tanh, since exp could overflow.
         out: Array = x + self.down.dot((np.tanh(half) * half + half) * gate_up[len(half) :])
         return out
+
+
+class StackStep:
+    def __init__(self, cache: StackCache) -> None:
+        states = [state for state in cache.states.values() if isinstance(state, KeysAndValues)]
+        self.layers = [LayerStep(state) for state in states]
+        self.lengths, self.size, self.window = cache.lengths, states[0].size, states[0].window
+        self.rotations = torch.view_as_complex(states[0].rotations).numpy()
+
+    def advance(self, row: int, position: int | None = None) -> tuple[Any, ...]:
+        """Make room for one more position of the row. Returns each layer's arguments after `x`."""
+        entry = self.lengths[row]
+        self.lengths[row] += 1
+        position = entry if position is None else position
+        slot, used, visible = entry % self.size, min(entry + 1, self.size), min(position + 1, self.window)
+        hidden = (slot - np.arange(used)) % self.size >= visible if visible < used else None
+        return self.rotations[position], row, slot, used, hidden
+
+    def __call__(self, x: Array, row: int, position: int | None = None) -> list[Array]:
+        """Each layer's output for one more position of the row."""
+        place = self.advance(row, position)
+        return [x := layer(x, *place) for layer in self.layers]
 
 
 class CrossStep:

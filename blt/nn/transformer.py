@@ -1,69 +1,72 @@
-"""The one transformer block, and a stack of them."""
+"""A stack of layers, and what it costs."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
 
+import torch
 from torch import Tensor, nn
 
-from blt.batch import Segments
-from blt.nn.attention import Backend, attend
+from blt.errors import require
 from blt.nn.config import TransformerConfig
-from blt.nn.fused import swiglu
-from blt.nn.layers import Linear, RMSNorm, TensorModule
-from blt.nn.rope import rotate, rotations
+from blt.nn.costs import Activations, UnknownCost
+from blt.nn.layers import TensorModule, weights_from
+from blt.nn.mixers.attention import Attention
+from blt.nn.mixers.base import Mixer, Span
+from blt.plugins import Plugin, still_applies
 
-
-class Span(NamedTuple):
-    """Where a pass's positions lie and what they may see: whole segments, or a cache's next steps."""
-
-    rotation: Tensor
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v)
-
-
-class Block(TensorModule):
-    """Llama's block. The parts before and after attention are separate, so that each compiles whole."""
-
-    def __init__(self, config: TransformerConfig, layer: int) -> None:
-        super().__init__()
-        self.config, self.layer = config, layer
-        self.attention_norm = RMSNorm(config.width, config.norm_eps)
-        self.qkv = Linear(config.width, config.width + 2 * config.key_width, layer)
-        self.out = Linear(config.width, config.width, layer)
-        self.ffn_norm = RMSNorm(config.width, config.norm_eps)
-        self.gate_up = Linear(config.width, 2 * config.hidden_width, layer)
-        self.down = Linear(config.hidden_width, config.width, layer)
-
-    def forward(self, x: Tensor, span: Span) -> Tensor:
-        """[n, width] to [n, width]."""
-        return self.after_attention(x, span.attend(self.layer, *self.before_attention(x, span.rotation)))
-
-    def before_attention(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        heads, key_heads = self.config.heads, self.config.key_heads
-        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (heads + 2 * key_heads, -1))
-        qk, v = qkv.split_with_sizes([heads + key_heads, key_heads], dim=1)
-        q, k = rotate(qk, rotation).split_with_sizes([heads, key_heads], dim=1)
-        # As a view, v would keep the unrotated queries and keys alive until the backward pass.
-        return q, k, v.contiguous()
-
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.out(attended.flatten(1))
-        return x + self.down(swiglu(self.gate_up(self.ffn_norm(x))))
+MIXERS: dict[str, type[Mixer]] = {"attention": Attention}
 
 
 class Transformer(TensorModule):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.backend: Backend = "auto"
-        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-
-    def span(self, segments: Segments) -> Span:
-        return Span(
-            rotations(self.config, segments.positions),
-            lambda _, q, k, v: attend(q, k, v, segments, self.config.window, self.backend),
-        )
+        self.layers = nn.ModuleList(_layer(config, index) for index in range(config.layers))
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
-        for block in self.layers:
-            x = block(x, span)
+        """[n, width] to [n, width]."""
+        for layer in self.layers:
+            x = layer(x, span)
         return x
+
+    @property
+    def mixers(self) -> list[Mixer]:
+        return [layer for layer in self.layers if isinstance(layer, Mixer)]
+
+
+def _layer(config: TransformerConfig, index: int) -> Mixer:
+    choice = config.mixer_of(index)
+    if isinstance(choice, Plugin):
+        layer = choice.build(Mixer, config, index)  # type: ignore[type-abstract]
+    else:
+        require(choice in MIXERS, f"mixer must be {', '.join(MIXERS)} or {{_target_: …}}, not {choice!r}.")
+        layer = MIXERS[choice](config, index)
+    if layer.has_feed_forward:
+        layer.add_feed_forward_layers()
+    return layer
+
+
+@lru_cache(maxsize=32)
+def _mixers_that_answer(config: TransformerConfig, question: str) -> list[Mixer]:
+    with weights_from(lambda _: None), torch.random.fork_rng(devices=[]):
+        mixers = Transformer(config).mixers
+    for mixer in mixers:
+        if not still_applies(mixer, question, to="mix"):
+            raise UnknownCost(f"{type(mixer).__name__}.{question}")
+    return mixers
+
+
+def stack_flops(config: TransformerConfig, length: float) -> float:
+    """Per position, in segments of `length`."""
+    feed_forward = 6 * config.width * config.hidden_width
+    mixers = _mixers_that_answer(config, "flops")
+    return sum(mixer.flops(length) + feed_forward * mixer.has_feed_forward for mixer in mixers)
+
+
+def stack_activations(config: TransformerConfig, kept: Activations) -> float:
+    """Bytes per position."""
+    feed_forward = 4 * config.width + kept.value_bytes * (config.width + 3 * config.hidden_width)
+    each = [
+        4 * config.width + kept.value_bytes * mixer.kept_values() + feed_forward * mixer.has_feed_forward
+        for mixer in _mixers_that_answer(config, "kept_values")
+    ]
+    return kept.of_layers(each, 4 * config.width)

@@ -1,14 +1,35 @@
 """The interface of every way of patching."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
 from blt.batch import Batch
-from blt.errors import require_positive
+from blt.errors import BLTError, require_positive
 from blt.nn.layers import TensorModule
+from blt.patching.entropy_pass import EntropyPass, EntropySource
 from blt.patching.rules import cap_length
+from blt.vocabulary import Tokenizer
+
+
+class Materials(Protocol):
+    """What a patcher may be built from. A run supplies them from its data, and a model folder from its files."""
+
+    @property
+    def calibration_tolerance(self) -> float: ...
+
+    def entropy_source(self) -> EntropySource: ...
+
+    def tokenizer(self, name: str, vocab_size: int) -> Tokenizer: ...
+
+
+class TokenVocabulary(Protocol):
+    """The ids of a model that predicts whole tokens."""
+
+    spellings: list[bytes]
+
+    def encode(self, data: bytes) -> list[int]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +39,31 @@ class PatcherConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "max_length")
+
+    def build(self, materials: Materials) -> "Patcher":
+        """The patcher, not yet fitted."""
+        raise NotImplementedError
+
+    def check(self, patcher: "Patcher", sample: Batch) -> None:
+        """Refuse a fitted patcher that a model cannot be trained with."""
+
+    @property
+    def needs_entropy_model(self) -> bool:
+        return False
+
+    @property
+    def needs_sample(self) -> bool:
+        """Whether `Patcher.fit` does anything."""
+        return False
+
+    @property
+    def expected_patch_size(self) -> float:
+        """Before any data has been seen. The default is typical of English."""
+        return 4.5
+
+    def unused_keys(self) -> dict[str, str]:
+        """The fields that the others leave without effect, and why."""
+        return {}
 
 
 class Patcher(TensorModule):
@@ -33,9 +79,38 @@ class Patcher(TensorModule):
         """[n] booleans. Entry i may depend only on the inputs of its segment up to i."""
         raise NotImplementedError
 
+    def fit(self, sample: Batch) -> None:
+        """Learn from a sample of the training data, once, before training. Keep the result in buffers."""
+
     def forward(self, batch: Batch) -> Tensor:
         ends = self.cut(batch) | batch.segments.starts
         return cap_length(ends, self.config.max_length) if self.config.max_length else ends
 
     def patch(self, batch: Batch) -> Batch:
         return batch.with_patches(self(batch))
+
+    def entropy_pass(self) -> EntropyPass | None:
+        """What gives the entropies that `cut` reads, if it reads any."""
+        return None
+
+    def with_threshold(self, threshold: float) -> "Patcher":
+        raise BLTError("This model does not patch by entropy, so it has no threshold.")
+
+    def token_vocabulary(self) -> TokenVocabulary | None:
+        """If the model predicts a whole patch at a time."""
+        return None
+
+    def log_line(self, patch_size: float) -> str:
+        return f"Patches average {patch_size:.2f} bytes."
+
+    def entropy_level(self) -> float | None:
+        """For the viewer: the level that an entropy is compared with, if there is one."""
+        return None
+
+    def thresholds_to_plot(self) -> list[float]:
+        """For the viewer: thresholds that span the useful patch sizes."""
+        return []
+
+    def related_cuts(self, data: bytes) -> dict[str, list[bytes]]:
+        """For the viewer: other ways of cutting `data` that are worth seeing beside this one, by name."""
+        return {}

@@ -2,11 +2,12 @@
 
 import logging
 import math
+from collections.abc import Callable
 
-from blt.batch import VOCAB_SIZE, Batch
+from torch import Tensor
+
+from blt.batch import Batch
 from blt.errors import require
-from blt.patching.base import Patcher
-from blt.patching.entropy import EntropyPatcher
 
 log = logging.getLogger(__name__)
 
@@ -14,20 +15,13 @@ TOLERANCE = 0.02
 _BISECTIONS = 32
 
 
-def patch_size(patcher: Patcher, batch: Batch) -> float:
+def patch_size(patcher: Callable[[Batch], Tensor], batch: Batch) -> float:
     """Positions over patch ends."""
     return len(batch) / int(patcher(batch).sum())
 
 
-def calibrate(patcher: EntropyPatcher, sample: Batch, tolerance: float = TOLERANCE) -> EntropyPatcher:
-    """The patcher with the threshold that comes nearest to its `patch_size` on `sample`."""
-    if sample.entropies is None:
-        sample = sample.with_entropies(patcher.entropies(sample))
-    wanted = patcher.config.patch_size
-    most = (math.log(VOCAB_SIZE) + 1) * (2 * wanted if patcher.config.rule == "accumulated" else 1)
-
-    def size_at(threshold: float) -> float:
-        return patch_size(patcher.with_threshold(threshold), sample)
+def calibrate(size_at: Callable[[float], float], wanted: float, most: float, tolerance: float) -> float:
+    """The threshold, from `-most` to `most`, whose patch size comes nearest to `wanted`."""
 
     def crossing(size: float) -> tuple[float, float]:
         """Thresholds just below and just above the one at which patches reach `size`."""
@@ -47,4 +41,4 @@ def calibrate(patcher: EntropyPatcher, sample: Batch, tolerance: float = TOLERAN
     if miss(best) > TOLERANCE:
         log.warning(complaint)
     # The middle of the range that gives this size is where rounding moves the fewest boundaries.
-    return patcher.with_threshold((crossing(best)[1] + crossing(math.nextafter(best, math.inf))[0]) / 2)
+    return (crossing(best)[1] + crossing(math.nextafter(best, math.inf))[0]) / 2

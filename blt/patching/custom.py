@@ -1,17 +1,20 @@
 """A user's own patcher: importing it, and checking that it keeps the rules."""
 
-import pkgutil
 import random
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from blt.batch import Batch
-from blt.errors import BLTError, first_line, require
-from blt.patching.base import Patcher, PatcherConfig
+from blt.errors import require
+from blt.patching.base import Materials, Patcher, PatcherConfig
+from blt.patching.entropy import EntropyRule
+from blt.plugins import Plugin, import_class
 
+_SEGMENTS = 8
 _PREFIXES = 64
 
 
@@ -20,19 +23,23 @@ class CustomConfig(PatcherConfig):
     target: str  # The dotted name of a Patcher subclass.
     options: dict[str, Any] = field(default_factory=dict)
 
+    def build(self, materials: Materials) -> Patcher:
+        patcher = Plugin(self.target, self.options).build(Patcher)
+        patcher.config = self
+        if isinstance(patcher, EntropyRule):
+            patcher.source = materials.entropy_source().requires_grad_(False)
+        return patcher.eval()
 
-def import_patcher(config: CustomConfig) -> Patcher:
-    try:
-        cls = pkgutil.resolve_name(config.target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise BLTError(f"Cannot import the patcher {config.target}: {first_line(error)}") from None
-    require(isinstance(cls, type) and issubclass(cls, Patcher), f"{config.target} must subclass blt.Patcher.")
-    try:
-        patcher: Patcher = cls(**config.options)
-    except TypeError as error:
-        raise BLTError(f"{config.target} does not take these options: {error}") from None
-    patcher.config = config
-    return patcher.eval()
+    def check(self, patcher: Patcher, sample: Batch) -> None:
+        check_patcher(patcher, sample)
+
+    @property
+    def needs_entropy_model(self) -> bool:
+        return issubclass(import_class(self.target, Patcher), EntropyRule)
+
+    @property
+    def needs_sample(self) -> bool:
+        return import_class(self.target, Patcher).fit is not Patcher.fit
 
 
 @torch.no_grad()
@@ -44,22 +51,26 @@ def check_patcher(patcher: Patcher, sample: Batch) -> None:
         isinstance(cuts, Tensor) and cuts.dtype == torch.bool and cuts.shape == sample.inputs.shape,
         f"{name}.cut must return one boolean for each position.",
     )
-    lengths, rng = sample.segments.lengths, random.Random(0)
-    for inputs, ends in zip(sample.inputs.split(lengths), patcher(sample).split(lengths), strict=True):
-        ids = inputs.tolist()
+    ends, offsets, rng = patcher(sample), sample.segments.offsets.tolist(), random.Random(0)
+
+    def cuts_alike_alone(start: int, stop: int) -> bool:
+        part = Batch.of_inputs([sample.inputs[start:stop].tolist()])
+        part = part if sample.entropies is None else part.with_entropies(sample.entropies[start:stop])
+        return patcher(part).equal(ends[start:stop])
+
+    for first, last in pairwise(offsets[: _SEGMENTS + 1]):
         require(
-            patcher(Batch.of_inputs([ids])).equal(ends),
+            cuts_alike_alone(first, last),
             f"{name} cuts a segment differently when it stands alone: it reads other segments, or is random.",
         )
-        for stop in rng.sample(range(1, len(ids) + 1), min(_PREFIXES, len(ids))):
+        for stop in rng.sample(range(first + 1, last + 1), min(_PREFIXES, last - first)):
             require(
-                patcher(Batch.of_inputs([ids[:stop]])).equal(ends[:stop]),
-                f"{name} looks ahead: its boundaries in the first {stop} positions of a sample change with "
-                "the bytes after them, so a model trained on it would read the future.",
+                cuts_alike_alone(first, stop),
+                f"{name} looks ahead: its boundaries in the first {stop - first} positions of a sample change "
+                "with the bytes after them, so a model trained on it would read the future.",
             )
-            start = int(ends[:stop].nonzero()[-1])
             require(
                 not patcher.forgets_finished_patches
-                or patcher(Batch.of_inputs([ids[start:]])).equal(ends[start:]),
+                or cuts_alike_alone(int(ends[:stop].nonzero()[-1]), last),
                 f"{name} sets forgets_finished_patches, but reads bytes from before the latest patch end.",
             )

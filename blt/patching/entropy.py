@@ -4,18 +4,37 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from blt.batch import BYTE_OFFSET, VOCAB_SIZE, Batch, Segments
-from blt.errors import BLTError, require
-from blt.models.base import Model
-from blt.models.byte_cnn import ByteCNN
-from blt.models.byte_lm import ByteLM
-from blt.patching.base import Patcher, PatcherConfig
-from blt.patching.rules import accumulate, entropy_of, rises
+from blt.batch import VOCAB_SIZE, Batch
+from blt.errors import require
+from blt.patching.base import Materials, Patcher, PatcherConfig
+from blt.patching.calibration import TOLERANCE, calibrate, patch_size
+from blt.patching.entropy_pass import EntropyPass, EntropySource
+from blt.patching.rules import accumulate, rises
 
-NEWLINE = ord("\n") + BYTE_OFFSET
+
+class EntropyRule(Patcher):
+    """A patcher whose `cut` reads `batch.entropies`. Stage 1, the store and the cache are seen to."""
+
+    source: EntropySource
+    reset_at_newline: bool = False
+
+    def entropy_pass(self) -> EntropyPass:
+        return EntropyPass(self.source, self.reset_at_newline)
+
+    def entropies(self, batch: Batch) -> Tensor:
+        """[n]: of each position's prediction, in nats."""
+        return self.entropy_pass()(batch)
+
+    def with_entropies(self, batch: Batch) -> Batch:
+        return batch.with_entropies(self.entropies(batch)) if batch.entropies is None else batch
+
+    def forward(self, batch: Batch) -> Tensor:
+        return super().forward(self.with_entropies(batch))
+
+    def patch(self, batch: Batch) -> Batch:
+        return super().patch(self.with_entropies(batch))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,66 +55,43 @@ class EntropyConfig(PatcherConfig):
             f"patch_size ({self.patch_size}) cannot exceed max_length ({self.max_length})",
         )
 
+    def build(self, materials: Materials) -> "EntropyPatcher":
+        return EntropyPatcher(self, materials.entropy_source(), materials.calibration_tolerance)
 
-class EntropyTable(nn.Module):
-    """The entropy of a two-byte model after every pair of ids."""
+    @property
+    def needs_entropy_model(self) -> bool:
+        return True
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.table: Tensor
-        self.register_buffer("table", torch.empty(VOCAB_SIZE, VOCAB_SIZE))
+    @property
+    def needs_sample(self) -> bool:
+        return self.threshold is None
 
-    def lookup(self, ids: Tensor, segments: Segments) -> Tensor:
-        previous = ids.roll(1).masked_fill_(segments.starts, 0)
-        return self.table.flatten().index_select(0, ids.add(previous, alpha=VOCAB_SIZE))
+    @property
+    def expected_patch_size(self) -> float:
+        return self.patch_size
 
-
-EntropySource = ByteLM | EntropyTable
-
-
-@torch.no_grad()
-def entropy_source(model: Model) -> EntropySource:
-    """What a patcher keeps of a stage 1 model."""
-    if isinstance(model, ByteCNN):
-        ids, source = torch.arange(VOCAB_SIZE, device=model.device), EntropyTable()
-        source.table = entropy_of(model.logits(torch.cartesian_prod(ids, ids))).view_as(source.table)
-        return source
-    if type(model) is ByteLM:
-        return model
-    raise BLTError(f"A model of kind {model.config.kind} cannot serve as an entropy model.")
+    def unused_keys(self) -> dict[str, str]:
+        unused = {} if self.rule == "combined" else {"min_rise": "only the combined rule reads it"}
+        return unused | ({} if self.threshold is None else {"patch_size": "patcher.threshold is given"})
 
 
-class EntropyPatcher(Patcher):
+class EntropyPatcher(EntropyRule):
     config: EntropyConfig
     forgets_finished_patches = True
 
-    def __init__(self, config: EntropyConfig, source: EntropySource) -> None:
+    def __init__(self, config: EntropyConfig, source: EntropySource, tolerance: float = TOLERANCE) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.reset_at_newline, self.tolerance = config, config.reset_at_newline, tolerance
         self.source = source.requires_grad_(False)
 
-    def with_threshold(self, threshold: float) -> "EntropyPatcher":
-        return EntropyPatcher(replace(self.config, threshold=threshold), self.source)
-
-    def model_segments(self, batch: Batch) -> Segments:
-        """The entropy model's contexts. After a reset, the newline is the first byte that it sees."""
-        if self.config.reset_at_newline:
-            return batch.segments.split_before(batch.inputs == NEWLINE)
-        return batch.segments
-
-    @torch.no_grad()
-    def entropies(self, batch: Batch) -> Tensor:
-        """[n], in fp32 whatever precision the model around it trains in."""
-        segments = self.model_segments(batch)
-        if isinstance(self.source, EntropyTable):
-            return self.source.lookup(batch.inputs, segments)
-        with torch.autocast(batch.inputs.device.type, enabled=False):
-            return entropy_of(self.source(replace(batch, segments=segments)))
-
     def cut(self, batch: Batch) -> Tensor:
-        config, threshold = self.config, self.config.threshold
-        assert threshold is not None, "calibrate first"
-        entropies = self.entropies(batch) if batch.entropies is None else batch.entropies
+        config, threshold, entropies = (
+            self.config,
+            self.config.threshold,
+            self.with_entropies(batch).entropies,
+        )
+        assert threshold is not None, "fit first"
+        assert entropies is not None
         match config.rule:
             case "global":
                 return entropies > threshold
@@ -106,21 +102,26 @@ class EntropyPatcher(Patcher):
             case "accumulated":
                 return accumulate(entropies, batch.segments, threshold, config.max_length)
 
-    def is_complete(self, entropies: list[float]) -> bool:
-        """`cut` for a patch's newest position alone, given the entropies from the previous patch's end on."""
-        config, threshold = self.config, self.config.threshold
-        assert threshold is not None, "calibrate first"
-        if len(entropies) - 1 == config.max_length:
-            return True
-        match config.rule:
-            case "global":
-                return entropies[-1] > threshold
-            case "monotonic":
-                return entropies[-1] - entropies[-2] > threshold
-            case "combined":
-                return entropies[-1] > threshold and entropies[-1] - entropies[-2] > config.min_rise
-            case "accumulated":
-                return sum(entropies[1:]) >= threshold
+    def fit(self, sample: Batch) -> None:
+        """Find the threshold that comes nearest to `patch_size`, unless one was given."""
+        if self.config.threshold is not None:
+            return
+        sample, wanted = self.with_entropies(sample), self.config.patch_size
+        most = (math.log(VOCAB_SIZE) + 1) * (2 * wanted if self.config.rule == "accumulated" else 1)
+        threshold = calibrate(
+            lambda at: patch_size(self.with_threshold(at), sample), wanted, most, self.tolerance
+        )
+        self.config = replace(self.config, threshold=threshold)
 
-    def flops_per_byte(self) -> float:
-        return self.source.config.flops_per_byte() if isinstance(self.source, ByteLM) else 0.0
+    def with_threshold(self, threshold: float) -> "EntropyPatcher":
+        return type(self)(replace(self.config, threshold=threshold), self.source)
+
+    def log_line(self, patch_size: float) -> str:
+        return f"Patches average {patch_size:.2f} bytes, at threshold {self.config.threshold:.4f}."
+
+    def entropy_level(self) -> float | None:
+        return self.config.threshold if self.config.rule in ("global", "combined") else None
+
+    def thresholds_to_plot(self) -> list[float]:
+        step = {"accumulated": 1.0, "monotonic": 0.125}.get(self.config.rule, 0.2)
+        return [step * index for index in range(21)]

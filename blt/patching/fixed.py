@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blt.batch import BYTE_OFFSET, Batch
 from blt.errors import require_positive
-from blt.patching.base import Patcher, PatcherConfig
+from blt.patching.base import Materials, Patcher, PatcherConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,13 @@ class StridedConfig(PatcherConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "patch_size")
+
+    def build(self, materials: Materials) -> "StridedPatcher":
+        return StridedPatcher(self)
+
+    @property
+    def expected_patch_size(self) -> float:
+        return self.patch_size
 
 
 class StridedPatcher(Patcher):
@@ -37,6 +44,9 @@ class StridedPatcher(Patcher):
 @dataclass(frozen=True, kw_only=True)
 class SpaceConfig(PatcherConfig):
     kind: str = "space"
+
+    def build(self, materials: Materials) -> "SpacePatcher":
+        return SpacePatcher(self)
 
 
 @cache

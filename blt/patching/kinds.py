@@ -1,12 +1,16 @@
 """Every kind of patcher, by the name that configs and model folders use."""
 
-from blt.patching.base import Patcher, PatcherConfig
-from blt.patching.custom import CustomConfig, import_patcher
+from collections.abc import Mapping
+
+from blt.errors import require
+from blt.patching.base import PatcherConfig
+from blt.patching.custom import CustomConfig
 from blt.patching.entropy import EntropyConfig
-from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
-from blt.patching.subword import SubwordConfig, SubwordPatcher
-from blt.patching.tokenization import Tokenization, TokenizationConfig
-from blt.patching.vocabulary import Tokenizer
+from blt.patching.fixed import SpaceConfig, StridedConfig
+from blt.patching.subword import SubwordConfig
+from blt.patching.tokenization import TokenizationConfig
+from blt.plugins import TARGET, Plugin
+from blt.schema import parse_kind
 
 PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
     config.kind: config
@@ -14,19 +18,12 @@ PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
 }
 
 
-def with_tokenizer(config: SubwordConfig | TokenizationConfig, tokenizer: Tokenizer) -> Patcher:
-    return (
-        SubwordPatcher(config, tokenizer)
-        if isinstance(config, SubwordConfig)
-        else Tokenization(config, tokenizer)
-    )
-
-
-def from_config_alone(config: PatcherConfig) -> Patcher:
-    """A patcher that needs neither an entropy model nor a vocabulary."""
-    if isinstance(config, StridedConfig):
-        return StridedPatcher(config)
-    if isinstance(config, SpaceConfig):
-        return SpacePatcher(config)
-    assert isinstance(config, CustomConfig)
-    return import_patcher(config)
+def parse_patcher(values: object, key: str = "patcher") -> PatcherConfig:
+    """Beside a `_target_`, all keys but `max_length` go to that class's constructor. Nothing is imported."""
+    if isinstance(values, Mapping) and TARGET in values:
+        plugin = Plugin.of(values)
+        options = dict(plugin.options)
+        require(options.pop("kind", "custom") == "custom", "patcher._target_ goes with patcher=custom.")
+        values = {"max_length": options.pop("max_length", None)}
+        values |= {"kind": "custom", "target": plugin.target, "options": options}
+    return parse_kind(PATCHER_KINDS, values, key)

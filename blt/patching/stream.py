@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from blt.batch import Batch
+from blt.batch import Batch, Segments
 from blt.models.byte_lm import ByteLM
 from blt.patching.base import Patcher
-from blt.patching.entropy import NEWLINE, EntropyPatcher
+from blt.patching.entropy_pass import NEWLINE, EntropyPass
 from blt.patching.rules import entropy_of
 
 
@@ -25,19 +25,22 @@ class PatchStream:
     def __init__(self, patcher: Patcher, rows: int, capacity: int, slack: int, device: torch.device) -> None:
         self.patcher, self.device = patcher, device
         self.rows = [_Row() for _ in range(rows)]
-        self.entropy = patcher if isinstance(patcher, EntropyPatcher) else None
-        source = self.entropy.source if self.entropy else None
-        self.cache = source.new_cache(rows, capacity, slack) if isinstance(source, ByteLM) else None
+        self.entropy = patcher.entropy_pass()
+        model = self.entropy.model if self.entropy else None
+        has_cache = isinstance(model, ByteLM) and not model.why_uncached()
+        self.cache = (
+            model.new_cache(rows, capacity, slack) if isinstance(model, ByteLM) and has_cache else None
+        )
 
     def fill(self, row: int, batch: Batch) -> Tensor:
         """Start the row afresh. Returns its patch ends."""
         state = self.rows[row] = _Row(batch.inputs.tolist())
         if self.entropy:
-            segments = self.entropy.model_segments(batch)
+            segments = self.entropy.segments(batch)
             if self.cache:
                 entropies = entropy_of(self.cache.fill(row, replace(batch, segments=segments)))
             else:
-                entropies = self.entropy.entropies(batch)
+                entropies = self.entropy(batch)
             state.entropies, state.line_positions = entropies.tolist(), segments.positions.tolist()
             batch = batch.with_entropies(entropies)
         ends = self.patcher(batch)
@@ -51,16 +54,12 @@ class PatchStream:
             state.ids += new
         if self.entropy:
             self._add_entropies(self.entropy, rows, ids)
-            for state in states:
-                for index in range(len(state.ids) - count, len(state.ids)):
-                    if self.entropy.is_complete(state.entropies[state.patch_ends[-1] : index + 1]):
-                        state.patch_ends.append(index)
-        else:
-            self._cut_tails(states, count)
-        return [
-            [index in state.patch_ends[-count:] for index in range(len(state.ids) - count, len(state.ids))]
-            for state in states
-        ]
+        tails = self._tails(states)
+        ends = self.patcher(tails).tolist()
+        new_ends = [ends[stop - count : stop] for stop in tails.segments.offsets.tolist()[1:]]
+        for state, each in zip(states, new_ends, strict=True):
+            state.patch_ends += [index for index, ended in enumerate(each, len(state.ids) - count) if ended]
+        return new_ends
 
     def rewind(self, row: int, count: int) -> None:
         state = self.rows[row]
@@ -71,18 +70,25 @@ class PatchStream:
         if self.cache:
             self.cache.rewind(row, count)
 
-    def _cut_tails(self, states: list[_Row], count: int) -> None:
+    def _tails(self, states: list[_Row]) -> Batch:
         # A segment's first position always ends a patch, so a row can be shown from its latest end on.
-        forgets = self.patcher.forgets_finished_patches
-        tails = Batch.of_inputs([state.ids[state.patch_ends[-1] if forgets else 0 :] for state in states])
-        ends = self.patcher(tails.to(self.device)).tolist()
-        for state, stop in zip(states, tails.segments.offsets[1:].tolist(), strict=True):
-            new_ends = enumerate(ends[stop - count : stop], len(state.ids) - count)
-            state.patch_ends += [index for index, ended in new_ends if ended]
+        starts = [state.patch_ends[-1] * self.patcher.forgets_finished_patches for state in states]
+        tails = list(zip(states, starts, strict=True))
+        inputs = torch.tensor(
+            [each for state, start in tails for each in state.ids[start:]], device=self.device
+        )
+        entropies = [each for state, start in tails for each in state.entropies[start:]]
+        return Batch(
+            inputs,
+            targets=inputs,
+            scored=inputs < 0,
+            segments=Segments.of([len(state.ids) - start for state, start in tails], self.device),
+            entropies=torch.tensor(entropies, device=self.device) if entropies else None,
+        )
 
-    def _add_entropies(self, patcher: EntropyPatcher, rows: Sequence[int], ids: list[list[int]]) -> None:
+    def _add_entropies(self, entropy: EntropyPass, rows: Sequence[int], ids: list[list[int]]) -> None:
         states, count = [self.rows[row] for row in rows], len(ids[0])
-        resets = patcher.config.reset_at_newline
+        resets = entropy.reset_at_newline
         for state, new in zip(states, ids, strict=True):
             for new_id in new:
                 state.line_positions.append(
@@ -90,9 +96,12 @@ class PatchStream:
                 )
         if self.cache:
             positions = [state.line_positions[-count:] for state in states] if resets else None
-            entropies = entropy_of(self.cache.extend(rows, ids, positions=positions)).view(-1, count)
+            entropies = list(entropy_of(self.cache.extend(rows, ids, positions=positions)).view(-1, count))
         else:
-            with_previous = Batch.of_inputs([state.ids[-count - 1 :] for state in states])
-            entropies = patcher.entropies(with_previous.to(self.device)).view(-1, count + 1)[:, 1:]
-        for state, values in zip(states, entropies.tolist(), strict=True):
-            state.entropies += values
+            # A table needs only the byte before, and a model with no cache the whole window.
+            batch = Batch.of_inputs([state.ids[0 if entropy.model else -count - 1 :] for state in states])
+            entropies = [
+                part[-count:] for part in entropy(batch.to(self.device)).split(batch.segments.lengths)
+            ]
+        for state, values in zip(states, entropies, strict=True):
+            state.entropies += values.tolist()

@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from blt import vocabulary
 from blt.batch import BYTE_OFFSET, Batch
-from blt.errors import require_positive
-from blt.patching import vocabulary
-from blt.patching.base import Patcher, PatcherConfig
+from blt.errors import require_at_most, require_positive
+from blt.patching.base import Materials, Patcher, PatcherConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,15 @@ class SubwordConfig(PatcherConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "vocab_size")
+        require_at_most(self, vocab_size=vocabulary.LARGEST)
+
+    def build(self, materials: Materials) -> "SubwordPatcher":
+        return SubwordPatcher(self, materials.tokenizer(self.tokenizer, self.vocab_size))
+
+    def unused_keys(self) -> dict[str, str]:
+        return (
+            {} if self.tokenizer in vocabulary.TRAINABLE else {"vocab_size": "the tokenizer brings its own"}
+        )
 
 
 class SubwordPatcher(Patcher):
@@ -52,6 +61,9 @@ class SubwordPatcher(Patcher):
             node = trie.get((node, next_id), 0)
             ends.append(node == 0)
         return torch.tensor(ends, device=batch.inputs.device)
+
+    def related_cuts(self, data: bytes) -> dict[str, list[bytes]]:
+        return {"tokens": self.tokens(data)}
 
     def tokens(self, data: bytes) -> list[bytes]:
         """`data` cut where the tokenizer itself cuts. Whatever it skips joins the next token."""

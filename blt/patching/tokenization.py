@@ -1,5 +1,6 @@
 """The token baseline's tokenizer, in the place of a patcher."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from blt import vocabulary
 from blt.batch import BYTE_OFFSET, EOS, VOCAB_SIZE, Batch, Segment, byte_ids, to_bytes
 from blt.errors import require
-from blt.patching import vocabulary
-from blt.patching.base import Patcher, PatcherConfig
+from blt.patching.base import Materials, Patcher, PatcherConfig
+
+log = logging.getLogger(__name__)
 
 _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 _MOST_SPELT_OUT = 0.1
@@ -23,6 +26,22 @@ class TokenizationConfig(PatcherConfig):
     kind: str = "tokens"
     tokenizer: str
     vocab_size: int
+
+    def build(self, materials: Materials) -> "Tokenization":
+        tokenizer = materials.tokenizer(self.tokenizer, self.vocab_size)
+        require(
+            tokenizer.get_vocab_size() <= self.vocab_size,
+            f"model.vocab_size must be at least {tokenizer.get_vocab_size()} for this tokenizer.",
+        )
+        return Tokenization(self, tokenizer)
+
+    def check(self, patcher: Patcher, sample: Batch) -> None:
+        assert isinstance(patcher, Tokenization)
+        texts = (
+            part[part >= BYTE_OFFSET] - BYTE_OFFSET for part in sample.inputs.split(sample.segments.lengths)
+        )
+        share = patcher.check_lossless(bytes(text.tolist()).decode(errors="ignore") for text in texts)
+        log.info(f"{share:.1%} of a sample's lines cannot be tokenized exactly, and are spelt out in bytes.")
 
 
 class Tokenization(Patcher):
@@ -61,6 +80,9 @@ class Tokenization(Patcher):
         )
         return share
 
+    def token_vocabulary(self) -> "Tokenization":
+        return self
+
     def cut(self, batch: Batch) -> Tensor:
         return self.patch(batch).layout.ends
 
@@ -83,5 +105,7 @@ class Tokenization(Patcher):
         # A target is the next position's input.
         ends = torch.zeros_like(batch.scored).index_fill_(0, token_ends, True).roll(1)
         return replace(
-            batch.with_patches(ends), tokens=Batch.pack(segments).to(device), token_ends=token_ends
+            replace(batch, closes_patches=False).with_patches(ends),
+            tokens=Batch.pack(segments).to(device),
+            token_ends=token_ends,
         )

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from blt.legible import legible
 from blt.reports.figures import literal
-from blt.reports.legible import legible
 
 # Runs that differ only in these are the same arm of a study.
 _NOT_AN_ARM = {"seed", "run_dir", "cache_dir", "trainer.max_flops", "trainer.max_steps"}
@@ -30,12 +30,12 @@ class Result(NamedTuple):
 @dataclass(frozen=True)
 class Row:
     arm: str
-    total_flops: float
+    total_flops: float | None  # None where a user's model does not count its FLOPs.
     bpb: float
     bpb_stdev: float | None
     seeds: int
     patch_size: float | None
-    flops_per_byte: float
+    flops_per_byte: float | None
     parameters: int
     train_bytes: float
 
@@ -58,12 +58,12 @@ def rows_of(results: Sequence[Result]) -> list[Row]:
 
         return Row(
             arm=arm,
-            total_flops=average("total_flops"),
+            total_flops=None if runs[0]["total_flops"] is None else average("total_flops"),
             bpb=average("valid_bpb"),
             bpb_stdev=stdev(run["valid_bpb"] for run in runs) if len(runs) > 1 else None,
             seeds=len(runs),
             patch_size=average("patch_size") if "patch_size" in runs[0] else None,
-            flops_per_byte=average("flops_per_byte"),
+            flops_per_byte=None if runs[0]["flops_per_byte"] is None else average("flops_per_byte"),
             parameters=runs[0]["parameters"],
             train_bytes=average("train_bytes"),
         )
@@ -77,13 +77,14 @@ def power_laws(rows: Sequence[Row]) -> dict[str, tuple[float, float]]:
     for arm, points in _by_arm(rows).items():
         if len({f"{row.total_flops:.2g}" for row in points}) >= _BUDGETS_FOR_A_FIT:
             slope, intercept = linear_regression(
-                [log(row.total_flops) for row in points], [log(row.bpb) for row in points]
+                [log(row.total_flops or 1) for row in points], [log(row.bpb) for row in points]
             )
             laws[arm] = exp(intercept), slope
     return laws
 
 
 def _by_arm(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    rows = [row for row in rows if row.total_flops]
     return {arm: [row for row in rows if row.arm == arm] for arm in dict.fromkeys(row.arm for row in rows)}
 
 
@@ -91,16 +92,19 @@ def as_markdown(rows: Sequence[Row]) -> str:
     def name(arm: str) -> str:
         return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", legible(arm.encode()))
 
+    def figure(value: float | None, digits: int) -> str:
+        return "unknown" if value is None else f"{value:.{digits}g}"
+
     lines = [
-        "| Arm | FLOPs | Bits per byte | Seeds | Patch size | Forward FLOPs a byte | Parameters | Bytes |",
+        "| Arm | FLOPs | Bits per byte | Seeds | Patch size | Forward FLOPs per byte | Parameters | Bytes |",
         "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for row in rows:
         spread = "" if row.bpb_stdev is None else f" ± {row.bpb_stdev:.3f}"
         size = f"{row.patch_size:.2f}" if row.patch_size else ""
         lines.append(
-            f"| {name(row.arm)} | {row.total_flops:.2g} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
-            f"| {row.flops_per_byte:.3g} | {row.parameters:,} | {row.train_bytes:,.0f} |"
+            f"| {name(row.arm)} | {figure(row.total_flops, 2)} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
+            f"| {figure(row.flops_per_byte, 3)} | {row.parameters:,} | {row.train_bytes:,.0f} |"
         )
     fits = [
         f"- {name(arm)}: bits per byte = {a:.3g} · FLOPs^{b:.4f}" for arm, (a, b) in power_laws(rows).items()

@@ -7,7 +7,7 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from blt.reports.legible import legible
+from blt.legible import legible
 from blt.reports.views import CorpusView, TextView
 
 COLOURS = ("#cfe3f7", "#fde3bd", "#d3eed0", "#f3d4e6")

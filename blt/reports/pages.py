@@ -7,8 +7,8 @@ from itertools import cycle
 from matplotlib.figure import Figure
 from rich.text import Text
 
+from blt.legible import legible, printable
 from blt.reports.figures import COLOURS
-from blt.reports.legible import legible, printable
 from blt.reports.views import TextView
 
 _STYLE = """

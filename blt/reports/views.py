@@ -7,14 +7,11 @@ from typing import Any, Self
 
 import torch
 
-from blt.batch import Batch
-from blt.data.store import Document
-from blt.inference.language_model import BATCH_BYTES, split_into_patches
-from blt.inference.windows import window_batches
+from blt.batch import Batch, Document
+from blt.inference.states import split_into_patches
+from blt.inference.windows import BATCH_BYTES, window_batches
+from blt.legible import legible
 from blt.patching.base import Patcher
-from blt.patching.entropy import EntropyPatcher
-from blt.patching.subword import SubwordPatcher
-from blt.reports.legible import legible
 
 
 @dataclass(frozen=True)
@@ -30,9 +27,8 @@ class Scheme:
     def batches(self, documents: Iterable[Document]) -> list[Batch]:
         """With their entropies, if the scheme uses any."""
         batches = [batch.to(self.device) for batch in window_batches(documents, self.context, BATCH_BYTES)]
-        if isinstance(self.patcher, EntropyPatcher):
-            return [batch.with_entropies(self.patcher.entropies(batch)) for batch in batches]
-        return batches
+        entropy = self.patcher.entropy_pass()
+        return [batch.with_entropies(entropy(batch)) for batch in batches] if entropy else batches
 
 
 @dataclass(frozen=True)
@@ -47,17 +43,16 @@ class TextView:
     def of(cls, data: bytes, schemes: list[Scheme]) -> Self:
         patches = {}
         for scheme in schemes:
-            if isinstance(scheme.patcher, SubwordPatcher):
-                patches[f"{scheme.name}, tokens"] = scheme.patcher.tokens(data)
+            for name, cuts in scheme.patcher.related_cuts(data).items():
+                patches[f"{scheme.name}, {name}"] = cuts
             patches[scheme.name] = scheme.patches(data)
         for scheme in schemes:
-            if isinstance(scheme.patcher, EntropyPatcher):
-                config, entropies = scheme.patcher.config, []
+            if scheme.patcher.entropy_pass():
+                entropies = []
                 for batch in scheme.batches([Document(data)]):
                     assert batch.entropies is not None
                     entropies += batch.entropies[batch.scored].tolist()
-                level = config.threshold if config.rule in ("global", "combined") else None
-                return cls(data, patches, entropies, level, scheme.name)
+                return cls(data, patches, entropies, scheme.patcher.entropy_level(), scheme.name)
         return cls(data, patches)
 
     def as_json(self) -> dict[str, Any]:
@@ -89,7 +84,7 @@ class CorpusView:
             histograms[scheme.name] = Counter(
                 len(patch) for data in documents for patch in scheme.patches(data)
             )
-            if isinstance(scheme.patcher, EntropyPatcher):
+            if scheme.patcher.thresholds_to_plot():
                 curves[scheme.name] = _curve(scheme.patcher, scheme.batches(map(Document, documents)))
         return cls(histograms, curves)
 
@@ -109,11 +104,10 @@ class CorpusView:
         return {"schemes": schemes}
 
 
-def _curve(patcher: EntropyPatcher, batches: list[Batch]) -> list[tuple[float, float]]:
+def _curve(patcher: Patcher, batches: list[Batch]) -> list[tuple[float, float]]:
     size = sum(int(batch.scored.sum()) for batch in batches)
-    step = {"accumulated": 1.0, "monotonic": 0.125}.get(patcher.config.rule, 0.2)
     curve = []
-    for threshold in (step * index for index in range(21)):
+    for threshold in patcher.thresholds_to_plot():
         variant = patcher.with_threshold(threshold)
         curve.append((threshold, size / sum(int(variant(batch)[batch.scored].sum()) for batch in batches)))
     return curve

@@ -1,4 +1,4 @@
-"""Trades that make a model faster or smaller and leave its results alone, applied from outside."""
+"""Ways to train a model in less time or memory with the same results, applied from outside the model."""
 
 import ctypes
 import platform
@@ -12,8 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from blt.nn.attention import Backend
-from blt.nn.cross_attention import CrossAttention
-from blt.nn.transformer import Block, Transformer
+from blt.nn.layers import Layer
+from blt.nn.mixers.attention import Attention
+
+# The numbers of two of mallopt's options, from glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
@@ -22,15 +25,14 @@ def keep_freed_memory() -> None:
     Each step would fault its activations in again, which takes a fifth of its time on a CPU.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mapped_blocks = -1, -4
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(most_mapped_blocks, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0)
 
 
 def use_attention(model: nn.Module, backend: Backend) -> None:
     for module in model.modules():
-        if isinstance(module, Transformer):
+        if isinstance(module, Attention):
             module.backend = backend
 
 
@@ -42,11 +44,7 @@ def compile_layers(model: nn.Module, backend: Any = "inductor") -> None:
     """
     torch.compiler.reset()  # The shapes of a sweep's earlier jobs would count against the limit on variants.
     for module in model.modules():
-        if isinstance(module, Block):
-            methods = ["before_attention", "after_attention"]
-        else:
-            methods = ["forward"] if isinstance(module, CrossAttention) else []
-        for method in methods:
+        for method in module.compiled_methods if isinstance(module, Layer) else ():
             setattr(module, method, _compiled_in_training(getattr(module, method), backend))
 
 
@@ -67,14 +65,14 @@ def _compiled_in_training(function: Callable[..., Any], backend: Any) -> Callabl
 def checkpoint_activations(model: nn.Module) -> None:
     """Keep only each layer's input for the backward pass, and compute the rest again."""
     for module in model.modules():
-        if isinstance(module, Block | CrossAttention):
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
+        if isinstance(module, Layer):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 3) -> float:
-    """FLOPs a second of a large matrix product: the ceiling that utilisation is measured against."""
+    """FLOPs per second of a large matrix product: the ceiling that utilisation is measured against."""
     size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
     fastest = float("inf")
     for _ in range(repeats):
         start = time.perf_counter()

@@ -1,20 +1,22 @@
-"""Everything that one stage of training is told."""
+"""Everything that one phase of training is told."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from blt.data.config import DataConfig
-from blt.errors import require, require_positive
+from blt.distributed.hardware import Hardware
+from blt.errors import require, require_at_most, require_positive
 from blt.models.base import ModelConfig
-from blt.models.kinds import MODEL_KINDS
-from blt.nn.attention import Backend
+from blt.models.kinds import parse_model
 from blt.patching.base import PatcherConfig
 from blt.patching.calibration import TOLERANCE
-from blt.patching.kinds import PATCHER_KINDS
-from blt.schema import parse, parse_kind
+from blt.patching.kinds import parse_patcher
+from blt.plugins import PluginField
+from blt.schema import parse
 
-Part = Literal["hash_tables", "encoder", "latent", "decoder"]
+MOST_STEPS = 10**9
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,10 @@ class OptimizerConfig:
     decay_fraction: float = 0.2  # The last part of a wsd schedule.
     final_lr_fraction: float = 0.0
     sparse_hash_updates: bool = False
-    freeze: tuple[Part, ...] = ()
-    lr_scale: dict[Part, float | None] = field(default_factory=dict)
+    freeze: tuple[str, ...] = ()
+    lr_scale: dict[str, float | None] = field(
+        default_factory=lambda: dict.fromkeys(("hash_tables", "encoder", "latent", "decoder"))
+    )
 
     def __post_init__(self) -> None:
         require_positive(self, "lr", "muon_lr", "embedding_lr_scale", "eps", "clip")
@@ -48,25 +52,11 @@ class OptimizerConfig:
             "lr_scale must be positive; to keep a part as it is, use freeze",
         )
 
-
-@dataclass(frozen=True)
-class Hardware:
-    strategy: Literal["ddp", "fsdp"] = "ddp"  # With one device, neither does anything.
-    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    devices: int | Literal["auto"] = 1  # On each node.
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    micro_batch_bytes: int = 16384  # The most that one device takes in one pass.
-    replicate_nodes: bool = False
-    attention: Backend = "auto"
-    compile: bool = False
-    activation_checkpointing: bool = False
-    deterministic: bool = False
-    workers: int | None = None
-
-    def __post_init__(self) -> None:
-        require(self.devices == "auto" or self.devices > 0, f"devices must be positive, not {self.devices}")
-        require_positive(self, "micro_batch_bytes")
-        require((self.workers or 0) >= 0, "workers cannot be negative")
+    def unused_keys(self) -> dict[str, str]:
+        unused = {} if self.name == "muon" else {"muon_lr": "the optimizer is not Muon"}
+        return unused | (
+            {} if self.schedule == "wsd" else {"decay_fraction": "optimizer.schedule is not wsd"}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,11 +77,19 @@ class TrainerConfig(Hardware):
         super().__post_init__()
         require_positive(self, "max_steps", "max_flops", "batch_bytes", "valid_bytes", "final_valid_bytes")
         require_positive(self, "log_every", "valid_every", "checkpoint_every", "keep_checkpoints")
+        require_at_most(self, max_steps=MOST_STEPS, batch_bytes=2**31)
+        require((self.max_flops or 0) <= 1e28, f"max_flops can be at most 1e28, not {self.max_flops}")
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {} if self.strategy == "fsdp" else {"replicate_nodes": "trainer.strategy is not fsdp"}
+        if self.max_flops:
+            return unused | {"max_steps": "max_flops sets the length"}
+        return unused | {"budget_includes_entropy": "trainer.max_flops is not set"}
 
 
 @dataclass(frozen=True)
 class LoggerConfig:
-    name: Literal["csv", "wandb"] = "csv"
+    name: Literal["csv", "wandb", "tensorboard"] = "csv"
     project: str = "blt"
     entity: str | None = None
     group: str | None = None
@@ -109,6 +107,9 @@ class RunConfig:
     optimizer: OptimizerConfig
     trainer: TrainerConfig
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    objective: PluginField | None = None
+    callbacks: dict[str, PluginField | None] = field(default_factory=dict)
+    loggers: dict[str, PluginField | None] = field(default_factory=dict)
     entropies: Literal["stored", "live"] = "stored"
     calibration_tolerance: float = TOLERANCE
     entropy_model: str | None = None
@@ -123,28 +124,53 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed cannot be negative")
+        require_at_most(self, seed=2**63 - 1)
         require(not (self.init_from and self.latent_from), "give init_from or latent_from, not both")
-        require(self.model.kind == "blt" or not self.latent_from, "latent_from needs a BLT")
         require(self.init_from or not self.recalibrate, "recalibrate applies to init_from only")
 
     @classmethod
     def from_plain(cls, data: dict[str, Any]) -> Self:
-        model = parse_kind(MODEL_KINDS, data["model"], "model")
-        patcher = parse_kind(PATCHER_KINDS, data["patcher"], "patcher") if model.needs_patches else None
+        model = parse_model(data["model"])
+        patcher = parse_patcher(data["patcher"]) if model.needs_patches else None
         return replace(parse(cls, data | {"model": model, "patcher": None}), patcher=patcher)
 
+    def unused_keys(self) -> dict[str, str]:
+        """By dotted key, the settings that the others leave without effect, and why."""
+        parts: dict[str, Any] = {"data": self.data, "optimizer": self.optimizer, "trainer": self.trainer}
+        parts |= {"patcher": self.patcher} if self.patcher else {}
+        unused = {
+            f"{name}.{key}": why for name, part in parts.items() for key, why in part.unused_keys().items()
+        }
+        if not (self.patcher and self.patcher.needs_entropy_model):
+            keys = ("entropy_model", "entropies", "calibration_tolerance")
+            unused |= dict.fromkeys(keys, "nothing here patches by entropy")
+        return unused | ({} if self.patcher else {"patcher": "this model takes no patcher"})
+
     @property
-    def rows_a_step(self) -> int:
+    def rows_per_step(self) -> int:
         return max(self.trainer.batch_bytes // self.model.context, 1)
 
     @property
-    def rows_a_pass(self) -> int:
+    def rows_per_pass(self) -> int:
         return max(self.trainer.micro_batch_bytes // self.model.context, 1)
 
     @property
-    def bytes_a_step(self) -> int:
-        return self.rows_a_step * self.model.context
+    def bytes_per_step(self) -> int:
+        return self.rows_per_step * self.model.context
+
+    @property
+    def trusts_kept_patcher(self) -> bool:
+        """Whether the patcher in the run's folder may import code: the command names that code itself."""
+        return self.trust_code or getattr(self.patcher, "target", None) is not None
 
     @property
     def keeps_patcher(self) -> bool:
         return self.init_from is not None and not self.recalibrate
+
+
+@dataclass(frozen=True)
+class Additions:
+    """Objects that a Python caller adds to a phase."""
+
+    callbacks: Sequence[Any] = ()
+    loggers: Sequence[Any] = ()

@@ -1,68 +1,32 @@
-"""Builds the model for training: on the meta device, then sharded, and only then in memory."""
+"""Builds the model for training: its shapes first, then sharded, and only then in memory."""
 
 import logging
-import os
 from collections.abc import Iterator
-from dataclasses import replace
 
+import psutil
 import torch
 from torch import Tensor
 
-from blt import ranks
+from blt.distributed import launch, ranks
+from blt.distributed.sharding import shard
 from blt.errors import require
 from blt.formats.llama import Llama
 from blt.formats.opening import open_model
-from blt.formats.stored import skeleton
 from blt.models.base import Model
-from blt.models.blt_config import BLTConfig
-from blt.models.megabyte import MegabyteConfig
-from blt.models.token_lm import TokenLMConfig
+from blt.models.construction import initialised, is_built_in, skeleton
 from blt.nn.attention import choose_backend
-from blt.nn.layers import initial_weights
-from blt.nn.transformer import Transformer
-from blt.patching.fixed import StridedConfig
-from blt.patching.tokenization import TokenizationConfig
-from blt.patching.vocabulary import TRAINABLE, obtain_tokenizer
-from blt.training import launch
+from blt.nn.layers import first_weights
+from blt.nn.mixers.attention import Attention
+from blt.objective import Objective
 from blt.training.acceleration import checkpoint_activations, compile_layers, use_attention
+from blt.training.budget import steps_within
 from blt.training.config import RunConfig
 from blt.training.optimizer import prepare_weights
 from blt.training.planning import state_bytes
-from blt.training.sharding import shard
 
 log = logging.getLogger(__name__)
 
-_LLAMA_LR_SCALE = 0.1
-
-
-def with_inherited_model(config: RunConfig, context: int | None) -> RunConfig:
-    """The config with the shapes and patcher that `init_from`, `latent_from` or a baseline dictates."""
-    if config.init_from:
-        stored = open_model(config.init_from, config.trust_code)
-        model = replace(stored.config, context=context or stored.config.context)
-        require(not config.recalibrate or model.kind == "blt", "recalibrate applies to a BLT only.")
-        if not stored.patcher:
-            return replace(config, model=model, patcher=None)
-        return replace(
-            config, model=model, patcher=config.patcher if config.recalibrate else stored.patcher[0].config
-        )
-    if isinstance(config.model, MegabyteConfig):
-        return replace(config, patcher=StridedConfig(patch_size=config.model.patch_size))
-    if isinstance(config.model, TokenLMConfig):
-        name, size = config.model.tokenizer, config.model.vocab_size
-        size = size if name in TRAINABLE else obtain_tokenizer(name, size, list).get_vocab_size()
-        tokenization = TokenizationConfig(tokenizer=name, vocab_size=size)
-        return replace(config, model=replace(config.model, vocab_size=size), patcher=tokenization)
-    if not config.latent_from:
-        return config
-    assert isinstance(config.model, BLTConfig)
-    scales = dict(config.optimizer.lr_scale)
-    scales["latent"] = scales.get("latent") or _LLAMA_LR_SCALE
-    return replace(
-        config,
-        model=replace(config.model, latent=Llama.open(config.latent_from).config),
-        optimizer=replace(config.optimizer, lr_scale=scales),
-    )
+CPU = torch.device("cpu")
 
 
 def shard_count(config: RunConfig) -> int:
@@ -81,10 +45,14 @@ def check_fits(config: RunConfig) -> None:
     model = skeleton(config.model)
     prepare_weights(model, config.optimizer)
     _attention_backends(config, model, device)
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if config.objective:
+        config.objective.checked_class(Objective)
+    if config.patcher:  # So that a hopeless budget is refused before stage 1 and not after it.
+        steps_within(config, 2 * config.patcher.expected_patch_size)
+    on_gpu = device.type == "cuda"
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    )
     needed = state_bytes(model, config.optimizer) / shard_count(config)
     require(
         needed < memory,
@@ -96,13 +64,18 @@ def check_fits(config: RunConfig) -> None:
 
 def _attention_backends(config: RunConfig, model: Model, device: torch.device) -> list[str]:
     dtype = launch.compute_dtype(config.trainer, device)
-    widths = {module.config.head_width for module in model.modules() if isinstance(module, Transformer)}
+    widths = {module.config.head_width for module in model.modules() if isinstance(module, Attention)}
     return sorted({choose_backend(config.trainer.attention, device, dtype, width) for width in widths})
 
 
-def build_model(config: RunConfig, device: torch.device, dtype: torch.dtype) -> Model:
-    """Its weights have memory, but no values yet."""
-    hardware, model = config.trainer, skeleton(config.model)
+def new_model(config: RunConfig) -> Model:
+    """A built-in model is shapes alone. A user's constructor may do anything, so it runs on real weights."""
+    return (skeleton if is_built_in(config.model) else initialised)(config.model, config.seed)
+
+
+def place_model(model: Model, config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Shard it and give it memory. `starting_weights` then has the values that it lacks."""
+    hardware, is_empty = config.trainer, is_built_in(config.model)
     prepare_weights(model, config.optimizer)
     use_attention(model, hardware.attention)
     if hardware.compile:
@@ -110,19 +83,20 @@ def build_model(config: RunConfig, device: torch.device, dtype: torch.dtype) -> 
     if hardware.activation_checkpointing:
         checkpoint_activations(model)
     if hardware.strategy == "fsdp" and ranks.world_size() > 1:
-        shard(model, device, dtype, replicas=ranks.world_size() // shard_count(config))
+        shard(model, model.shard_units(), device, dtype, replicas=ranks.world_size() // shard_count(config))
     log.info(
-        f"{config.model.kind}: {sum(weight.numel() for weight in model.parameters()):,} parameters on "
-        f"{ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}, "
+        f"{config.model._target_ or config.model.kind}: {sum(weight.numel() for weight in model.parameters()):,} "
+        f"parameters on {ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}, "
         f"attention back end: {' and '.join(_attention_backends(config, model, device)) or 'none'}."
     )
-    return model.to_empty(device=device)
+    model.to_empty(device=device) if is_empty else model.to(device)
 
 
-def first_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def starting_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     if config.init_from:
         yield from open_model(config.init_from, config.trust_code).weights.items(device, torch.float32)
         return
-    yield from initial_weights(model, config.seed, device)
+    if is_built_in(config.model):
+        yield from ((name, value.to(device)) for name, value in first_weights(model, config.seed))
     if config.latent_from:
         yield from Llama.open(config.latent_from).latent_weights(device)

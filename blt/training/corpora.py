@@ -1,29 +1,27 @@
 """A run's data: its stores, and the rows that it reads from them."""
 
+import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 from blt.data.building import Corpus, StoreBuilder
 from blt.data.rows import Grid, Mixture
-from blt.data.store import ByteStore
 from blt.training.config import RunConfig
 
-_TOKENIZER_BYTES = 2**25
+log = logging.getLogger(__name__)
 
 
 def build_corpora(config: RunConfig, workers: int | None = 1) -> dict[str, Corpus]:
     """With `workers` None, one process a core builds the missing shards."""
     builder = StoreBuilder(config.cache_dir, config.model.context, workers or os.cpu_count() or 1)
-    return {name: builder.corpus(source) for name, source in config.data.named_sources().items()}
+    sources = config.data.named_sources()
+    if config.data.sources:
+        total = sum(source.weight for source in sources.values())
+        shares = (f"{name} ({each.label}) {each.weight / total:.1%}" for name, each in sources.items())
+        log.info(f"Sources and their weights: {', '.join(shares)}.")
+    return {name: builder.corpus(source) for name, source in sources.items()}
 
 
 def mixture_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> Mixture:
     grids = [Grid(corpus.train, config.model.context, config.seed) for corpus in corpora.values()]
     return Mixture(grids, [corpus.weight for corpus in corpora.values()])
-
-
-def training_texts(stores: Sequence[ByteStore]) -> Iterator[str]:
-    """What a tokenizer is trained on."""
-    for store in stores:
-        for document in store.sample(_TOKENIZER_BYTES // len(stores), piece=2**14):
-            yield bytes(document.data).decode(errors="ignore")

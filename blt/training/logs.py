@@ -1,16 +1,19 @@
-"""Where metrics go: always metrics.csv, and wandb on request."""
+"""Where metrics go: always metrics.csv, and wandb, TensorBoard or any Lightning logger on request."""
 
 import csv
 import netrc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import Logger, WandbLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 
+from blt.distributed import ranks
+from blt.errors import require
 from blt.files import atomic_file
-from blt.schema import plain
 from blt.training.config import RunConfig
 
 
@@ -21,16 +24,26 @@ class CSVLog(Logger):
 
     def __init__(self, file: Path, step: int) -> None:
         super().__init__()
-        self.file = file
-        self.columns = ["step"]
-        # A kill may have cut the last row short.
-        self._rewrite([row for row in self._read() if None not in row.values() and int(row["step"]) <= step])
+        self.file, self.columns = file, ["step"]
+        self._last: dict[str, Any] = {}
+        self._size_before_last = 0
+        if ranks.rank() == 0:
+            # A kill may have cut the last row short.
+            self._rewrite(
+                [row for row in self._read() if None not in row.values() and int(row["step"]) <= step]
+            )
 
+    @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        row = {"step": step, **metrics}
+        row = {"step": step, **{key: value for key, value in metrics.items() if key != "epoch"}}
+        # Lightning reports a step's training and validation metrics apart, and they share a row.
+        if self._last.get("step") == step:
+            row = self._last | row
+            os.truncate(self.file, self._size_before_last)
+        self._last = row
         if row.keys() - set(self.columns):
-            self._rewrite([*self._read(), row])
-            return
+            self._rewrite(self._read(), row)
+        self._size_before_last = self.file.stat().st_size
         with self.file.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self.columns).writerow(row)
 
@@ -40,8 +53,10 @@ class CSVLog(Logger):
     def _read(self) -> list[dict[str, Any]]:
         return list(csv.DictReader(self.file.read_text("utf-8").splitlines())) if self.file.exists() else []
 
-    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        self.columns = list(dict.fromkeys(["step", *(column for row in rows for column in row)]))
+    def _rewrite(self, rows: list[dict[str, Any]], more_columns: Iterable[str] = ()) -> None:
+        self.columns = list(
+            dict.fromkeys(["step", *(column for row in rows for column in row), *more_columns])
+        )
         with atomic_file(self.file) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self.columns)
             writer.writeheader()
@@ -70,9 +85,20 @@ def open_loggers(config: RunConfig, run_id: str, step: int) -> list[Logger]:
             group=config.logger.group or (config.sweep_dir and config.sweep_dir.name),
             job_type=config.stage,
         )
-        wandb.log_hyperparams(plain(config))
         loggers.append(wandb)
+    if config.logger.name == "tensorboard":
+        # The same folder after a resume, where TensorBoard drops the steps that are run again.
+        loggers.append(
+            TensorBoardLogger(config.run_dir, "tensorboard", "", default_hp_metric=False, purge_step=step + 1)
+        )
     return loggers
+
+
+def check_installed(config: RunConfig) -> None:
+    require(
+        config.logger.name != "tensorboard" or find_spec("tensorboard"),
+        'logger=tensorboard needs TensorBoard. In the checkout, run: pip install ".[tensorboard]"',
+    )
 
 
 def _has_wandb_key() -> bool:

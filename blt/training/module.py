@@ -1,107 +1,211 @@
-"""The one LightningModule, which trains every model."""
+"""The one LightningModule, which trains every model, under our Trainer or a stock one."""
 
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
-from blt import ranks
 from blt.batch import Batch
-from blt.data.rows import StepShape
+from blt.distributed import ranks
+from blt.distributed.sharding import average_unsharded_gradients, reshard
 from blt.errors import require
+from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
+from blt.files import digest
 from blt.inference.language_model import LanguageModel
+from blt.models.base import Output, Term
+from blt.models.construction import seeded
+from blt.nn.costs import UnknownCost
+from blt.objective import Objective, check_frozen
+from blt.training.budget import training_flops_per_byte
+from blt.training.data_module import DataModule
 from blt.training.optimizer import Optimizer, lr_factor
+from blt.training.tally import Sums, Tally, added, counts_of, require_finite
+
+log = logging.getLogger(__name__)
 
 
-class StepResult(NamedTuple):
-    """Sums over all of a step's rows, on all ranks."""
-
-    nats: float
-    targets: float
-    byte_nats: float
-    bytes: float
-    positions: float
-    patches: float
-    signal: float  # The sum of the stop signals that ranks have received.
-    grad_norm: float
-
-
-@dataclass
-class Totals:
-    positions: float = 0.0
-    patches: float = 0.0
-    flops: float = 0.0
-    seconds: float = 0.0
-
-
-class Training(LightningModule):
-    def __init__(self, lm: LanguageModel, optimizer: Optimizer, shape: StepShape, steps: int) -> None:
+class Module(LightningModule):
+    def __init__(self, lm: LanguageModel, optimizer: Optimizer, objective: Objective, seed: int) -> None:
         super().__init__()
-        self.lm, self.model = lm, lm.model
-        self.optimizer, self.shape, self.steps = optimizer, shape, steps
-        self.step, self.totals = 0, Totals()
-        self.signals: list[int] = []
-        self.results: list[StepResult] = []  # Since they were last logged.
-        self._sums: list[Tensor] = []
-        self._on_device: list[Tensor] = []
+        check_frozen(objective)
+        self.lm, self.model, self.optimizer, self.seed = lm, lm.model.train(), optimizer, seed
+        # Not a submodule, so that a teacher is neither saved nor wrapped for DDP.
+        self.objective: Objective
+        vars(self)["objective"] = objective.eval()
+        flops_per_byte = partial(training_flops_per_byte, lm.model.config, objective=objective)
+        try:
+            flops_per_byte(1.0)
+            self.tally = Tally(flops_per_byte)
+        except UnknownCost as missing:
+            log.warning(
+                f"This run's FLOPs are unknown, and will not be reported. To count them, define {missing}."
+            )
+            self.tally = Tally(None)
+        self.has_stepped = False  # Whether the latest batch ended a step, and did not merely accumulate.
+        self._has_patches = False
+        self._step_counts: Sums | None = None
+        self._validation: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    @property
+    def data(self) -> DataModule | None:
+        """None if the batches come from a loader of the user's."""
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        return data if isinstance(data, DataModule) else None
+
+    @property
+    def writes_row(self) -> bool:
+        """Whether the latest batch ended a step after which the loggers get their metrics."""
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return self.has_stepped and (
+            self.trainer.should_stop or (every > 0 and self.global_step % every == 0)
+        )
 
     def configure_model(self) -> None:
         """The model arrives built and sharded; Lightning's strategy only wants this method to exist."""
 
-    def configure_optimizers(self) -> Optimizer:
-        return self.optimizer
-
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        batch = batch.to(device, non_blocking=True)
-        return batch if batch.patches else self.lm.prepare(batch)
-
-    def training_step(self, batch: Batch) -> Tensor:
-        losses, is_byte = self.model.losses(batch), batch.scored_bytes
-        nats = (losses * batch.scored).sum()
-        with torch.no_grad():
-            real = not batch.is_filler
-            counts = (len(batch) * real, batch.patches.count * real if batch.patches else 0)
-            sums = (nats, batch.scored.sum(), (losses * is_byte).sum(), is_byte.sum())
-            self._sums.append(torch.stack([each.double() for each in (*sums, *map(self._number, counts))]))
-        # Lightning averages over passes and ranks, so the step's gradient is that of nats / full_step.
-        return nats * (self.shape.accumulation * self.shape.ranks / self._full_step)
-
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
-        stop = self._number(self.signals[0] if self.signals else 0)
-        sums = ranks.summed(torch.cat([torch.stack(self._sums).sum(0), stop[None]]))
-        self._sums.clear()
-        # Only now is the number of real targets known.
-        norm = self.optimizer.scale_and_clip((self._full_step / sums[1].clamp(min=1)).float())
-        self.optimizer.set_lr_factor(lr_factor(self.optimizer.config, self.step, self.steps))
-        self._on_device.append(torch.cat([sums, norm.double()[None]]))
-        self.step += 1
-
-    def settle(self) -> None:
-        """Wait for the device, take in the steps since the last call, and stop at any that diverged."""
-        pending, self._on_device = self._on_device, []
-        for step, values in enumerate(pending, self.step - len(pending) + 1):
-            result = StepResult(*values.tolist())
-            self.require_finite(result.nats, "The loss", step)
-            self.require_finite(result.grad_norm, "The gradient", step)
-            patch_size = result.positions / result.patches if result.patches else 1.0
-            self.totals.positions += result.positions
-            self.totals.patches += result.patches
-            self.totals.flops += 3 * result.positions * self.model.config.flops_per_byte(patch_size)
-            self.results.append(result)
-
-    def require_finite(self, value: float, what: str, step: int | None = None) -> None:
-        require(
-            math.isfinite(value),
-            f"{what} is {'NaN' if math.isnan(value) else 'infinite'} at step {step or self.step}: training has "
-            "diverged. Earlier checkpoints are whole; lower optimizer.lr and run again.",
+    def configure_optimizers(self) -> Any:
+        steps = (
+            self.trainer.max_steps if self.trainer.max_steps > 0 else self.trainer.estimated_stepping_batches
         )
+        require(
+            0 < steps < float("inf"), "The schedule needs a length: give the Trainer max_steps or max_epochs."
+        )
+        self._steps = int(steps)
+        schedule = LambdaLR(self.optimizer, lambda _: self._lr_factor(self.global_step))
+        return {"optimizer": self.optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def _lr_factor(self, step: int) -> float:
+        return lr_factor(self.optimizer.config, step, self._steps)
+
+    def _patched(self, batch: Batch) -> Batch:
+        """The loader has patched it already, unless that takes a model."""
+        with torch.autocast(self.device.type, enabled=False):
+            return batch.to(self.device) if batch.patches else self.lm.prepare(batch)
+
+    def on_fit_start(self) -> None:
+        self._move_patcher_and_objective()
+
+    def on_validation_start(self) -> None:
+        self._move_patcher_and_objective()
+
+    def _move_patcher_and_objective(self) -> None:
+        self.objective.to(self.device)
+        if self.lm.patcher:
+            self.lm.patcher.to(self.device)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self.has_stepped = False
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        batch, turn = self._patched(batch), batch_idx % self.trainer.accumulate_grad_batches
+        output, terms = self._terms(batch, turn)
+        self.tally.add_pass(batch, output, terms)
+        self._has_patches = bool(output.layouts)
+        if any(term.count is not None for term in terms.values()) and (turn == 0 or not self.data):
+            self._step_counts = self._count_ahead(counts_of(terms, batch))
+        # Each term is put on the footing of the targets, and the gradient is divided by their number at the end.
+        weighted = [
+            term.total * (term.weight * self._targets_per_count(name, term)) for name, term in terms.items()
+        ]
+        # Lightning averages over passes and ranks.
+        shares = self.trainer.accumulate_grad_batches * self.trainer.world_size
+        return torch.stack(weighted).sum() * (shares / self._full_step * (not batch.is_filler))
+
+    def _terms(self, batch: Batch, turn: int) -> tuple[Output, Mapping[str, Term]]:
+        # Random numbers, as for dropout, follow from the pass's place in the run. So a resume repeats them.
+        with seeded(int(digest(self.seed, self.global_step, turn, self.global_rank)[:15], 16), self.device):
+            output = self.model.run(batch, self.objective.reads_states)
+            terms = self.objective(output, batch)
+        require(
+            terms and all(isinstance(term, Term) and term.total.ndim == 0 for term in terms.values()),
+            "Each loss term must be a blt.Term whose total is one number: a sum over the batch.",
+        )
+        return output, terms
+
+    @torch.no_grad()
+    def _count_ahead(self, first: Sums) -> Sums:
+        """The counts of the whole step. Under accumulation, they cost a forward pass over its later batches."""
+        counts, passes = [first], self.trainer.accumulate_grad_batches
+        if self.data and passes > 1:
+            buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
+            for turn in range(1, passes):
+                batch = self._patched(self.data.batches[self.global_step * passes + turn])
+                counts.append(counts_of(self._terms(batch, turn)[1], batch))
+            for buffer, value in buffers.items():
+                buffer.data.copy_(value)
+        return added(counts, over_ranks=True)
+
+    def _targets_per_count(self, name: str, term: Term) -> Tensor | float:
+        if term.count is None or self._step_counts is None:
+            return 1.0
+        count = self._step_counts[f"count/{name}"]
+        return torch.where(count > 0, self._step_counts["targets"].clamp(min=1) / count, 0).float()
 
     @property
     def _full_step(self) -> int:
-        return self.shape.rows * self.model.config.context
+        return self.data.config.bytes_per_step if self.data else self.model.config.context
 
-    def _number(self, value: float) -> Tensor:
-        return torch.full((), value, dtype=torch.float64, device=self.device)
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        average_unsharded_gradients(self.model)
+        sums = self.tally.sum_step()
+        # Only now is the number of real targets known.
+        norm = self.optimizer.scale_and_clip((self._full_step / sums["targets"].clamp(min=1)).float())
+        self.tally.add_step(self.global_step + 1, sums, norm)
+        ranks.take_from_first(self.model.buffers())
+        self.has_stepped = True
+        metrics = self.tally.means()
+        if not self._has_patches:
+            del metrics["patch_size"]
+        self.log_exactly(metrics | {"lr": self.optimizer.config.lr * self._lr_factor(self.global_step)})
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        # A GPU runs ahead of the host until a row of the log is due.
+        if self.writes_row or (self.has_stepped and not self.on_gpu):
+            totals = self.tally.read()
+            flops = {"train_flops": totals.flops} if self.tally.flops_per_byte else {}
+            self.log_exactly({"train_bytes": totals.positions} | flops)
+        if self.writes_row:
+            self.tally.start_window()
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._validation[dataloader_idx].append(sums_of(self.model, self._patched(batch)))
+
+    def on_validation_epoch_end(self) -> None:
+        sums, self._validation = self._validation, defaultdict(list)
+        names = list(self.data.corpora) if self.data else [str(index) for index in sorted(sums)]
+        scores = {name: summed_over_ranks(sums[index]) for index, name in enumerate(names)}
+        self.log_exactly(self.validation_metrics(scores), on_epoch=True)
+
+    def validation_metrics(self, scores: Mapping[str, Score]) -> dict[str, float]:
+        """A mixture's figure weighs the sources as training does."""
+        reshard(self.model)
+        require_finite(sum(each.nats for each in scores.values()), "The validation loss", self.global_step)
+        weights = {name: self.data.corpora[name].weight if self.data else 1.0 for name in scores}
+        metrics = {
+            "valid_bpb": sum(weights[name] * scores[name].bpb for name in scores) / sum(weights.values())
+        }
+        if patch_size := sum(scores.values(), Score()).patch_size:
+            metrics["valid_patch_size"] = patch_size
+        if len(scores) > 1:
+            metrics |= {f"valid_bpb/{name}": each.bpb for name, each in scores.items()}
+        return metrics
+
+    def log_exactly(self, metrics: Mapping[str, Tensor | float], on_epoch: bool = False) -> None:
+        """`self.log` for values that all ranks agree on. By itself it would round a number to 32 bits."""
+        for name, value in metrics.items():
+            self.log(
+                name,
+                torch.as_tensor(value, dtype=torch.float64),
+                prog_bar=name in ("bpb", "valid_bpb", "patch_size") and not self.on_gpu,
+                on_step=not on_epoch,
+                on_epoch=on_epoch,
+                reduce_fx="max",
+                sync_dist=on_epoch,
+                batch_size=1,
+            )

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from blt.distributed.sharding import local, shard_like, total_norm, whole
 from blt.errors import require
-from blt.nn.layers import Embedding, Linear
-from blt.training.config import OptimizerConfig, Part
-from blt.training.sharding import local, shard_like, whole
+from blt.models.base import Model
+from blt.training.config import OptimizerConfig
 
 _MUON_MOMENTUM = 0.95
 
@@ -22,7 +22,7 @@ def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     warmup = min(config.warmup_steps, steps // 2)
     if step < warmup:
         return (step + 1) / warmup
-    progress = (step - warmup) / (steps - warmup)
+    progress = min((step - warmup) / (steps - warmup), 1)
     if config.schedule == "cosine":
         left = (1 + math.cos(math.pi * progress)) / 2
     else:
@@ -30,26 +30,38 @@ def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
 
 
-def parts_of(name: str) -> set[str]:
-    """The parts that a weight belongs to. A hash table is also part of the encoder."""
-    return {name.partition(".")[0]} | ({"hash_tables"} if ".hash_tables." in name else set())
-
-
-def prepare_weights(model: nn.Module, config: OptimizerConfig) -> None:
+def prepare_weights(model: Model, config: OptimizerConfig) -> None:
     """Freeze parts and make gradients sparse. This must come before sharding."""
-    present = {part for name, _ in model.named_parameters() for part in parts_of(name)}
-    named: list[Part] = [*config.freeze, *(part for part, scale in config.lr_scale.items() if scale)]
-    for part in named:
-        require(part in present, f"optimizer: this model has no {part} to freeze or scale.")
-    for name, module in model.named_modules():
-        if parts_of(f"{name}.") & set(config.freeze):
-            module.requires_grad_(False)
-        if isinstance(module, Embedding) and "hash_tables" in parts_of(name):
+    present = {part for name, _ in model.named_parameters() for part in model.parts_of(name)}
+    for part in (*config.freeze, *(part for part, scale in config.lr_scale.items() if scale)):
+        require(
+            part in present,
+            f"optimizer: this model has no {part} to freeze or scale. Its parts are {', '.join(sorted(present))}.",
+        )
+    for name, weight in model.named_parameters():
+        parts, module = model.parts_of(name), model.get_submodule(name.rpartition(".")[0])
+        if set(parts) & set(config.freeze):
+            weight.requires_grad_(False)
+        if isinstance(module, nn.Embedding) and "hash_tables" in parts:
             module.sparse = config.sparse_hash_updates
     require(
         any(weight.requires_grad for weight in model.parameters()),
         "optimizer.freeze leaves nothing to train.",
     )
+
+
+def treatment(model: Model, name: str, config: OptimizerConfig) -> tuple[str, float, float]:
+    """A weight's method, peak rate and decay."""
+    module, parts = model.get_submodule(name.rpartition(".")[0]), model.parts_of(name)
+    scale = math.prod(value or 1.0 for part, value in config.lr_scale.items() if part in parts)
+    if isinstance(module, nn.Embedding):
+        lr = config.lr * config.embedding_lr_scale * scale
+        return "rows" if module.sparse else "adamw", lr, config.embedding_weight_decay
+    if model.get_parameter(name).ndim < 2:
+        return "adamw", config.lr * scale, 0.0
+    if config.name == "muon" and isinstance(module, nn.Linear) and not name.endswith("head.weight"):
+        return "muon", config.muon_lr * scale, config.weight_decay
+    return "adamw", config.lr * scale, config.weight_decay
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -67,15 +79,15 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Optimizer(torch.optim.Optimizer):
     """Its state exists from the start and is keyed by name, so it loads in place under any sharding."""
 
-    def __init__(self, model: nn.Module, config: OptimizerConfig) -> None:
+    def __init__(self, model: Model, config: OptimizerConfig) -> None:
         self.config = config
         self.names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
         groups = defaultdict(list)
         for weight, name in self.names.items():
-            groups[self._treatment(name, model.get_submodule(name.rpartition(".")[0]))].append(weight)
+            groups[treatment(model, name, config)].append(weight)
         super().__init__(
             [
-                {"params": weights, "method": method, "peak_lr": lr, "lr": lr, "weight_decay": decay}
+                {"params": weights, "method": method, "lr": lr, "weight_decay": decay}
                 for (method, lr, decay), weights in groups.items()
             ],
             {},
@@ -87,26 +99,9 @@ class Optimizer(torch.optim.Optimizer):
                     self.state[weight]["square"] = torch.zeros_like(weight)
                     self.state[weight]["step"] = torch.zeros((), device=weight.device)
 
-    def _treatment(self, name: str, module: nn.Module) -> tuple[str, float, float]:
-        """A weight's method, peak rate and decay."""
-        config, parts = self.config, parts_of(name)
-        scale = math.prod(value or 1.0 for part, value in config.lr_scale.items() if part in parts)
-        if isinstance(module, Embedding):
-            lr = config.lr * config.embedding_lr_scale * scale
-            return "rows" if module.sparse else "adamw", lr, config.embedding_weight_decay
-        if not isinstance(module, Linear):
-            return "adamw", config.lr * scale, 0.0
-        if config.name == "muon" and not name.endswith("head.weight"):
-            return "muon", config.muon_lr * scale, config.weight_decay
-        return "adamw", config.lr * scale, config.weight_decay
-
     def named_state(self) -> Iterator[tuple[str, Tensor]]:
         for weight, name in self.names.items():
             yield from ((f"{name}.{key}", value) for key, value in self.state[weight].items())
-
-    def set_lr_factor(self, factor: float) -> None:
-        for group in self.param_groups:
-            group["lr"] = group["peak_lr"] * factor
 
     @torch.no_grad()
     def scale_and_clip(self, scale: Tensor) -> Tensor:
@@ -116,7 +111,7 @@ class Optimizer(torch.optim.Optimizer):
                 weight.grad = weight.grad.coalesce()
         grads = [weight.grad for weight in self.names if weight.grad is not None]
         grads = [grad.values() if grad.is_sparse else grad for grad in grads]
-        norm = whole(nn.utils.get_total_norm(grads, foreach=True)) * scale
+        norm = total_norm(grads) * scale
         if self.config.clip:
             scale = scale * (self.config.clip / (norm + 1e-6)).clamp(max=1)
         torch._foreach_mul_([local(grad) for grad in grads], scale)
@@ -126,7 +121,10 @@ class Optimizer(torch.optim.Optimizer):
         loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                {"adamw": self._dense, "rows": self._rows, "muon": self._muon}[group["method"]](group)
+                # A user's model may leave a weight out of a step.
+                if used := [weight for weight in group["params"] if weight.grad is not None]:
+                    update = {"adamw": self._dense, "rows": self._rows, "muon": self._muon}[group["method"]]
+                    update(group | {"params": used})
         return loss
 
     def _adamw(self, group: dict[str, Any], tensors: list[list[Tensor]], steps: list[Tensor]) -> None:

@@ -1,38 +1,32 @@
-"""Gets a run its patcher: finds stage 1, stores entropies, calibrates and checks."""
+"""Gets a run its patcher: builds it, fits it, checks it, and stores the entropies that it reads."""
 
 import logging
+import tempfile
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
-from blt import ranks
 from blt.batch import Batch
 from blt.data.building import Corpus
-from blt.data.entropy_store import EntropyStore, weights_digest
+from blt.data.entropy_store import EntropyStore
 from blt.data.rows import Mixture
-from blt.errors import BLTError, require
-from blt.files import digest, read_json, write_json
-from blt.formats.folder import open_patcher, write_patcher_folder
-from blt.formats.locating import locate
+from blt.distributed import launch, ranks
+from blt.errors import require
+from blt.formats.folder import load_patcher_folder, write_patcher_folder
 from blt.formats.opening import open_model
-from blt.formats.stored import filled
-from blt.formats.tensors import TensorFiles
-from blt.models.byte_lm import ByteLM
-from blt.patching.base import Patcher
-from blt.patching.calibration import calibrate, patch_size
-from blt.patching.custom import CustomConfig, check_patcher
-from blt.patching.entropy import EntropyConfig, EntropyPatcher, EntropySource, entropy_source
-from blt.patching.kinds import from_config_alone, with_tokenizer
-from blt.patching.subword import SubwordConfig
-from blt.patching.tokenization import Tokenization, TokenizationConfig
-from blt.patching.vocabulary import obtain_tokenizer
+from blt.models.construction import seeded
+from blt.nn.costs import UnknownCost
+from blt.patching.base import Materials, Patcher
+from blt.patching.calibration import patch_size
+from blt.training.budget import steps_within
 from blt.training.config import RunConfig
-from blt.training.corpora import training_texts
-from blt.training.runs import Run, data_identity, newest_finished
+from blt.training.corpora import build_corpora, mixture_of
+from blt.training.materials import DataMaterials
+from blt.training.stage_one import find_entropy_model, stage_one_flops
 
 log = logging.getLogger(__name__)
 
@@ -42,134 +36,70 @@ _SMOKE_SAMPLE_POSITIONS = 2**14
 _SAMPLE_ROWS = 64
 
 
-def needs_entropy_model(config: RunConfig) -> bool:
-    """Whether stage 1 must come from somewhere other than `init_from`."""
-    if not isinstance(config.patcher, EntropyConfig) or config.keeps_patcher:
-        return False
-    stored = open_model(config.init_from, config.trust_code).patcher if config.init_from else None
-    return not (stored and isinstance(stored[0], EntropyPatcher))
+class PatchedData:
+    """A run's rows, with its patcher and the entropies that the patcher reads."""
 
+    def __init__(self, config: RunConfig, mixture: Mixture, patcher: Patcher, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.use(patcher)
+        entropy = patcher.entropy_pass()
+        self.runs_a_model = bool(entropy and entropy.model)
+        is_stored = self.runs_a_model and config.entropies == "stored"
+        self.stores = [
+            EntropyStore(config.cache_dir, grid, entropy) for grid in mixture.grids if entropy and is_stored
+        ]
+        self.mixture = mixture.with_entropies(self.stores)
+        # The sample is the start of the run, so its entropies are needed anyway.
+        positions = _SMOKE_SAMPLE_POSITIONS if config.smoke else _SAMPLE_POSITIONS
+        wanted = max(positions // config.model.context, _SAMPLE_ROWS)
+        self.sample_rows = min(wanted, sum(grid.rows for grid in mixture.grids))
 
-def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str | None:
-    """The one named, the one that the run or its sweep began with, or the newest for this data."""
-    run = Run(config.run_dir)
-    named = config.entropy_model and str(locate(config.entropy_model).resolve())
-    if run.is_started and (config.run_dir / "patcher").exists():
-        recorded: str | None = run.record["config"]["entropy_model"]
-        require(
-            named in (None, recorded) or _is_the_kept_entropy_model(str(named), config),
-            f"Cannot resume {run.folder} with a changed entropy_model (was {recorded}, now {named}).",
-        )
-        return named or recorded
-    if not isinstance(config.patcher, EntropyConfig):
-        return None
-    if named or not needs_entropy_model(config):
-        return named
-    if config.sweep_dir is None:
-        return _newest_entropy_model(config, corpora)
-    choice = config.sweep_dir / f"entropy_model-{digest(data_identity(corpora), config.smoke)}.json"
-    with FileLock(choice.with_suffix(".lock")):
-        if not choice.exists():
-            write_json(choice, {"entropy_model": _newest_entropy_model(config, corpora)})
-    return str(read_json(choice)["entropy_model"])
-
-
-def _is_the_kept_entropy_model(name: str, config: RunConfig) -> bool:
-    """By its weights, since folders get moved."""
-    kept = _kept_patcher(config.run_dir / "patcher", config)
-    source = load_entropy_source(name, config.trust_code)
-    return not isinstance(kept, EntropyPatcher) or weights_digest(kept.source) == weights_digest(source)
-
-
-def _newest_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str:
-    data = {name for name, _ in data_identity(corpora)}
-    found = newest_finished(
-        lambda record: (
-            record["config"]["stage"] == "entropy_lm"
-            and {name for name, _ in record["data"]} == data
-            and (config.smoke or not record["config"]["smoke"])
-        )
-    )
-    if found is None:
-        raise BLTError(
-            "No finished entropy model for this data under outputs/ (smoke runs serve only smoke runs).\n"
-            "Train one with `python train.py stage=entropy_lm` and the same data keys, or name one with entropy_model=DIR."
-        )
-    return str((found.folder / "model").resolve())
-
-
-def load_entropy_source(name: str, trust_code: bool = False) -> EntropySource:
-    """A stage 1 model, or the entropy model inside a BLT."""
-    stored = open_model(name, trust_code)
-    patcher = stored.load_patcher(CPU)
-    return patcher.source if isinstance(patcher, EntropyPatcher) else entropy_source(stored.load_model(CPU))
-
-
-@dataclass
-class Patching:
-    """A run's patcher, where each part of the run needs it."""
-
-    config: RunConfig
-    mixture: Mixture
-    device: torch.device
-    on_host: Patcher
-    size: float = 0.0  # On the calibration sample.
-
-    def __post_init__(self) -> None:
-        self.on_device = self.on_host if self.device == CPU else deepcopy(self.on_host).to(self.device)
-        self.stores: list[EntropyStore] = []
-        if self.runs_a_model and self.config.entropies == "stored":
-            assert isinstance(self.on_host, EntropyPatcher)
-            self.stores = [
-                EntropyStore(self.config.cache_dir, grid, self.on_host) for grid in self.mixture.grids
-            ]
-        self.mixture.entropies = self.stores
-
-    @property
-    def runs_a_model(self) -> bool:
-        return isinstance(self.on_host, EntropyPatcher) and isinstance(self.on_host.source, ByteLM)
+    def use(self, patcher: Patcher) -> None:
+        self.on_host = patcher
+        self.on_device = patcher if self.device == CPU else deepcopy(patcher).to(self.device)
 
     @property
     def for_loader(self) -> Patcher | None:
+        """None if patching needs a model run, which is left to the training device."""
         return None if self.runs_a_model and not self.stores else self.on_host
 
-    @property
-    def sample_rows(self) -> int:
-        """The calibration sample is the start of the run, so its entropies are needed anyway."""
-        positions = _SMOKE_SAMPLE_POSITIONS if self.config.smoke else _SAMPLE_POSITIONS
-        wanted = max(positions // self.config.model.context, _SAMPLE_ROWS)
-        return min(wanted, sum(grid.rows for grid in self.mixture.grids))
-
-    def store_entropies(self, rows: int) -> None:
-        for store, blocks in self._blocks(rows):
-            assert isinstance(self.on_device, EntropyPatcher)
-            store.fill(blocks, self.on_device, self.device)
-
-    def entropy_flops(self, rows: int) -> float:
-        """What patching the run's first `rows` costs, whether or not an earlier run has paid it."""
-        if not isinstance(self.on_host, EntropyPatcher):
-            return 0.0
-        stored = sum(store.positions(block) for store, blocks in self._blocks(rows) for block in blocks)
-        return (stored if self.stores else rows * self.config.model.context) * self.on_host.flops_per_byte()
-
-    def stage_one_flops(self) -> float:
-        run = Run(Path(self.config.entropy_model or "").parent)
-        return (
-            run.metrics["total_flops"]
-            if self.config.entropy_model and run.is_started and run.is_finished
-            else 0.0
-        )
-
+    @cached_property
     def sample(self) -> Batch:
         self.store_entropies(self.sample_rows)
-        sample = self.mixture.batch(range(self.sample_rows))
-        if self.for_loader is None:
-            assert isinstance(self.on_device, EntropyPatcher)
-            rows = (
-                self.mixture.batch(range(row, row + 1)).to(self.device) for row in range(self.sample_rows)
-            )
-            return sample.with_entropies(torch.cat([self.on_device.entropies(row).cpu() for row in rows]))
-        return sample
+        sample, entropy = self.mixture.batch(range(self.sample_rows)), self.on_device.entropy_pass()
+        if entropy is None or self.stores:
+            return sample
+        rows = (self.mixture.batch(range(row, row + 1)).to(self.device) for row in range(self.sample_rows))
+        return sample.with_entropies(torch.cat([entropy(row).cpu() for row in rows]))
+
+    @cached_property
+    def patch_size(self) -> float:
+        """On the sample."""
+        return patch_size(self.on_host, self.sample)
+
+    def store_entropies(self, rows: int) -> None:
+        if entropy := self.on_device.entropy_pass():
+            for store, blocks in self._blocks(rows):
+                store.fill(blocks, entropy, self.device)
+
+    def flops(self, steps: int) -> float:
+        """Of stage 1 and of patching that many steps, whether or not an earlier run has paid for them."""
+        entropy, rows = self.on_host.entropy_pass(), steps * self.config.rows_per_step
+        if entropy is None:
+            return 0.0
+        stored = sum(store.positions(block) for store, blocks in self._blocks(rows) for block in blocks)
+        positions = stored if self.stores else rows * self.config.model.context
+        return self._stage_one_flops + positions * entropy.flops_per_byte()
+
+    @cached_property
+    def _stage_one_flops(self) -> float:
+        if (flops := stage_one_flops(self.config)) is None:
+            raise UnknownCost("flops_per_byte in the entropy model's config")
+        return flops
+
+    def steps(self) -> int:
+        charged = self.config.trainer.budget_includes_entropy
+        return steps_within(self.config, self.patch_size, self.flops if charged else lambda _: 0.0)
 
     def _blocks(self, rows: int) -> list[tuple[EntropyStore, list[int]]]:
         draws = self.mixture.quota.draws(max(rows, self.sample_rows))
@@ -178,63 +108,66 @@ class Patching:
         ]
 
 
-def set_up_patching(
-    config: RunConfig, corpora: Mapping[str, Corpus], mixture: Mixture, device: torch.device
-) -> Patching:
-    """The run keeps its patcher in its folder, so that a resume neither recalibrates nor needs stage 1."""
-    folder = config.run_dir / "patcher"
+def set_up_patching(config: RunConfig, corpora: Mapping[str, Corpus], device: torch.device) -> PatchedData:
+    """The run keeps its patcher in its folder, so that a resume fits nothing again and reads no stage 1."""
+    folder, mixture = config.run_dir / "patcher", mixture_of(config, corpora)
     if ranks.on_first(folder.exists):
-        patcher = _kept_patcher(folder, config)
+        data = PatchedData(config, mixture, load_patcher_folder(folder, config.trusts_kept_patcher), device)
     else:
-        patcher = _new_patcher(config, corpora)
-        if isinstance(config.patcher, CustomConfig):
-            check_patcher(patcher, mixture.batch(range(4)))
-        if isinstance(patcher, EntropyPatcher) and patcher.config.threshold is None:
-            patcher = calibrate(
-                patcher, Patching(config, mixture, device, patcher).sample(), config.calibration_tolerance
-            )
-        ranks.on_first(lambda: write_patcher_folder(folder, patcher))
+        data = PatchedData(config, mixture, new_patcher(config, materials_of(config, corpora)), device)
+        fit_patcher(data)
+        ranks.on_first(lambda: _keep(folder, data.on_host, data.sample))
         # Training a tokenizer is not deterministic, so all ranks take the first one's.
-        patcher = _kept_patcher(folder, config)
-    patching = Patching(config, mixture, device, patcher)
-    patching.size = patch_size(patcher, patching.sample())
-    threshold = (
-        f", at threshold {patcher.config.threshold:.4f}" if isinstance(patcher, EntropyPatcher) else ""
+        data.use(load_patcher_folder(folder, config.trusts_kept_patcher))
+    log.info(data.on_host.log_line(data.patch_size))
+    return data
+
+
+def fit_patcher(data: PatchedData) -> None:
+    if not data.config.keeps_patcher:
+        with seeded(data.config.seed):
+            data.on_host.fit(data.sample)
+    data.on_host.config.check(data.on_host, data.sample)
+
+
+def _keep(folder: Path, patcher: Patcher, sample: Batch) -> None:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        write_patcher_folder(draft := Path(scratch, "patcher"), patcher)
+        require(
+            load_patcher_folder(draft, trust_code=True)(sample).equal(patcher(sample)),
+            f"{type(patcher).__name__} cuts differently once saved and loaded. Keep what fit learns in buffers.",
+        )
+        draft.rename(folder)
+
+
+def materials_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> Materials:
+    return DataMaterials(
+        lambda: [corpus.train for corpus in corpora.values()],
+        config.entropy_model or config.init_from,
+        config.trust_code,
+        config.calibration_tolerance,
     )
-    log.info(f"Patches average {patching.size:.2f} bytes{threshold}.")
-    return patching
 
 
-def _kept_patcher(folder: Path, config: RunConfig) -> Patcher:
-    trusted = config.trust_code or isinstance(config.patcher, CustomConfig)
-    return filled(
-        *open_patcher(TensorFiles(folder), read_json(folder / "config.json"), trusted), CPU, torch.float32
+def new_patcher(config: RunConfig, materials: Materials) -> Patcher:
+    """That of `init_from`, or else one that is yet to be fitted."""
+    assert config.patcher is not None
+    kept = (
+        open_model(str(config.init_from), config.trust_code).load_patcher(CPU)
+        if config.keeps_patcher
+        else None
     )
+    return config.patcher.build(materials) if kept is None else kept
 
 
-def _new_patcher(config: RunConfig, corpora: Mapping[str, Corpus]) -> Patcher:
-    wanted = config.patcher
-    assert wanted is not None
-    if config.keeps_patcher:
-        kept = open_model(str(config.init_from), config.trust_code).load_patcher(CPU)
-        assert kept is not None
-        return kept
-    if isinstance(wanted, EntropyConfig):
-        name = str(config.entropy_model or config.init_from)
-        log.info(f"Entropy model: {name}")
-        return EntropyPatcher(wanted, load_entropy_source(name, config.trust_code))
-    if isinstance(wanted, SubwordConfig | TokenizationConfig):
-        stores = [corpus.train for corpus in corpora.values()]
-        tokenizer = obtain_tokenizer(wanted.tokenizer, wanted.vocab_size, lambda: training_texts(stores))
-        patcher = with_tokenizer(wanted, tokenizer)
-        if isinstance(patcher, Tokenization):
-            require(
-                tokenizer.get_vocab_size() <= wanted.vocab_size,
-                f"model.vocab_size must be at least {tokenizer.get_vocab_size()} for this tokenizer.",
-            )
-            share = patcher.check_lossless(training_texts(stores))
-            log.info(
-                f"{share:.1%} of a sample's lines cannot be tokenized exactly, and are spelt out in bytes."
-            )
-        return patcher
-    return from_config_alone(wanted)
+def store_entropies_ahead(config: RunConfig) -> None:
+    """Those that the phase would read. No run is left behind."""
+    device, corpora = launch.join(config.trainer), build_corpora(config)
+    with tempfile.TemporaryDirectory(dir=config.cache_dir) as scratch:
+        config = replace(config, run_dir=Path(ranks.on_first(lambda: scratch)))
+        config = replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
+        data = set_up_patching(config, corpora, device)
+        data.store_entropies(data.steps() * config.rows_per_step)
+        ranks.barrier()
+    for store in data.stores:
+        log.info(f"Entropies are in {store.folder}")

@@ -10,10 +10,13 @@ from typing import Any
 import yaml
 
 from blt.data.building import Corpus
+from blt.distributed import launch
 from blt.errors import BLTError, require
 from blt.files import atomic_file, check_version, read_json, write_json
-from blt.formats.locating import OUTPUTS
-from blt.schema import flatten, plain
+from blt.formats.locating import OUTPUTS, new_run_name
+from blt.identity import changes
+from blt.inference.language_model import LanguageModel, load
+from blt.schema import plain
 from blt.training.config import RunConfig
 
 FORMAT_VERSION = 1
@@ -26,6 +29,16 @@ _FIXED_KEYS = (
 )
 
 
+def default_run_dir(stage: str) -> Path:
+    if job := launch.slurm_job():
+        return OUTPUTS / stage / f"slurm-{job}"  # A requeued job resumes.
+    require(
+        not launch.is_launched(),
+        "Under torchrun or an interactive srun, name a run_dir, so that all ranks use the same folder.",
+    )
+    return OUTPUTS / stage / new_run_name()
+
+
 def data_identity(corpora: Mapping[str, Corpus]) -> list[list[Any]]:
     """By content, so that moving the files changes nothing."""
     return [[corpus.train.digest, corpus.weight] for corpus in corpora.values()]
@@ -34,6 +47,7 @@ def data_identity(corpora: Mapping[str, Corpus]) -> list[list[Any]]:
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    is_own: bool = False  # Trained by this process, so the code that it names is the caller's.
 
     @property
     def is_started(self) -> bool:
@@ -53,6 +67,10 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         return read_json(self.folder / "metrics.json")
+
+    def load(self, **options: Any) -> LanguageModel:
+        """Takes the options of `blt.load`."""
+        return load(self.folder, **{"trust_code": self.is_own, **options})
 
     def check_can_hold(self, config: RunConfig) -> None:
         """Refuse a finished run, a folder in other use, and a resume that changes the model."""
@@ -80,20 +98,20 @@ class Run:
             raise BLTError(f"Cannot resume {self.folder} with a changed {changed}.\n{_REMEDY}")
 
     def changes(self, config: RunConfig, keys: tuple[str, ...]) -> str:
-        old, new = dict(flatten(self.record["config"])), dict(flatten(plain(config)))
         prefixes = tuple(f"{key}." for key in keys)
         return ", ".join(
-            f"{key} (was {old.get(key)}, now {new.get(key)})"
-            for key in sorted(old.keys() | new.keys())
-            if f"{key}.".startswith(prefixes) and old.get(key) != new.get(key)
+            f"{key} (was {old}, now {new})"
+            for key, (old, new) in changes(self.record["config"], config).items()
+            if f"{key}.".startswith(prefixes)
         )
 
-    def start(self, config: RunConfig, corpora: Mapping[str, Corpus]) -> None:
+    def start(self, config: RunConfig, corpora: Mapping[str, Corpus], stage_one_flops: float | None) -> None:
         record = {
             "format_version": FORMAT_VERSION,
             "id": self.record["id"] if self.is_started else uuid.uuid4().hex[:12],
             "data": data_identity(corpora),
             "working_dir": str(Path.cwd()),
+            "stage_one_flops": stage_one_flops,
             "config": plain(config),
         }
         write_json(self.folder / "run.json", record)

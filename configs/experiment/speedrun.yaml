@@ -1,5 +1,5 @@
 # @package _global_
-# The best BLT that we have trained for 5e13 FLOPs in all, on 36 MB of novels. See docs/results.md.
+# A BLT for a budget of 5e13 FLOPs in all, tuned on 36 MB of novels. See docs/results.md.
 defaults:
   - override /optimizer: muon
 

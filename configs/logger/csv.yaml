@@ -1,1 +1,2 @@
-name: csv
+defaults:
+  - /logger_defaults@_here_

@@ -1,10 +1,9 @@
 # The paper's 2B.
 defaults:
-  - blt_tiny
+  - blt
 
 context: 8192
-encoder: {width: 1024, heads: 16, window: 512, ffn_multiple: 256}
+encoder: {width: 1024, heads: 16, window: 512}
 latent: {layers: 26, width: 2560, heads: 20}
 decoder: {layers: 9}
-ngrams: {rows: 500002}
 cross_attention: {k: 3}

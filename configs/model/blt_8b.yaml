@@ -1,10 +1,9 @@
 # The paper's 8B.
 defaults:
-  - blt_tiny
+  - blt
 
 context: 8192
-encoder: {width: 1280, heads: 20, window: 512, ffn_multiple: 256}
+encoder: {width: 1280, heads: 20, window: 512}
 latent: {layers: 32, width: 4096, heads: 32}
 decoder: {layers: 6}
-ngrams: {rows: 500002}
 cross_attention: {k: 4}

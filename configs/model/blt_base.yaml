@@ -1,10 +1,9 @@
-# A day on one GPU.
+# Sized for a day on one GPU. Set the run's length and batch to match.
 defaults:
-  - blt_tiny
+  - blt
 
 context: 4096
-encoder: {width: 512, heads: 8, window: 512, ffn_multiple: 256}
+encoder: {width: 512, heads: 8, window: 512}
 latent: {layers: 12, width: 1024, heads: 16}
 decoder: {layers: 5}
 ngrams: {rows: 100002}
-cross_attention: {k: 2}

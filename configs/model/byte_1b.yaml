@@ -1,8 +1,7 @@
 defaults:
-  - byte_tiny
+  - /byte_lm_defaults@_here_
 
 context: 8192
 layers: 25
 width: 2048
 heads: 16
-ffn_multiple: 256

@@ -1,6 +1,9 @@
 # A plain byte transformer.
 defaults:
-  - entropy_tiny
+  - /byte_lm_defaults@_here_
 
-window: null
-rope_theta: 500000.0
+context: 512
+layers: 2
+width: 64
+heads: 2
+ffn_multiple: 16

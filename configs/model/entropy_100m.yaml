@@ -1,10 +1,10 @@
 # The released entropy model.
 defaults:
-  - entropy_tiny
+  - /byte_lm_defaults@_here_
 
 context: 8192
 layers: 14
 width: 768
 heads: 12
 window: 512
-ffn_multiple: 256
+rope_theta: 10000.0

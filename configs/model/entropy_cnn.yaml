@@ -1,5 +1,7 @@
 # Sees two bytes. A patcher keeps it as a lookup table.
-kind: byte_cnn
+defaults:
+  - /byte_cnn_defaults@_here_
+
 context: 512
 layers: 2
 width: 64

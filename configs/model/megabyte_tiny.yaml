@@ -1,4 +1,6 @@
-kind: megabyte
+defaults:
+  - /megabyte_defaults@_here_
+
 context: 512
 patch_size: 4
 latent: {layers: 2, width: 128, heads: 4, ffn_multiple: 16}

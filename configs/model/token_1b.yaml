@@ -1,6 +1,8 @@
 defaults:
-  - byte_1b
+  - /token_lm_defaults@_here_
 
-kind: token_lm
-tokenizer: bpe
+context: 8192
+layers: 25
+width: 2048
+heads: 16
 vocab_size: 128000

@@ -1,7 +1,10 @@
 # A transformer over subword tokens. Its context is in bytes, as every model's is.
 defaults:
-  - byte_tiny
+  - /token_lm_defaults@_here_
 
-kind: token_lm
-tokenizer: bpe # bpe, wordpiece or unigram to train one; or a path or hub name
-vocab_size: 2048 # a loaded tokenizer brings its own
+context: 512
+layers: 2
+width: 64
+heads: 2
+ffn_multiple: 16
+vocab_size: 2048

@@ -1,7 +1,7 @@
 # For init_from: rates that do not undo what the model has learnt.
 defaults:
-  - adamw
+  - /optimizer_defaults@_here_
 
 lr: 1e-4
-embedding_lr_scale: 1
 weight_decay: 0.0
+warmup_steps: 50

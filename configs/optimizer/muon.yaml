@@ -3,7 +3,6 @@ defaults:
   - adamw
 
 name: muon
-muon_lr: 0.02
 weight_decay: 0.01
 schedule: wsd
 warmup_steps: 20

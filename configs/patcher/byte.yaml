@@ -1,2 +1,4 @@
-kind: strided
+defaults:
+  - /strided_defaults@_here_
+
 patch_size: 1

@@ -1,2 +1,2 @@
-kind: space
-max_length: null
+defaults:
+  - /space_defaults@_here_

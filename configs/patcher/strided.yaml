@@ -1,2 +1,2 @@
-kind: strided
-patch_size: 4
+defaults:
+  - /strided_defaults@_here_

@@ -1,5 +1,4 @@
 defaults:
   - default
 
-strategy: ddp
 devices: auto

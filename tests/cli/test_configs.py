@@ -2,14 +2,17 @@
 
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from blt.cli.composing import CONFIGS, compose
-from blt.cli.stages import stages_of
-from tests.commands import ROOT
+from blt.composing import compose
+from blt.presets import CONFIGS
+from blt.training.phases import phases_of
+from tests.commands import ROOT, phases
+from tests.test_promises import RELEASED
 
 
 def options(group):
@@ -17,7 +20,7 @@ def options(group):
     return [
         f"{group}={file.relative_to(CONFIGS / group).with_suffix('')}"
         for file in files
-        if file.stem not in ("stage_one", "hardware", "custom")
+        if file.stem not in ("stage_one", "hardware", "custom", "blt")
     ]
 
 
@@ -35,8 +38,11 @@ def check(arguments, config="train", own_keys=()):
     }:
         composed = compose(config, arguments)
         if config != "eval":
-            assert stages_of(
-                {key: value for key, value in composed.items() if key not in own_keys}, arguments
+            assert phases_of(
+                replace(
+                    composed,
+                    values={key: value for key, value in composed.values.items() if key not in own_keys},
+                )
             )
 
 
@@ -46,12 +52,14 @@ def check(arguments, config="train", own_keys=()):
         each
         for group in ("model", "patcher", "data", "optimizer", "trainer", "logger")
         for each in options(group)
+        if each not in RELEASED["presets"]  # test_promises.py has those.
     ],
 )
 def test_presets(option):
     check([option])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", options("experiment"))
 def test_experiments(option):
     content = yaml.safe_load((CONFIGS / f"{option.replace('=', '/')}.yaml").read_text())
@@ -60,10 +68,8 @@ def test_experiments(option):
 
 
 def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():
-    for experiment in ("experiment=smoke", "experiment=paper_1b"):
-        alone, first = (
-            stages_of(compose("train", [experiment, *stage]), [])[0] for stage in (["stage=entropy_lm"], [])
-        )
+    for experiment in ("experiment=smoke", "experiment=paper_1b", "experiment=speedrun"):
+        alone, first = (phases(experiment, *stage)[0] for stage in (["stage=entropy_lm"], []))
         assert (alone.model, alone.optimizer, alone.trainer) == (first.model, first.optimizer, first.trainer)
 
 

@@ -8,6 +8,7 @@ from tests.commands import logged, read_json, refusal, training
 SHORT = ("entropy.max_steps=3", "trainer.max_steps=3")
 
 
+@pytest.mark.slow
 def test_a_sweep_over_ranks_and_patch_sizes_runs_four_right_jobs_on_one_stage_one(corpus, capsys):
     commands.blt(*training(corpus, *SHORT, "trainer.devices=1,2", "patcher.patch_size=4,6"), "-m")
     jobs = [read_json(f"run/{job}/blt/metrics.json") for job in range(4)]
@@ -26,6 +27,7 @@ def test_a_sweep_over_ranks_and_patch_sizes_runs_four_right_jobs_on_one_stage_on
     )
 
 
+@pytest.mark.slow
 def test_a_failed_job_spoils_no_other_and_a_rerun_repeats_none(corpus, capsys):
     arguments = [
         *training(corpus, *SHORT, "stage=blt", "patcher=strided", "patcher.patch_size=2,0,3", "seed=0,1"),
@@ -45,13 +47,15 @@ def test_a_failed_job_spoils_no_other_and_a_rerun_repeats_none(corpus, capsys):
     assert Path("report/report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_optuna_minimises_bits_per_byte(corpus):
     sweeper = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1")
     commands.blt(*training(corpus, "stage=entropy_lm", "optimizer.lr=interval(0.001,0.01)", *sweeper), "-m")
-    best = min(logged(f"run/{job}", "valid_bpb")[4] for job in (0, 1))
+    best = min(logged(f"run/{job}", "final_valid_bpb")[4] for job in (0, 1))
     assert f"best_value: {best}" in Path("run/optimization_results.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_submitit_jobs_run_side_by_side_and_share_stage_one(corpus):
     commands.blt(*training(corpus, *SHORT, "patcher.patch_size=4,6", "hydra/launcher=submitit_local"), "-m")
     assert [read_json(f"run/{job}/blt/metrics.json")["steps"] for job in (0, 1)] == [3, 3]

@@ -48,7 +48,7 @@ def test_every_position_is_a_target_once_a_pass_across_shards(monkeypatch):
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 7), st.integers(0, 5))
 def test_the_rows_of_a_step_do_not_depend_on_ranks_or_accumulation(rows, most, ranks, step):
-    shape = StepShape(rows, most, ranks)
+    shape = StepShape.fitting(rows, most, ranks)
     turns = range(step * shape.accumulation, (step + 1) * shape.accumulation)
     parts = [shape.indices(turn, rank) for turn in turns for rank in range(ranks)]
     assert [index for part in parts for index in part] == list(range(step * rows, (step + 1) * rows))

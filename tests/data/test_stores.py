@@ -93,6 +93,7 @@ def test_a_full_disk_leaves_no_shard_and_the_build_carries_on(monkeypatch):
     assert len(written) == 5 + 6
 
 
+@pytest.mark.slow
 def test_two_jobs_and_parallel_workers_build_one_right_store(monkeypatch):
     write_files(range(60))
     monkeypatch.setattr(building, "SHARD_BYTES", 1000)
@@ -172,8 +173,8 @@ def test_stored_entropies_are_the_live_ones_for_just_the_blocks_read(name):
         zoo.patcher(name),
     )
     live = mixture.batch(range(100))
-    mixture.entropies = [store := EntropyStore(Path("cache"), grid, patcher)]
-    store.fill(grid.order.blocks(100), patcher, CPU)
+    mixture = mixture.with_entropies([store := EntropyStore(Path("cache"), grid, patcher.entropy_pass())])
+    store.fill(grid.order.blocks(100), patcher.entropy_pass(), CPU)
     assert len(list(store.folder.rglob("*.f16"))) == 100 < grid.rows
     stored, entropies = mixture.batch(range(100)), patcher.entropies(live)
     torch.testing.assert_close(stored.entropies, entropies, atol=2e-3, rtol=0)
@@ -186,14 +187,14 @@ def test_the_entropy_store_is_keyed_by_what_changes_entropies_and_nothing_else()
         Path("a.txt").write_text(text)
         patcher = EntropyPatcher(replace(zoo.patcher("global").config, **options), source)
         return EntropyStore(
-            Path("cache"), Grid(BUILDER.whole(Source("a.txt")), context, seed), patcher
+            Path("cache"), Grid(BUILDER.whole(Source("a.txt")), context, seed), patcher.entropy_pass()
         ).folder
 
     assert folder() == folder(rule="monotonic", patch_size=8, threshold=1.0, max_length=9, seed=1)
     others = [
         folder(text="texts"),
         folder(context=24),
-        folder(source=zoo.BYTE_LM.build().initialize(2)),
+        folder(source=zoo.initialised(zoo.BYTE_LM, 2)),
         folder(reset_at_newline=True),
     ]
     assert len({folder(), *others}) == 5

@@ -10,7 +10,7 @@ import torch
 from lm_eval.api.registry import get_model
 
 from blt import BLTError
-from blt.data.store import Document
+from blt.batch import Document
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.cute import TEMPLATES
 from blt.evaluation.harness import HarnessModel, _generation_options

@@ -13,6 +13,7 @@ import blt
 from blt import BLTError
 from blt.formats.naming import naming
 from blt.formats.opening import open_model
+from blt.models.construction import initialised
 from tests import zoo
 from tests.commands import FIXTURES, read_json
 
@@ -85,7 +86,7 @@ def test_a_projection_grouped_queries_and_cross_attention_after_every_encoder_la
         ngrams=ngrams,
         **cross,
     )
-    model, tensors = config.build().initialize(0), {}
+    model, tensors = initialised(config, 0), {}
     for name, value in model.state_dict().items():
         pieces = naming(model, "meta")(name)
         parts = value.split([piece.rows or len(value) for piece in pieces])

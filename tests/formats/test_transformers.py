@@ -20,6 +20,7 @@ from blt import BLTError
 from blt.batch import Segments
 from blt.formats.export import transformers_form
 from blt.formats.llama import Llama
+from blt.models.construction import initialised
 from blt.nn.config import RopeScaling
 from blt.nn.transformer import Transformer
 from tests import commands, zoo
@@ -38,7 +39,7 @@ RELEASED_FORM = zoo.VARIANTS["released"]
 )
 def test_logits_and_gradients_equal_those_of_blt_for_causal_lm(changes):
     model, patcher = (
-        replace(RELEASED_FORM, context=256, **changes).build().initialize(0),
+        initialised(replace(RELEASED_FORM, context=256, **changes), 0),
         zoo.patcher("global"),
     )
     config, tensors = transformers_form(model, patcher)
@@ -128,7 +129,7 @@ def test_the_latent_transformer_gives_a_llamas_hidden_states(rope):
     stack, inputs = Transformer(ours.config), torch.randn(60, 48)
     weights = ours.latent_weights(torch.device("cpu"))
     stack.load_state_dict({name.removeprefix("latent.transformer."): value for name, value in weights})
-    states = llama.model.norm(stack(inputs, stack.span(Segments.of([60]))))
+    states = llama.model.norm(stack(inputs, Segments.of([60])))
     torch.testing.assert_close(
         states, llama.model(inputs_embeds=inputs[None]).last_hidden_state[0], atol=1e-4, rtol=0
     )

@@ -52,21 +52,18 @@ def test_a_model_too_wide_for_numpy_steps_is_as_right(name, monkeypatch):
     check_cache_against_full_pass(zoo.lm(name), [5], 75)
 
 
-@torch.no_grad()
-def test_the_latent_transformer_runs_once_a_patch():
-    lm, text = zoo.lm("global"), zoo.PROSE[:40]
-    decoding = Decoding(lm.model, lm.patcher, [b""], len(text))
-    decoding.start()
-    for each in byte_ids(text[:-1]).tolist():
-        decoding.step([0], [each])
-    # Each run adds to its cache, and nothing takes from that.
-    assert decoding.cache.latent.lengths == [len(lm.patches(text))]
-    assert len(lm.patches(text)) < 30
+@pytest.mark.parametrize("widest_for_numpy", [0, 384])
+def test_the_latent_transformer_runs_once_per_patch(widest_for_numpy, monkeypatch):
+    lm, calls = zoo.lm("global"), []
+    monkeypatch.setattr(single_step, "_WIDEST", widest_for_numpy)
+    monkeypatch.setattr(lm.model.latent, "project", lambda x: calls.append(len(x)) or x)
+    assert calls == [1] * len(lm.patches(lm.generate(b"", 40, seed=0, allow_eos=False)))
+    assert len(calls) < 30
 
 
 def test_memory_is_bounded_by_the_context():
     lm = zoo.lm("global")
-    assert Decoding(lm.model, lm.patcher, [zoo.PROSE * 50], 10**9).cache.latent.size == zoo.CONTEXT
+    assert Decoding(lm.model, lm.patcher, [zoo.PROSE * 50], 10**9).cache.byte_states.shape[2] == zoo.CONTEXT
 
 
 @pytest.mark.parametrize("name", ["global", "accumulated", "space", "byte_lm", "megabyte", "token_lm"])

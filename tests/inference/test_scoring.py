@@ -3,8 +3,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from blt.batch import Batch, Segment
-from blt.data.store import Document
+from blt.batch import Batch, Document, Segment
 from tests import zoo
 
 texts = st.binary(max_size=130) | st.builds(

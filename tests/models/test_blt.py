@@ -9,10 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from blt import BLTError
 from blt.batch import Batch, Segment
-from blt.formats.stored import skeleton
-from blt.models import flops
-from blt.nn.layers import initial_weights
-from blt.training.sharding import assign
+from blt.distributed.sharding import assign
+from blt.models.construction import skeleton
+from blt.nn import costs
+from blt.nn.layers import first_weights
 from tests import reference, zoo
 
 
@@ -47,7 +47,7 @@ def test_every_parameter_gets_a_gradient(name):
 def test_a_model_built_on_the_meta_device_starts_like_any_other(name):
     expected = zoo.lm(name).model
     model = skeleton(expected.config).to_empty(device="cpu")
-    assign(model, initial_weights(model, 0, torch.device("cpu")))
+    assign(model, first_weights(model, 0))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
 
 
@@ -57,7 +57,7 @@ def test_flops_are_those_that_torch_counts_in_the_linear_layers(name, monkeypatc
     batch = lm.prepare(Batch.pack([Segment.of(zoo.PROSE, stop=48)] * 8))
     with FlopCounterMode(display=False) as counter:
         lm.model.losses(batch)
-    monkeypatch.setattr(flops, "mean_keys", lambda *_: 0)
+    monkeypatch.setattr(costs, "mean_keys", lambda *_: 0)
     config = lm.model.config
     patches = len(batch.tokens) if batch.tokens else batch.patches.slots if batch.patches else len(batch)
     expected = len(batch) * config.flops_per_byte(len(batch) / patches)
@@ -69,7 +69,7 @@ def test_flops_are_those_that_torch_counts_in_the_linear_layers(name, monkeypatc
 
 @pytest.mark.parametrize("window", [None, 1, 7, 100])
 def test_attention_flops_count_the_keys_in_view(window):
-    assert flops.mean_keys(20, window) == pytest.approx(reference.causal_mask([20], window).sum().item() / 20)
+    assert costs.mean_keys(20, window) == pytest.approx(reference.causal_mask([20], window).sum().item() / 20)
 
 
 class LargestTensor(TorchDispatchMode):

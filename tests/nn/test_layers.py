@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from blt.models.construction import initialised
 from blt.nn.hash_embedding import NgramConfig, ngram_hashes
 from tests import zoo
 
@@ -13,7 +14,7 @@ def test_hashes_are_those_of_the_released_models():
 
 
 def test_weights_start_as_the_paper_says():
-    model = zoo.replace(zoo.BYTE_LM, width=128).build().initialize(seed=0)
+    model = initialised(zoo.replace(zoo.BYTE_LM, width=128), seed=0)
     second = model.transformer.layers[1]
     for weight, std in ((model.embedding.weight, 128**-0.5), (second.qkv.weight, 128**-0.5 / 2)):
         assert weight.std().item() == pytest.approx(0.987 * std, rel=0.02)

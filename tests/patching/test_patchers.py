@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from blt import BLTError
-from blt.inference.language_model import split_into_patches
-from blt.patching.calibration import calibrate, patch_size
+from blt.inference.states import split_into_patches
+from blt.patching.calibration import patch_size
 from blt.patching.custom import check_patcher
-from blt.patching.entropy import EntropyConfig, EntropyPatcher, EntropyTable, entropy_source
+from blt.patching.entropy import EntropyConfig, EntropyPatcher
+from blt.patching.entropy_pass import EntropyTable, entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher
 from blt.patching.rules import entropy_of
 from blt.patching.subword import SubwordConfig, SubwordPatcher
@@ -94,7 +95,8 @@ def test_calibration_lands_within_two_percent(rule, wanted, max_length):
         EntropyConfig(rule=rule, patch_size=wanted, max_length=max_length),
         zoo.packed(TEXT[:4000]),
     )
-    patcher = calibrate(EntropyPatcher(config, zoo.patcher("global").source), sample)
+    patcher = EntropyPatcher(config, zoo.patcher("global").source)
+    patcher.fit(sample)
     assert patch_size(patcher, sample) == pytest.approx(wanted, rel=0.02)
 
 
@@ -103,7 +105,7 @@ def test_an_unreachable_patch_size_is_refused():
         EntropyConfig(patch_size=9, max_length=8)
     patcher = EntropyPatcher(EntropyConfig(patch_size=50), zoo.patcher("global").source)
     with pytest.raises(BLTError, match=r"nearest size is 10\.00"):
-        calibrate(patcher, zoo.packed(*[b"123456789"] * 9))
+        patcher.fit(zoo.packed(*[b"123456789"] * 9))
 
 
 def test_a_subword_patch_ends_once_it_cannot_grow():

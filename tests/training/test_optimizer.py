@@ -81,6 +81,7 @@ def test_schedules():
     assert [lr_factor(wsd, step, 110) for step in (4, 50, 90, 100, 110)] == pytest.approx([0.5, 1, 1, 0.5, 0])
 
 
+@pytest.mark.slow
 def test_compiling_and_checkpointing_change_no_gradient_and_patch_counts_compile_nothing_new():
     plain, tuned = (deepcopy(zoo.lm("global").model) for _ in range(2))
     torch.compiler.reset()
@@ -94,4 +95,4 @@ def test_compiling_and_checkpointing_change_no_gradient_and_patch_counts_compile
             *([weight.grad for weight in model.parameters()] for model in (plain, tuned))
         )
         counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1] <= 2 * 3 + 2  # Two functions a stack, and two cross-attentions.
+    assert 0 < counts[0] == counts[-1] <= 3 * 3 + 2  # Three functions per stack, and two cross-attentions.

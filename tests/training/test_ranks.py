@@ -13,10 +13,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from blt import ranks
-from blt.training.loader import Batches
-from blt.training.module import Training
-from blt.training.sharding import local
+from blt.distributed import ranks
+from blt.distributed.sharding import local
+from blt.training.data_module import Batches
+from blt.training.module import Module
 from tests import commands
 from tests.commands import ROOT, logged, read_json, start, training, wait
 
@@ -57,22 +57,27 @@ def assert_same_results(run, expected):
 
 def _watch(stop_step):
     """Signals rank 1 alone, and notes the size of this rank's share."""
-    original = Training.training_step
+    original = Module.training_step
 
-    def training_step(self, batch):
+    def training_step(self, *arguments):
         if self.lm.patcher:
             held = [*self.optimizer.names, *(value for _, value in self.optimizer.named_state())]
             Path(f"held-{ranks.rank()}").write_text(str(sum(local(each).numel() for each in held)))
             Path("whole").write_text(str(sum(each.numel() for each in held)))
-            if self.step + 1 == stop_step and ranks.rank() == 1:
+            if self.global_step + 1 == stop_step and ranks.rank() == 1:
                 os.kill(os.getpid(), signal.SIGTERM)
-        return original(self, batch)
+        return original(self, *arguments)
 
-    Training.training_step = training_step
+    Module.training_step = training_step
 
 
 @pytest.mark.parametrize(
-    ("strategy", "share", "other_ranks"), [("ddp", 1.0, 3), ("fsdp", 0.5, 1), ("fsdp", 0.5, 3)]
+    ("strategy", "share", "other_ranks"),
+    [
+        pytest.param("ddp", 1.0, 3, marks=pytest.mark.slow),
+        ("fsdp", 0.5, 1),
+        pytest.param("fsdp", 0.5, 3, marks=pytest.mark.slow),
+    ],
 )
 def test_two_ranks_equal_one_and_resume_exactly_or_on_any_number(corpus, alone, strategy, share, other_ranks):
     arguments = training(corpus, *OPTIONS, f"trainer={strategy}")
@@ -90,6 +95,7 @@ def test_two_ranks_equal_one_and_resume_exactly_or_on_any_number(corpus, alone, 
     assert_same_results("moved", alone)
 
 
+@pytest.mark.slow
 def test_slurm_nodes_replicate_their_shards_in_the_jobs_folder(corpus, alone):
     arguments = training(corpus, *OPTIONS, "trainer=fsdp", "trainer.replicate_nodes=true", "run_dir=null")
     assert wait(start(arguments, 4, per_node=2, slurm=True, before=partial(_watch, None))) == [0] * 4
@@ -97,6 +103,7 @@ def test_slurm_nodes_replicate_their_shards_in_the_jobs_folder(corpus, alone):
     assert_same_results("outputs/blt/slurm-77", alone)
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_equal_one_process(corpus, alone):
     launcher = [
         sys.executable,
@@ -116,6 +123,7 @@ def test_two_torchrun_nodes_equal_one_process(corpus, alone):
     assert_same_results("run", alone)
 
 
+@pytest.mark.slow
 def test_evaluation_is_the_same_on_any_number_of_ranks(corpus, alone):
     Path("task.jsonl").write_text(
         "".join(f'{{"query": "{n}", "choices": ["{n}", "a", "bb"], "gold": {n % 3}}}\n' for n in range(7))
@@ -147,6 +155,7 @@ def _die_while_saving():
     dcp.save = die_at_the_second
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_checkpoint_before_it(corpus, alone, capsys):
     arguments = training(
         corpus, *OPTIONS, "stage=blt", f"entropy_model={alone}/entropy_lm", "trainer.checkpoint_every=2"
@@ -158,6 +167,7 @@ def test_a_kill_during_a_save_leaves_the_checkpoint_before_it(corpus, alone, cap
     assert logged("run", "loss") == pytest.approx(logged(alone / "blt", "loss"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_ranks_that_the_command_started(corpus):
     options = (
         "stage=blt",
@@ -182,6 +192,7 @@ def _fail_in_the_loader():
     multiprocessing.set_start_method("fork", force=True)
 
 
+@pytest.mark.slow
 def test_an_error_in_a_loader_worker_ends_the_process(corpus):
     arguments = training(corpus, "stage=blt", "patcher=space", "trainer.workers=1")
     assert wait(start(arguments, before=_fail_in_the_loader)) == [1]
@@ -195,14 +206,15 @@ def test_launched_ranks_agree_on_a_folder_and_on_their_number(corpus, capsys, mo
 
 
 def _sharded_on_one_gpu(port):
-    from blt.training import construction, sharding
+    from blt.distributed import sharding
+    from blt.training import construction
 
     torch.distributed.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=0, world_size=1)
     use_attention = construction.use_attention
 
     def then_shard(model, backend):
         use_attention(model, backend)
-        sharding.shard(model, torch.device("cuda", 0), torch.bfloat16, replicas=1)
+        sharding.shard(model, model.shard_units(), torch.device("cuda", 0), torch.bfloat16, replicas=1)
 
     construction.use_attention = then_shard
 

@@ -14,32 +14,26 @@ import torch
 from filelock import FileLock
 
 import blt
-from blt.cli.composing import compose
-from blt.cli.stages import stages_of
-from blt.data.store import Document
+from blt.batch import Document
 from blt.evaluation.bits_per_byte import score
-from blt.patching.entropy import EntropyPatcher
+from blt.patching.entropy_pass import EntropyPass
 from blt.training.corpora import build_corpora, mixture_of
-from blt.training.module import Training
+from blt.training.module import Module
 from tests import commands
-from tests.commands import FIXTURES, logged, read_json, refusal, train, training
+from tests.commands import FIXTURES, logged, read_json, refusal, train, training, weights
 
 SPACE = ("stage=blt", "patcher=space")
 
 
-def weights(run):
-    return (Path(run) / "model" / "model.safetensors").read_bytes()
-
-
 def at_step(monkeypatch, steps, action):
-    original = Training.training_step
+    original = Module.training_step
 
-    def training_step(self, batch):
-        if self.step + 1 in steps:
+    def training_step(self, *arguments):
+        if self.global_step + 1 in steps:
             action(self)
-        return original(self, batch)
+        return original(self, *arguments)
 
-    monkeypatch.setattr(Training, "training_step", training_step)
+    monkeypatch.setattr(Module, "training_step", training_step)
 
 
 def terminate(_):
@@ -78,7 +72,7 @@ def test_another_rule_or_patch_size_runs_no_model_over_the_training_data(corpus,
     common = (f"entropy_model={trained}/entropy_lm", "stage=blt")
     commands.blt("prepare", *training(corpus, *common)[1:])
     assert not Path("run").exists()
-    monkeypatch.setattr(EntropyPatcher, "entropies", lambda *_: pytest.fail("ran the entropy model"))
+    monkeypatch.setattr(EntropyPass, "__call__", lambda *_: pytest.fail("ran the entropy model"))
     at_step(monkeypatch, [3], terminate)
     with pytest.raises(SystemExit, match="143"):
         train(corpus, *common, "patcher=monotonic", "patcher.patch_size=6")
@@ -117,6 +111,7 @@ def test_a_patcher_that_looks_ahead_never_trains(corpus, capsys):
     )
 
 
+@pytest.mark.slow
 def test_random_bytes_stay_at_eight_bits():
     Path("noise.bin").write_bytes(random.Random(0).randbytes(200_000))
     train("noise.bin", "entropy.max_steps=5", "trainer.max_steps=80", "trainer.checkpoint_every=80")
@@ -260,6 +255,7 @@ def test_a_mixture_reports_each_source(corpus):
     )
 
 
+@pytest.mark.slow
 def test_audio_trains_with_no_tokenizer_and_generates_audio():
     Path("sounds").mkdir()
     period = bytes(round(128 + 100 * math.sin(step * math.tau / 16)) for step in range(16))
@@ -316,7 +312,7 @@ def test_a_released_model_fine_tunes_and_recalibrates_on_request(corpus, capsys)
 
 def test_every_model_reads_the_same_bytes_in_the_same_order(corpus):
     def targets(model):
-        config = stages_of(compose("train", [f"data.path={corpus}", f"model={model}"]), [])[-1]
+        config = commands.phases(f"data.path={corpus}", f"model={model}")[-1]
         return mixture_of(config, build_corpora(config)).batch(range(9)).targets
 
     assert all(
@@ -324,6 +320,7 @@ def test_every_model_reads_the_same_bytes_in_the_same_order(corpus):
     )
 
 
+@pytest.mark.slow
 def test_wandb_logs_offline_under_the_runs_id_and_the_profiler_writes_a_trace(corpus, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(Path.cwd()))

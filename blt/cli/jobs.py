@@ -1,0 +1,92 @@
+"""Hands a command its request: once, or once for each job of a sweep."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from blt.cli.console import mistakes_explained
+from blt.composing import Arguments, compose, hydra_errors_explained, request_of
+from blt.console import explanation, set_up_logging
+from blt.distributed import launch
+from blt.errors import BLTError
+from blt.presets import CONFIGS, generated, register_presets
+from blt.request import Request
+
+# Takes the request, and in a sweep the job's own folder.
+Job = Callable[[Request, Path | None], Any]
+
+# What train.yaml says for Hydra's sake, and a run's config.yaml does not.
+_LEAVE_NO_FILES = (
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+)
+
+
+def single_request(name: str, arguments: Sequence[str], verbatim: Sequence[str] = ()) -> Request:
+    """For the commands that cannot be swept. The values of `verbatim` keys bypass Hydra's grammar."""
+    if {"-h", "--help"} & set(arguments):
+        print(_help(name))
+        sys.exit(0)
+    pairs = [argument.partition("=") for argument in arguments]
+    request = compose(name, ["".join(pair) for pair in pairs if pair[0] not in verbatim])
+    request.values.update({key: value for key, _, value in pairs if key in verbatim})
+    return request
+
+
+def _help(name: str) -> str:
+    """The command's YAML with its comments, and after it those that it includes."""
+    if name in generated():
+        return yaml.safe_dump(generated()[name], sort_keys=False)
+    text = (CONFIGS / f"{name}.yaml").read_text("utf-8")
+    included = [each for each in yaml.safe_load(text).get("defaults", []) if isinstance(each, str)]
+    return "\n".join([text, *(_help(each) for each in included if each not in ("_self_", "train"))])
+
+
+def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
+    """For the commands that can be swept."""
+    given = Arguments(arguments)
+    flags = [f"--config-dir={given.extra_folder}"] if given.extra_folder else []
+    folders = [folder for folder in (given.primary_folder, given.extra_folder) if folder]
+    is_a_runs = given.name and any((folder / "run.json").exists() for folder in folders)
+    with (
+        mock.patch.object(
+            sys, "argv", [sys.argv[0], *flags, *_LEAVE_NO_FILES * bool(is_a_runs), *given.rest]
+        ),
+        # Otherwise Hydra prints errors in its own way, and exits.
+        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        hydra_errors_explained(name, given.rest),
+    ):
+        decorator = hydra.main(str(given.primary_folder), given.name or name, version_base="1.3")
+        decorator(lambda composed: _as_task(name, job, composed, folders))()
+
+
+def _as_task(name: str, job: Job, composed: DictConfig, folders: list[Path]) -> Any:
+    # A cluster's job starts here, in a new process.
+    launch.adopt_slurm_ranks()
+    set_up_logging(launch.is_first())
+    register_presets(folders)
+    settings = HydraConfig.get()
+    with hydra_errors_explained(name, ()):
+        request = request_of(name, composed, settings)
+    if settings.mode != RunMode.MULTIRUN:
+        with mistakes_explained():
+            return job(request, None)
+    try:
+        return job(request, Path(settings.runtime.output_dir))
+    except Exception as error:
+        if (cause := explanation(error)) is None:
+            raise
+        # Hydra runs the other jobs, and then raises only the first failure.
+        print(f"Job {settings.job.num} failed. Error: {cause}", file=sys.stderr)
+        raise BLTError(f"Job {settings.job.num} of the sweep failed: {cause}") from None

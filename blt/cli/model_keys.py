@@ -1,0 +1,62 @@
+"""The keys with which every command names a model."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from blt.data.config import DataConfig
+from blt.errors import BLTError
+from blt.formats.locating import locate
+from blt.inference.language_model import LanguageModel, load
+from blt.schema import parse
+from blt.training.runs import Run, newest_finished
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelKeys:
+    checkpoint: str | None
+    device: str
+    dtype: str
+    threshold: float | None
+    trust_code: bool
+
+    def model_name(self) -> str:
+        if self.checkpoint:
+            return self.checkpoint
+        if (run := newest_finished()) is None:
+            raise BLTError(
+                "There is no finished model under outputs/. Train one, or name one with checkpoint=DIR."
+            )
+        log.info(f"Using the newest model: {run.folder}")
+        return str(run.folder)
+
+    def load(self, name: str, device: str | None = None) -> LanguageModel:
+        lm = load(name, device=device or self.device, dtype=self.dtype, trust_code=self.trust_code)
+        return lm if self.threshold is None else lm.with_threshold(self.threshold)
+
+
+def run_of(name: str) -> Run | None:
+    """The run that made the model, if the model still lies in its folder."""
+    run = Run(locate(name).parent)
+    return run if run.is_started and run.is_finished else None
+
+
+def training_data(name: str) -> DataConfig | None:
+    """The data keys of the model's run, with paths that work from any folder."""
+    if (run := run_of(name)) is None:
+        return None
+    record = run.record
+    data = parse(DataConfig, record["config"]["data"], "data")
+
+    def absolute(path: str | None) -> str | None:
+        return path and str(Path(record["working_dir"], Path(path).expanduser()))
+
+    sources = {
+        name: own | {key: absolute(own[key]) for key in own.keys() & {"path", "valid_path"}}
+        for name, own in (data.sources or {}).items()
+    }
+    return replace(
+        data, path=absolute(data.path), valid_path=absolute(data.valid_path), sources=sources or None
+    )

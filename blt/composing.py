@@ -1,0 +1,181 @@
+"""From key=value arguments to a `Request`, through Hydra."""
+
+import argparse
+import difflib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from blt.errors import BLTError, first_line, require
+from blt.presets import CONFIGS, register_presets
+from blt.request import Request
+from blt.schema import flatten
+
+# Paths may hold spaces, brackets and any script, which Hydra's grammar would want quoted.
+_PATH_KEY = re.compile(
+    r"([\w.]+\.)?(path|valid_path|run_dir|cache_dir|checkpoint|output|file|entropy_model|tokenizer|hub|\w+_from)"
+    r"|sets\.\w+"
+)
+_PATH_OR_LIST_KEY = re.compile("runs|tasks")
+# Mappings whose keys are the user's to choose.
+_OPEN_KEY = re.compile(r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale)(\..+)?|objective\..+")
+
+
+class Arguments:
+    """A command line, as Hydra needs it written."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        for spellings in (("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn")):
+            parser.add_argument(*spellings)
+        try:
+            flags, rest = parser.parse_known_args(arguments)
+        except argparse.ArgumentError as error:
+            raise BLTError(str(error)) from None
+        self.name: str | None = flags.config_name
+        self.primary_folder = _folder(flags.config_path) or CONFIGS
+        self.extra_folder = _folder(flags.config_dir)
+        self.rest = [_for_hydra(each) for each in rest]
+        register_presets([each for each in (CONFIGS, self.primary_folder, self.extra_folder) if each])
+
+
+def _folder(name: str | None) -> Path | None:
+    require(name is None or Path(name).expanduser().is_dir(), f"There is no config folder {name}.")
+    return Path(name).expanduser().absolute() if name else None
+
+
+def compose(name: str, arguments: Sequence[str]) -> Request:
+    """The config for a single run of the command `name`."""
+    given = Arguments(arguments)
+    extra = [f"hydra.searchpath=[{_quoted(f'file://{given.extra_folder}')}]"] if given.extra_folder else []
+    with hydra_errors_explained(name, given.rest), _own_hydra(given.primary_folder):
+        composed = hydra.compose(given.name or name, [*given.rest, *extra], return_hydra_config=True)
+        with open_dict(composed):
+            settings = composed.pop("hydra")
+        return request_of(name, composed, settings)
+
+
+@contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """The caller may be a Hydra program itself."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(folder), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
+    """`settings` is Hydra's own part of the config."""
+    with open_dict(composed):
+        for key in ("overrides", "sweep_dir"):  # A run's config.yaml records them.
+            composed.pop(key, None)
+    values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    typed = cast(list[str], OmegaConf.to_container(settings.overrides.task))
+    folders = [Path(each.path) for each in settings.runtime.config_sources if each.schema == "file"]
+    # Tracing the files takes as long as composing did, so it is done only where it can matter.
+    matters = folders != [CONFIGS] or values.get("init_from") or values.get("stage") == "entropy_lm"
+    written = dict(_keys_in_files(command, settings.job.config_name, typed, folders)) if matters else {}
+    own = frozenset(key for key, file in written.items() if not file.is_relative_to(CONFIGS))
+    return Request(values, tuple(each.replace("++", "+", 1) for each in typed), frozenset(written), own)
+
+
+def _keys_in_files(
+    command: str, primary: str, typed: Sequence[str], folders: list[Path]
+) -> Iterator[tuple[str, Path]]:
+    """The keys of the files that were chosen, and are not merely the command's defaults."""
+    loader = GlobalHydra.instance().config_loader()
+    choices = [each for each in typed if "." not in each.partition("=")[0].partition("@")[0]]
+    search = [f"hydra.searchpath=[{','.join(_quoted(f'file://{each}') for each in folders)}]"]
+
+    def files(name: str, overrides: list[str]) -> list[tuple[Path, str]]:
+        listed = loader.compute_defaults_list(name, overrides + search, RunMode.RUN).defaults
+        found = ((_yaml_file(folders, str(each.config_path)), each.package or "") for each in listed)
+        return [(file, package) for file, package in found if file]
+
+    defaults = files(command, []) if _yaml_file(folders, command) else []
+    for file, package in files(primary, choices):
+        if (file, package) not in defaults:
+            content = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(file)))
+            for key, _ in flatten(content, f"{package}." if package else ""):
+                if key.removeprefix(f"{package}.") != "defaults":
+                    yield key, file
+
+
+def _yaml_file(folders: Sequence[Path], name: str) -> Path | None:
+    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+    return next((file for file in files if file.is_file()), None)
+
+
+def _for_hydra(argument: str) -> str:
+    written, equals, value = argument.partition("=")
+    key = written.lstrip("+")
+    if not equals or argument.startswith(("-", "~")):
+        return argument
+    if key in ("entropy.model", "entropy.optimizer") and not value.startswith("{"):
+        return f"{key.replace('.', '/')}={value}"
+    is_mapping = "." in key or value.startswith("{")
+    # A + also serves for a key that a later release gave a default.
+    if "@" not in key and is_mapping and (written != key or _OPEN_KEY.fullmatch(key)):
+        written = f"++{key}"
+    is_path = _PATH_KEY.fullmatch(key) or (_PATH_OR_LIST_KEY.fullmatch(key) and not value.startswith("["))
+    is_single = "," not in value or Path(value).exists()  # A comma may also be a sweep.
+    if is_path and is_single and value != "null" and value[:1] not in ("'", '"', "$"):
+        value = _quoted(value)
+    return f"{written}={value}"
+
+
+def _quoted(value: str) -> str:
+    return "'{}'".format(value.replace("'", "\\'"))
+
+
+@contextmanager
+def hydra_errors_explained(name: str, arguments: Sequence[str]) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Defaults list is missing `_self_`")
+            yield
+    except MissingConfigException as error:
+        options = f" Choose from: {', '.join(error.options)}." if error.options else ""
+        raise BLTError(f"There is no config {error.missing_cfg_file}.{options}") from None
+    except OverrideParseException as error:
+        raise BLTError(
+            f"Cannot read the argument {error.override!r}. Write key=value, and quote a value with "
+            "special characters twice: \"key='a (b)'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException) as error:
+        if unknown := re.match(r"Could not override '([^']*)'", str(error)):
+            raise BLTError(_unknown_key(unknown[1], name, arguments)) from None
+        if "Ambiguous value" in str(error):
+            raise BLTError(f"{first_line(error)}. Add -m to sweep over the values, or quote them.") from None
+        raise BLTError(
+            f"{first_line(error)} {first_line(error.__cause__) if error.__cause__ else ''}"
+        ) from None
+
+
+def _unknown_key(key: str, name: str, arguments: Sequence[str]) -> str:
+    known = {path.name for path in CONFIGS.iterdir() if path.is_dir()}
+    groups = [each for each in arguments if "," not in each and each.partition("=")[0] in known]
+    try:
+        with _own_hydra(CONFIGS):
+            known |= dict(
+                flatten(cast(dict[str, Any], OmegaConf.to_container(hydra.compose(name, groups))))
+            ).keys()
+    except HydraException:
+        pass  # The mistake lies in a group, so only groups can be suggested.
+    if key.endswith("_target_"):
+        return f"Unknown key {key}. To add it, write +{key}."
+    close = difflib.get_close_matches(key, known - {key}, n=1)
+    return f"Unknown key {key}. " + (f"Did you mean {close[0]}?" if close else "--help lists the keys.")

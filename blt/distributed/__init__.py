@@ -1,0 +1,1 @@
+"""Ranks: starting them, their collectives, and sharding a model over them."""

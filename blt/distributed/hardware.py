@@ -1,0 +1,28 @@
+"""The devices that a job runs on, and how it uses them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from blt.errors import require, require_at_most, require_positive
+from blt.nn.attention import Backend
+
+
+@dataclass(frozen=True)
+class Hardware:
+    strategy: Literal["ddp", "fsdp"] = "ddp"  # With one device, neither does anything.
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: int | Literal["auto"] = 1  # On each node.
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    micro_batch_bytes: int = 16384  # The most that one device takes in one pass.
+    replicate_nodes: bool = False
+    attention: Backend = "auto"
+    compile: bool = False
+    activation_checkpointing: bool = False
+    deterministic: bool = False
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        require(self.devices == "auto" or self.devices > 0, f"devices must be positive, not {self.devices}")
+        require_positive(self, "micro_batch_bytes")
+        require((self.workers or 0) >= 0, "workers cannot be negative")
+        require_at_most(self, workers=256)

@@ -1,0 +1,120 @@
+"""Counts a job's ranks, and joins those that torchrun or SLURM has started."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from blt.distributed.hardware import Hardware
+from blt.errors import require
+
+_MOST_CPU_RANKS = max(os.cpu_count() or 1, 64)
+# Ranks wait for each other at the end of the entropy pass, and while rank 0 writes the model.
+_PATIENCE = timedelta(hours=1)
+
+
+def slurm_job() -> str | None:
+    """The id of the batch job that this runs in. An interactive shell is not one."""
+    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return None if interactive else os.environ.get("SLURM_JOB_ID")
+
+
+def is_launched() -> bool:
+    """Whether this process is already one of several ranks."""
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def is_first() -> bool:
+    """Also before the ranks have joined each other."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def adopt_slurm_ranks() -> None:
+    """If srun started this process as one of several, say so in the variables that torchrun would set."""
+    # A batch script has SLURM_NTASKS too, but only srun sets up a step.
+    in_batch_script = "SLURM_JOB_NODELIST" in os.environ and "SLURM_STEP_ID" not in os.environ
+    tasks = int(os.environ.get("SLURM_NTASKS", 1))
+    # In an interactive allocation, a step's tasks are ranks unless the step is the shell itself.
+    in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in os.environ
+    if "RANK" not in os.environ and (in_step or (slurm_job() and tasks > 1 and not in_batch_script)):
+        _translate_slurm()
+
+
+def _translate_slurm() -> None:
+    from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+
+    job = os.environ
+    first_node = SLURMEnvironment.resolve_root_node_address(job.get("SLURM_NODELIST", "127.0.0.1"))
+    values = {
+        "MASTER_ADDR": job.get("MASTER_ADDR", first_node),
+        "MASTER_PORT": job.get("MASTER_PORT", 15000 + int(job["SLURM_JOB_ID"]) % 10000),
+        "WORLD_SIZE": job["SLURM_NTASKS"],
+        "RANK": job["SLURM_PROCID"],
+        "LOCAL_RANK": job["SLURM_LOCALID"],
+        "GROUP_RANK": job["SLURM_NODEID"],
+        "LOCAL_WORLD_SIZE": int(job["SLURM_NTASKS"]) // int(job.get("SLURM_NNODES", 1)),
+    }
+    os.environ.update({key: str(value) for key, value in values.items()})
+
+
+def device_type(hardware: Hardware) -> str:
+    has_cuda = torch.cuda.device_count() > 0
+    require(hardware.accelerator != "cuda" or has_cuda, "trainer.accelerator=cuda, but no GPU is visible.")
+    return "cuda" if has_cuda and hardware.accelerator != "cpu" else "cpu"
+
+
+def local_ranks(hardware: Hardware) -> int:
+    gpus = torch.cuda.device_count() if device_type(hardware) == "cuda" else None
+    if is_launched():
+        started = int(os.environ["LOCAL_WORLD_SIZE"])
+        require(
+            hardware.devices in ("auto", 1, started),
+            f"trainer.devices={hardware.devices}, but {started} ranks were started on each node. "
+            "Start one task for each device.",
+        )
+        require(
+            started <= (gpus or started),
+            f"{started} ranks were started on this node, and each sees {gpus} GPUs. Each must see all of the "
+            "node's GPUs: with SLURM, use --gpus-per-node and not --gpus-per-task.",
+        )
+        return started
+    if hardware.devices == "auto":
+        return gpus or 1
+    require(
+        hardware.devices <= (gpus or hardware.devices),
+        f"trainer.devices={hardware.devices}, but {gpus} GPUs are visible.",
+    )
+    require(
+        gpus or hardware.devices <= _MOST_CPU_RANKS,
+        f"trainer.devices can be at most {_MOST_CPU_RANKS} on this CPU, not {hardware.devices}.",
+    )
+    return hardware.devices
+
+
+def all_ranks(hardware: Hardware) -> int:
+    """Also before they have been started."""
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else local_ranks(hardware)
+
+
+def compute_dtype(hardware: Hardware, device: torch.device) -> torch.dtype:
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return (
+        torch.bfloat16
+        if hardware.precision == "bf16" or (hardware.precision == "auto" and native)
+        else torch.float32
+    )
+
+
+def join(hardware: Hardware) -> torch.device:
+    """Join the other ranks, if there are any. Returns this rank's device."""
+    device = torch.device("cpu")
+    if device_type(hardware) == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if is_launched() else 0)
+        torch.cuda.set_device(device)
+    if is_launched() and not dist.is_initialized():
+        on_gpu = device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None
+        )
+    return device

@@ -1,0 +1,1 @@
+"""The Byte Latent Transformer. Start reading at model.py."""

@@ -1,0 +1,70 @@
+"""The Byte Latent Transformer."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from torch import Tensor, nn
+
+from blt.batch import Batch
+from blt.models.base import Model, ModelCache
+from blt.models.blt import costs
+from blt.models.blt.cache import BLTCache
+from blt.models.blt.parts import LatentTransformer, LocalDecoder, LocalEncoder
+from blt.models.blt.sizes import BLTSizes
+from blt.nn.config import TransformerConfig
+from blt.nn.costs import Activations
+
+
+@dataclass(frozen=True, kw_only=True)
+class BLTConfig(BLTSizes):
+    kind: str = "blt"
+
+    needs_patches: ClassVar[bool] = True
+
+    def build(self) -> "BLT":
+        return BLT(self)
+
+    def flops_per_byte(self, patch_size: float) -> float:
+        return costs.flops_per_byte(self, patch_size)
+
+    def activation_bytes(self, patch_size: float, kept: Activations) -> float:
+        return costs.activation_bytes(self, patch_size, kept)
+
+    def other_flops(self, patch_size: float) -> dict[str, float]:
+        return {"forward_by_the_paper": costs.paper_flops_per_byte(self, patch_size)}
+
+    def with_latent(self, stack: TransformerConfig) -> Self:
+        return replace(self, latent=stack)
+
+    @property
+    def stage(self) -> str:
+        return "blt"
+
+
+class BLT(Model):
+    config: BLTConfig
+
+    def __init__(self, config: BLTConfig) -> None:
+        super().__init__(config)
+        self.encoder = LocalEncoder(config)
+        self.latent = LatentTransformer(config)
+        self.decoder = LocalDecoder(config)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Next-byte logits, one row per position."""
+        byte_states, patch_states = self.encoder(batch)
+        patch_states = self.latent(patch_states, batch.layout)
+        return self.decoder(byte_states, patch_states, batch)
+
+    def state_layers(self) -> dict[str, nn.Module]:
+        return {"bytes": self.decoder.norm, "patches": self.latent}
+
+    def parts_of(self, name: str) -> list[str]:
+        return ["hash_tables"] * (".hash_tables." in name) + super().parts_of(name)
+
+    def shard_units(self) -> list[nn.Module]:
+        tables = [module for name, module in self.named_modules() if name.endswith(".hash_tables")]
+        return [*(table for each in tables for table in each.children()), *super().shard_units()]
+
+    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> ModelCache:
+        return BLTCache(self.encoder, self.latent, self.decoder, rows, capacity, slack)

@@ -1,0 +1,111 @@
+"""The three parts of BLT (the paper's section 3)."""
+
+from itertools import zip_longest
+
+from torch import Tensor, nn
+
+from blt.batch import VOCAB_SIZE, Batch, PatchLayout
+from blt.models.blt.sizes import BLTSizes
+from blt.nn.cross_attention import (
+    BytesAddPatches,
+    BytesReadPatches,
+    PatchesReadBytes,
+    max_by_patch,
+    mean_by_patch,
+)
+from blt.nn.hash_embedding import HashEmbedding
+from blt.nn.layers import RMSNorm, TensorModule, embedding, linear
+from blt.nn.mixers.base import Span
+from blt.nn.transformer import Transformer
+
+
+class LocalEncoder(nn.Module):
+    def __init__(self, config: BLTSizes) -> None:
+        super().__init__()
+        self.config = config
+        width = config.encoder.width
+        self.embedding = HashEmbedding(config.ngrams, VOCAB_SIZE, width)
+        self.transformer = Transformer(config.encoder)
+        if config.pooling == "learned":
+            self.queries = embedding(config.cross_attention.k, width)
+        else:
+            self.patch_projection = linear(width, config.encoded_width)
+        self.cross_attention = nn.ModuleList(
+            PatchesReadBytes(*config.cross_attention_sizes, layer)
+            for layer in range(config.encoder_cross_layers)
+        )
+        # Patches are made from the last layer's byte states, or from every layer's.
+        self.first_pooled = 0 if config.cross_attention.encoder == "all" else config.encoder.layers - 1
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Byte states, [n, width], and patch states, [slots, encoded_width]."""
+        x = self.embedding(batch.segments.recent(batch.inputs, self.config.ngrams.longest))
+        for depth, layer in enumerate(self.transformer.layers, -self.first_pooled):
+            x = layer(x, batch.segments)
+            if depth == 0:
+                patch_states = self.pool(x, batch.layout.own, batch.layout.slots)
+            if depth >= 0:
+                patch_states = self.cross_attend(depth, patch_states, x, batch.layout.own)
+        return x, patch_states
+
+    def pool(self, byte_states: Tensor, own: Tensor, patches: int) -> Tensor:
+        """Each patch's first state. `own` is the patch of each byte."""
+        if self.config.pooling == "learned":
+            return self.queries.weight.flatten().expand(patches, -1)
+        pool = max_by_patch if self.config.pooling == "max" else mean_by_patch
+        # Back to the bytes' precision: under autocast, residual streams stay in fp32.
+        return self.patch_projection(pool(byte_states, own, patches)).to(byte_states.dtype)
+
+    def cross_attend(self, index: int, patch_states: Tensor, byte_states: Tensor, own: Tensor) -> Tensor:
+        if not self.cross_attention:
+            return patch_states
+        queries = patch_states.unflatten(1, (self.config.cross_attention.k, -1))
+        attended: Tensor = self.cross_attention[index](queries, byte_states, own)
+        return attended.flatten(1)
+
+
+class LatentTransformer(TensorModule):
+    """Causal over the patches of one segment."""
+
+    def __init__(self, config: BLTSizes) -> None:
+        super().__init__()
+        inputs, width = config.encoded_width, config.latent.width
+        self.projection = linear(inputs, width) if inputs != width else None
+        self.transformer = Transformer(config.latent)
+
+    def forward(self, patch_states: Tensor, patches: PatchLayout) -> Tensor:
+        return self.transformer(self.project(patch_states), patches.segments)
+
+    def project(self, x: Tensor) -> Tensor:
+        return x if self.projection is None else self.projection(x).to(x.dtype)
+
+
+class LocalDecoder(TensorModule):
+    def __init__(self, config: BLTSizes) -> None:
+        super().__init__()
+        self.patch_projection = linear(config.latent.width, config.decoded_width)
+        layers = [
+            BytesReadPatches(*config.cross_attention_sizes, at) for at in range(config.decoder_cross_layers)
+        ]
+        self.cross_attention = nn.ModuleList(layers or [BytesAddPatches()])
+        self.transformer = Transformer(config.decoder)
+        self.norm = RMSNorm(config.decoder.width, config.decoder.norm_eps)
+        self.head = linear(config.decoder.width, VOCAB_SIZE)
+
+    def forward(self, byte_states: Tensor, patch_states: Tensor, batch: Batch) -> Tensor:
+        """Logits. Each byte reads the latest patch that has ended."""
+        return self.decode(byte_states, self.keys_and_values(patch_states), batch.layout.read, batch.segments)
+
+    def keys_and_values(self, patch_states: Tensor) -> list[Tensor]:
+        """What each cross-attention offers the bytes of each patch."""
+        x = self.patch_projection(patch_states)
+        return [layer.offer(x) for layer in self.cross_attention]  # type: ignore[operator]
+
+    def decode(self, x: Tensor, keys_and_values: list[Tensor], read: Tensor | None, span: Span) -> Tensor:
+        for layer, cross_attention, offered in zip_longest(
+            self.transformer.layers, self.cross_attention, keys_and_values
+        ):
+            if cross_attention is not None:
+                x = cross_attention(x, offered, read)
+            x = layer(x, span)
+        return self.head(self.norm(x))

@@ -1,0 +1,79 @@
+"""BLT's sizes and ablations."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from blt.errors import require, require_at_most, require_positive
+from blt.models.base import ModelConfig
+from blt.nn.config import TransformerConfig
+from blt.nn.hash_embedding import NgramConfig
+
+
+@dataclass(frozen=True)
+class CrossAttentionConfig:
+    encoder: Literal["none", "last", "all"] = "last"
+    decoder: Literal["none", "first", "all"] = "all"
+    k: int = 2  # Queries per patch in the encoder, and keys per patch in the decoder.
+    heads: int | None = None  # By default, as many as the encoder's self-attention.
+    residual_scale: float = 1.0  # The paper has x + attention; the released models have 2x + attention.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "k", "heads", "residual_scale")
+        require_at_most(self, k=1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BLTSizes(ModelConfig):
+    encoder: TransformerConfig
+    latent: TransformerConfig
+    decoder: TransformerConfig
+    ngrams: NgramConfig = field(default_factory=NgramConfig)
+    cross_attention: CrossAttentionConfig = field(default_factory=CrossAttentionConfig)
+    pooling: Literal["max", "mean", "learned"] = "max"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = self.encoder.width
+        require(
+            self.decoder.width == width,
+            f"decoder.width ({self.decoder.width}) must equal encoder.width ({width})",
+        )
+        require(
+            width % self.cross_heads == 0,
+            f"cross_attention.heads ({self.cross_heads}) must divide encoder.width ({width})",
+        )
+        require(
+            self.pooling != "learned" or self.encoder_cross_layers,
+            "pooling=learned gives queries only, so it needs cross_attention.encoder=last or all",
+        )
+
+    @property
+    def cross_heads(self) -> int:
+        return self.cross_attention.heads or self.encoder.heads
+
+    @property
+    def cross_attention_sizes(self) -> tuple[int, int, float, float]:
+        return (
+            self.encoder.width,
+            self.cross_heads,
+            self.encoder.norm_eps,
+            self.cross_attention.residual_scale,
+        )
+
+    @property
+    def encoder_cross_layers(self) -> int:
+        return {"none": 0, "last": 1, "all": self.encoder.layers}[self.cross_attention.encoder]
+
+    @property
+    def decoder_cross_layers(self) -> int:
+        return {"none": 0, "first": 1, "all": self.decoder.layers}[self.cross_attention.decoder]
+
+    @property
+    def encoded_width(self) -> int:
+        """Of a patch as it leaves the encoder."""
+        return self.encoder.width * self.cross_attention.k if self.encoder_cross_layers else self.latent.width
+
+    @property
+    def decoded_width(self) -> int:
+        """Of a patch as the decoder reads it."""
+        return self.decoder.width * (self.cross_attention.k if self.decoder_cross_layers else 1)

@@ -1,0 +1,1 @@
+"""The layers of a stack, which differ in how they move information between positions."""

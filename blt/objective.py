@@ -1,0 +1,41 @@
+"""What training minimises."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+from torch import nn
+
+from blt.batch import Batch
+from blt.errors import require
+from blt.models.base import Output, Term
+from blt.nn.costs import UnknownCost
+
+
+class Objective(nn.Module):
+    """The loss of the next byte, and the model's own terms. Subclasses change `forward`.
+
+    It may hold frozen modules, such as a teacher. They follow the model's device, and are never saved.
+    """
+
+    __call__: Callable[..., Mapping[str, Term]]
+
+    # Whether `forward` reads `output.states`.
+    reads_states: ClassVar[bool] = False
+
+    def forward(self, output: Output, batch: Batch) -> dict[str, Term]:
+        return {"next_byte": Term((output.losses * batch.scored).sum()), **output.terms}
+
+    def flops_per_byte(self) -> float:
+        """What it adds to a training step."""
+        if next(self.parameters(), None) is not None:
+            raise UnknownCost(f"{type(self).__name__}.flops_per_byte")
+        return 0.0
+
+
+def check_frozen(objective: Objective) -> None:
+    trained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
+    require(
+        not trained,
+        f"{type(objective).__name__} has the weight {next(iter(trained), '')}, which would be neither trained "
+        "nor saved. Move it to the model, or freeze it with requires_grad_(False).",
+    )

@@ -1,0 +1,44 @@
+"""How long a phase trains."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+
+from blt.errors import BLTError, require
+from blt.models.base import ModelConfig
+from blt.nn.costs import UnknownCost
+from blt.objective import Objective
+from blt.training.config import MOST_STEPS, RunConfig
+
+
+def training_flops_per_byte(
+    model: ModelConfig, patch_size: float, objective: Objective | None = None
+) -> float:
+    """The backward pass costs twice the forward pass."""
+    return 3 * model.ask_cost("flops_per_byte", patch_size) + (objective.flops_per_byte() if objective else 0)
+
+
+def steps_within(
+    config: RunConfig, patch_size: float, other_flops: Callable[[int], float] = lambda _: 0.0
+) -> int:
+    """`max_steps`, or as many as `max_flops` pays for, beside the `other_flops` of that many steps."""
+    budget = config.trainer.max_flops
+    if budget is None:
+        return config.trainer.max_steps
+    try:
+        objective = config.objective.build(Objective) if config.objective else None
+        step_flops = config.bytes_per_step * training_flops_per_byte(config.model, patch_size, objective)
+        most = int(budget / step_flops)
+        require(
+            most <= MOST_STEPS,
+            f"trainer.max_flops={budget:.3g} pays for {most:.3g} steps, and a run can have at most {MOST_STEPS:,}.",
+        )
+        steps = bisect_right(
+            range(1, most + 1), budget, key=lambda count: count * step_flops + other_flops(count)
+        )
+        first = step_flops + other_flops(1)
+    except UnknownCost as missing:
+        raise BLTError(
+            f"trainer.max_flops needs the run's FLOPs, which are unknown. Define {missing}."
+        ) from None
+    require(steps, f"trainer.max_flops={budget:.3g} does not pay for one step, which takes {first:.3g}.")
+    return steps

@@ -1,0 +1,1 @@
+"""What happens between steps: one Lightning callback for each job."""

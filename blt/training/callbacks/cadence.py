@@ -1,0 +1,36 @@
+"""Decides which steps get a row in the log, and numbers the rows."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from blt.training.callbacks.stopping import StopOnSignal
+from blt.training.config import TrainerConfig
+from blt.training.module import Module
+
+
+class Cadence(Callback):
+    """Beside every `log_every`-th step, one that validates, saves or stops. A row then never straddles a resume."""
+
+    def __init__(self, config: TrainerConfig, stop: StopOnSignal) -> None:
+        self.config, self.stop = config, stop
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        trainer.log_every_n_steps = self.config.log_every  # type: ignore[attr-defined]
+
+    def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
+        if not module.has_stepped:
+            return
+        step = trainer.global_step
+        if (
+            step % self.config.valid_every == 0
+            or step % self.config.checkpoint_every == 0
+            or self.stop.agreed
+        ):
+            trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
+        # This makes Lightning log and validate after the last step too.
+        trainer.should_stop |= step == trainer.max_steps
+        module.log_exactly({"step": step})  # Lightning's own number is that of the steps before this one.
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
+        module.log_exactly({"step": trainer.global_step}, on_epoch=True)

@@ -1,0 +1,100 @@
+"""Ends a phase: the final score, the model folder, and last of all metrics.json."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from blt.batch import Document
+from blt.distributed import ranks
+from blt.distributed.sharding import gather_to_first
+from blt.evaluation.bits_per_byte import score
+from blt.formats.folder import describe, named_as_stored, write_model_folder
+from blt.formats.tensors import stored_tensors
+from blt.nn.costs import UnknownCost
+from blt.training.callbacks.passes import passes
+from blt.training.callbacks.stopping import StopOnSignal
+from blt.training.data_module import DataModule
+from blt.training.module import Module
+from blt.training.runs import Run
+
+log = logging.getLogger(__name__)
+
+
+class Finishing(Callback):
+    """Within `fit`, because Lightning afterwards moves the model off its device."""
+
+    def __init__(
+        self, data: DataModule, stop: StopOnSignal, dtype: torch.dtype, patching_flops: Callable[[int], float]
+    ) -> None:
+        self.data, self.stop, self.dtype, self.patching_flops = data, stop, dtype, patching_flops
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
+        run, step, totals, lm = (
+            Run(self.data.config.run_dir),
+            trainer.global_step,
+            module.tally.read(),
+            module.lm,
+        )
+        validation = self._validate(module)
+        for logger in trainer.loggers:  # Lightning allows no self.log this late.
+            logger.log_metrics({f"final_{key}": value for key, value in validation.items()}, step)
+        patch_size = totals.positions / totals.patches if totals.patches else None
+        metrics = {
+            **validation,
+            **({"patch_size": patch_size} if patch_size else {}),
+            "steps": step,
+            "train_bytes": int(totals.positions),
+            **self._flops(module, patch_size),
+            "parameters": sum(weight.numel() for weight in lm.model.parameters()),
+            "train_seconds": totals.seconds,
+            **passes(self.data, step),
+        }
+        description, weights = (
+            describe(lm.model, lm.patcher, patch_size),
+            gather_to_first(stored_tensors(lm.model)),
+        )
+
+        def write_model() -> None:
+            shutil.rmtree(run.folder / "model", ignore_errors=True)  # Left by a stop just before the end.
+            write_model_folder(run.folder / "model", description, named_as_stored(weights, lm.patcher))
+
+        ranks.on_first(write_model)
+        self._exit_if_asked(step)
+        ranks.on_first(lambda: run.finish(metrics))
+        log.info(
+            f"{validation['valid_bpb']:.3f} bits per byte on held-out data. The model is in {run.folder}"
+        )
+
+    def _validate(self, module: Module) -> dict[str, float]:
+        data = self.data
+
+        def documents(source: str) -> Iterator[Document]:
+            sample = data.validation_documents(source, data.config.trainer.final_valid_bytes)
+            return takewhile(lambda _: not self.stop.agree(), sample)
+
+        with torch.autocast(module.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            scores = {
+                name: score(module.lm, documents(name), data.validation_batch_bytes) for name in data.corpora
+            }
+        self._exit_if_asked(module.global_step)
+        return module.validation_metrics(scores)
+
+    def _flops(self, module: Module, patch_size: float | None) -> dict[str, Any]:
+        figures: dict[str, Any] = dict.fromkeys(("train_flops", "total_flops", "flops_per_byte"))
+        try:
+            figures["flops_per_byte"] = module.model.config.ask_cost("flops_per_byte", patch_size or 1.0)
+            if module.tally.flops_per_byte:
+                figures["train_flops"] = module.tally.totals.flops
+                figures["total_flops"] = module.tally.totals.flops + self.patching_flops(module.global_step)
+        except UnknownCost:
+            pass  # Written as null.
+        return figures
+
+    def _exit_if_asked(self, step: int) -> None:
+        if self.stop.agree():
+            self.stop.exit(step)

@@ -1,0 +1,55 @@
+"""Saves a checkpoint every so many steps, and puts a Trainer back where one left off."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from blt.distributed import ranks
+from blt.distributed.sharding import local
+from blt.training.checkpoints import Checkpoints, Progress
+from blt.training.module import Module
+from blt.training.tally import Totals, require_finite
+
+
+class Saving(Callback):
+    def __init__(self, checkpoints: Checkpoints, every: int, resumed: Progress) -> None:
+        self.checkpoints, self.every, self.resumed = checkpoints, every, resumed
+        self.saved_step = resumed.step
+
+    def restore(self, trainer: Trainer, module: Module) -> None:
+        """Lightning's own restoring needs a checkpoint of its format, which cannot change its number of ranks."""
+        loop, step = trainer.fit_loop.epoch_loop, self.resumed.step
+        loop._batches_that_stepped = step
+        steps, batches = (
+            loop.automatic_optimization.optim_progress.optimizer.step.total,
+            loop.batch_progress.total,
+        )
+        steps.ready = steps.completed = step
+        batches.ready = batches.completed = step * trainer.accumulate_grad_batches
+        module.tally.totals = Totals(**self.resumed.totals)
+
+    def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if state := self.resumed.callbacks.get(callback.state_key):
+                callback.load_state_dict(state)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
+        """By now the step before has been logged and validated, and every callback has seen it."""
+        if trainer.global_step % self.every == 0:
+            self.save(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
+        self.save(trainer, module, stopped_early=trainer.global_step < trainer.max_steps)
+
+    def save(self, trainer: Trainer, module: Module, stopped_early: bool = False) -> None:
+        step, totals = trainer.global_step, module.tally.read()
+        if step == self.saved_step:
+            return
+        with torch.no_grad():
+            size = torch.nn.utils.get_total_norm([local(weight) for weight in module.model.parameters()])
+        require_finite(ranks.summed(size).item(), "A weight", step)
+        states = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}  # type: ignore[attr-defined]
+        self.checkpoints.save(Progress(step, asdict(totals), stopped_early, states))
+        self.saved_step = step

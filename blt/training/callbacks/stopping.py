@@ -1,0 +1,51 @@
+"""Stops all ranks at the same step when any of them gets SIGTERM or Ctrl-C."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from blt.distributed import ranks
+from blt.distributed.signals import on_stop_signals
+from blt.training.module import Module
+
+log = logging.getLogger(__name__)
+
+
+class StopOnSignal(Callback):
+    def __init__(self, resume_from: Path, save: Callable[[Trainer, Module], None]) -> None:
+        self.resume_from, self.save = resume_from, save
+        self.received = self.agreed = 0
+
+    def listen(self) -> None:
+        def note(number: int, _: Any) -> None:
+            self.received = self.received or number
+
+        on_stop_signals(note)
+
+    def on_train_start(self, *_: Any) -> None:
+        self.listen()  # In place of Lightning's own handler, which would exit without saving.
+
+    def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
+        if module.has_stepped:
+            self.agree()
+
+    def on_train_batch_start(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
+        """By now the step before has been logged and validated."""
+        if self.agreed:
+            self.save(trainer, module)
+            self.exit(trainer.global_step)
+
+    def agree(self) -> int:
+        """The signal that some rank has received, or 0. All ranks must call this together."""
+        each = torch.zeros(ranks.world_size(), dtype=torch.int64)
+        each[ranks.rank()] = self.received
+        self.agreed = int(ranks.summed(each).max())
+        return self.agreed
+
+    def exit(self, step: int) -> None:
+        log.warning(f"Stopped after step {step}. To resume, add run_dir={self.resume_from} to the command.")
+        raise SystemExit(128 + self.agreed)

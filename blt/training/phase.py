@@ -1,0 +1,159 @@
+"""One phase of training on one rank, from its config to a finished run folder."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+from filelock import FileLock, Timeout
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
+
+from blt.data.building import Corpus
+from blt.distributed import launch, ranks
+from blt.distributed.sharding import assign
+from blt.distributed.signals import STOP_SIGNALS, handlers_restored
+from blt.errors import BLTError, require
+from blt.inference.language_model import LanguageModel
+from blt.models.construction import is_built_in, seeded
+from blt.objective import Objective
+from blt.schema import plain
+from blt.training.acceleration import keep_freed_memory
+from blt.training.budget import steps_within
+from blt.training.callbacks.cadence import Cadence
+from blt.training.callbacks.finishing import Finishing
+from blt.training.callbacks.passes import Passes
+from blt.training.callbacks.progress_bar import StepBar
+from blt.training.callbacks.saving import Saving
+from blt.training.callbacks.stopping import StopOnSignal
+from blt.training.callbacks.throughput import Throughput
+from blt.training.checkpoints import Checkpoints, Progress
+from blt.training.config import Additions, RunConfig
+from blt.training.construction import new_model, place_model, starting_weights
+from blt.training.corpora import build_corpora, mixture_of
+from blt.training.data_module import DataModule
+from blt.training.logs import open_loggers
+from blt.training.module import Module
+from blt.training.optimizer import Optimizer
+from blt.training.patch_setup import PatchedData, set_up_patching
+from blt.training.probing import probe
+from blt.training.runs import LOCK_FILE, Run
+from blt.training.stage_one import find_entropy_model, stage_one_flops
+from blt.training.trainer import new_trainer
+
+log = logging.getLogger(__name__)
+
+# Each tells of something that is meant so here.
+_EXPECTED_WARNINGS = (
+    "GPU available but not used",  # trainer.accelerator=cpu
+    "The `srun` command is available",  # Ranks are started without it, or before Lightning.
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch.
+)
+
+
+def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
+    """If the phase's folder holds an unfinished run, resume that."""
+    device, run = launch.join(config.trainer), Run(config.run_dir)
+    if device.type == "cpu":
+        keep_freed_memory()
+    ranks.on_first(lambda: run.check_can_hold(config))
+    corpora = build_corpora(config)
+    config = replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
+    with ExitStack() as scope:
+        ranks.on_first(lambda: scope.enter_context(_claimed(run, config, corpora)))
+        patched = set_up_patching(config, corpora, device) if config.patcher else None
+        module, data = _assemble(config, corpora, patched, device)
+        scope.enter_context(handlers_restored(*STOP_SIGNALS))
+        stop = _fit(module, data, patched, additions, device)
+        if not is_last and stop.agree():
+            stop.exit(module.global_step)
+
+
+@contextmanager
+def _claimed(run: Run, config: RunConfig, corpora: Mapping[str, Corpus]) -> Iterator[None]:
+    run.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(run.folder / LOCK_FILE).acquire(blocking=False)
+    except Timeout:
+        raise BLTError(
+            f"Another job is training in {run.folder}. Stop it, or name another run_dir."
+        ) from None
+    with lock:
+        if run.is_started:
+            run.check_same_data(config, corpora)
+        run.start(config, corpora, stage_one_flops(config))
+        yield
+
+
+def _assemble(
+    config: RunConfig, corpora: Mapping[str, Corpus], patched: PatchedData | None, device: torch.device
+) -> tuple[Module, DataModule]:
+    model, mixture = new_model(config), patched.mixture if patched else mixture_of(config, corpora)
+    own_patch_size = 1.0
+    if not is_built_in(config.model):
+        patch = patched.on_host.patch if patched else lambda batch: batch
+        own_patch_size = probe(model, patch, mixture.batch(range(2)))
+    steps = patched.steps() if patched else steps_within(config, own_patch_size)
+    if patched:
+        patched.store_entropies(steps * config.rows_per_step)
+    place_model(model, config, device, launch.compute_dtype(config.trainer, device))
+    with seeded(config.seed):
+        objective = config.objective.build(Objective) if config.objective else Objective()
+    lm = LanguageModel(model, patched.on_device if patched else None)
+    module = Module(lm, Optimizer(model, config.optimizer), objective, config.seed)
+    return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, steps)
+
+
+def _restore_or_start(config: RunConfig, checkpoints: Checkpoints, module: Module, steps: int) -> Progress:
+    if progress := checkpoints.restore_newest():
+        require(
+            progress.step <= steps,
+            f"{config.run_dir} is at step {progress.step}, beyond the {steps} asked for.",
+        )
+        log.info(f"Resuming {config.run_dir} after step {progress.step}.")
+    else:
+        assign(module.model, starting_weights(config, module.model, module.model.device))
+    log.info(f"{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}")
+    return progress or Progress()
+
+
+def _fit(
+    module: Module, data: DataModule, patched: PatchedData | None, additions: Additions, device: torch.device
+) -> StopOnSignal:
+    config, settings, steps = data.config, data.config.trainer, data.steps_per_epoch
+    dtype = launch.compute_dtype(settings, device)
+    checkpoints = Checkpoints(
+        config.run_dir / "checkpoints", module.model, module.optimizer, settings.keep_checkpoints
+    )
+    progress = _restore_or_start(config, checkpoints, module, steps)
+
+    saving = Saving(checkpoints, settings.checkpoint_every, progress)
+    stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)
+    finishing = Finishing(data, stop, dtype, patched.flops if patched else lambda _: 0.0)
+    added = [*(each.build(Callback) for each in config.callbacks.values() if each), *additions.callbacks]
+    has_bar = any(isinstance(each, ProgressBar) for each in added)
+    bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
+    callbacks = [saving, stop, Cadence(settings, stop), Throughput(dtype), Passes(), *bar, *added, finishing]
+    loggers = open_loggers(config, Run(config.run_dir).record["id"], progress.step)
+    loggers += [*(each.build(Logger) for each in config.loggers.values() if each), *additions.loggers]  # type: ignore[type-abstract]
+
+    with warnings.catch_warnings():
+        for message in _EXPECTED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        trainer = new_trainer(config, steps, device, callbacks, loggers)
+        saving.restore(trainer, module)
+        for logger in loggers:
+            logger.log_hyperparams(plain(config))
+        stop.listen()
+        if progress.step < steps and not progress.stopped_early:
+            trainer.fit(module, datamodule=data)
+            return stop
+    # Only the end is left, and Lightning would call no hook.
+    module.trainer, trainer.datamodule = trainer, data  # type: ignore[attr-defined]
+    finishing.on_train_end(trainer, module)
+    for logger in loggers:
+        logger.finalize("success")
+    return stop

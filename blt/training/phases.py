@@ -1,0 +1,165 @@
+"""A run is a list of phases, each with a complete config. `stage=` chooses the list."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from blt.errors import BLTError, require
+from blt.formats.llama import Llama
+from blt.formats.opening import open_model
+from blt.models.construction import is_built_in
+from blt.patching.kinds import parse_patcher
+from blt.request import Request
+from blt.schema import flatten, plain
+from blt.training.config import RunConfig
+from blt.training.runs import Run, default_run_dir
+from blt.training.stage_one import needs_entropy_model
+
+_LLAMA_LR_SCALE = 0.1
+_OF_THE_LAST_PHASE = {
+    **dict.fromkeys(("init_from", "latent_from", "objective")),
+    **{"recalibrate": False, "callbacks": {}, "loggers": {}},
+}
+
+
+def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig]:
+    """All are checked before any runs. Keys that have no effect, but for `also_used`, get a warning."""
+    if "entropy" not in request.values:
+        request = _repeating_a_run(request)
+    values = dict(request.values)
+    entropy, asked = values.pop("entropy"), values["stage"]
+    if asked == "entropy_lm":
+        values |= _as_in_a_run_of_both(request)
+    values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
+    last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
+    _refuse_contradictions(request, last)
+    written, last = last, _with_inherited_model(last, request)
+    stage: Any = last.model.stage if asked == "both" else asked
+    both = asked == "both" and stage == "blt"
+    run_dir = _run_dir(values["run_dir"], stage, both)
+    last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
+    _check_model_suits_stage(last)
+
+    trains_entropy_model = both and not last.entropy_model and needs_entropy_model(last)
+    unused = last.unused_keys() | _overruled_keys(written, last)
+    if not trains_entropy_model and asked != "entropy_lm":
+        own = {f"entropy.{key}" for key in entropy} - set(also_used)
+        unused |= dict.fromkeys(sorted(own), "this command does not train an entropy model")
+    request.warn_of_unused(unused)
+    if not trains_entropy_model:
+        return [last]
+    first = _entropy_phase(values | {"run_dir": run_dir / "entropy_lm"}, entropy)
+    # The code in an entropy model of this very command is the user's own.
+    trusted = last.trust_code or not is_built_in(first.model)
+    return [first, replace(last, entropy_model=str(first.run_dir), trust_code=trusted)]
+
+
+def _entropy_phase(values: dict[str, Any], entropy: dict[str, Any]) -> RunConfig:
+    lengths = {key: entropy[key] for key in ("max_steps", "max_flops", "batch_bytes")}
+    own = {
+        "model": entropy["model"],
+        "optimizer": entropy["optimizer"],
+        "trainer": values["trainer"] | lengths,
+    }
+    try:
+        first = RunConfig.from_plain(values | _OF_THE_LAST_PHASE | own | {"stage": "entropy_lm"})
+        _check_model_suits_stage(first)
+    except BLTError as error:
+        raise BLTError(f"entropy.{str(error).removeprefix('trainer: ')}") from None
+    return first
+
+
+def _as_in_a_run_of_both(request: Request) -> dict[str, Any]:
+    """Where an experiment shapes `entropy.model`, its `model` and `optimizer` are those of stage 2."""
+    if not any(key.startswith("entropy.model.") for key in request.in_files):
+        return {}
+    groups = {}
+    for group in {"model", "optimizer"} - request.typed:
+        typed = {key.split(".")[1] for key in request.typed if key.startswith(f"{group}.")}
+        own = {key: value for key, value in request.values[group].items() if key in typed}
+        groups[group] = request.values["entropy"][group] | own
+    return groups
+
+
+def _repeating_a_run(request: Request) -> Request:
+    """The config is a run's own config.yaml, which describes one phase in full."""
+    values: dict[str, Any] = {**request.values, "entropy": {}}
+    if "run_dir" not in request.typed and Run(Path(values.get("run_dir") or ".")).is_finished:
+        values["run_dir"] = None
+    return replace(request, values=values, in_own_files=frozenset())
+
+
+def _run_dir(named: str | Path | None, stage: str, both: bool) -> Path:
+    folder = Path(named or default_run_dir(stage)).expanduser()
+    if not (both and Run(folder).is_started):
+        return folder
+    # A stopped run names its phase's folder, which lies in the folder of both phases.
+    require(
+        folder.name in ("entropy_lm", "blt"),
+        f"{folder} holds a run of one stage. To resume it, add its stage=…; or name another run_dir.",
+    )
+    return folder.parent
+
+
+def _with_inherited_model(config: RunConfig, request: Request) -> RunConfig:
+    """The config with the shapes and patcher that `init_from`, `latent_from` or the model itself dictates."""
+    if config.init_from:
+        stored = open_model(config.init_from, config.trust_code)
+        model = stored.config
+        model = replace(model, context=config.model.context) if request.sets("model.context") else model
+        require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
+        kept = stored.patcher[0].config if stored.patcher else None
+        return replace(config, model=model, patcher=config.patcher if config.recalibrate else kept)
+    model, optimizer = config.model.resolved(), config.optimizer
+    if config.latent_from:
+        model = model.with_latent(Llama.open(config.latent_from).config)
+        scale = optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
+        optimizer = replace(optimizer, lr_scale=optimizer.lr_scale | {"latent": scale})
+    required = model.required_patcher()
+    return replace(
+        config,
+        model=model,
+        optimizer=optimizer,
+        patcher=parse_patcher(required) if required else config.patcher,
+    )
+
+
+def _overruled_keys(written: RunConfig, final: RunConfig) -> dict[str, str]:
+    before, after = (
+        dict(flatten({"model": plain(each.model), "patcher": plain(each.patcher)}))
+        for each in (written, final)
+    )
+    source = "init_from" if final.init_from else "latent_from" if final.latent_from else "the model"
+    return {key: f"{source} decides it" for key, value in before.items() if after.get(key) != value}
+
+
+def _check_model_suits_stage(config: RunConfig) -> None:
+    model = config.model
+    suits = {"entropy_lm": not model.needs_patches, "blt": model.stage == "blt", "baseline": True}
+    require(
+        suits[config.stage],
+        f"model: stage={config.stage} does not train a {model.kind}. Choose another model, or stage=baseline.",
+    )
+
+
+def _refuse_contradictions(request: Request, config: RunConfig) -> None:
+    is_stage_one = config.stage == "entropy_lm"
+    for key in sorted(request.typed):
+        group = key.partition(".")[0]
+        require(
+            group != "entropy" or not is_stage_one,
+            f"{key} is for running both stages. With stage=entropy_lm, use model, optimizer and trainer.",
+        )
+        require(
+            group != "patcher" or config.model.stage == "blt" or is_stage_one,
+            f"{key} does not apply to a model of kind {config.model.kind}.",
+        )
+        if config.init_from:
+            require(
+                group != "model" or key == "model.context", f"{key} cannot change the model of init_from."
+            )
+            require(
+                group not in ("patcher", "entropy_model") or config.recalibrate,
+                f"init_from keeps its model's patcher. For {key} to apply, add recalibrate=true.",
+            )

@@ -1,0 +1,90 @@
+"""Runs a list of phases, one after another. Within a sweep, jobs share the earlier ones."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from filelock import FileLock, Timeout
+
+from blt.console import quieten_lightning
+from blt.distributed import launch, ranks
+from blt.distributed.spawning import packed, run_on_ranks, will_spawn
+from blt.errors import require
+from blt.files import digest
+from blt.identity import stable
+from blt.importing import import_quickly
+from blt.training.config import Additions, RunConfig
+from blt.training.construction import check_fits
+from blt.training.runs import Run
+
+log = logging.getLogger(__name__)
+
+
+def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) -> Run:
+    """Each phase is the next one's entropy model. Returns the last, which gets the `additions`."""
+    *earlier, last = phases
+    additions = additions or Additions()
+    for config in phases:
+        check_fits(config)
+    if last.callbacks or last.loggers or last.logger.name != "csv" or additions != Additions():
+        import_quickly("blt.training.trainer").check_additions(last, additions.callbacks, additions.loggers)
+    for each in (*additions.callbacks, *additions.loggers) if will_spawn(last.trainer) else ():
+        packed(each)
+    if not (last.sweep_dir and Run(last.run_dir).is_finished):
+        Run(last.run_dir).check_can_hold(last)
+    for config in earlier:
+        if config.sweep_dir:
+            config = replace(config, run_dir=config.sweep_dir / f"{config.stage}-{sharing_key(config)}")
+        _train_unless_finished(config, Additions(), is_last=False)
+        last = replace(last, entropy_model=str(config.run_dir))
+    _train_unless_finished(last, additions, is_last=True)
+    return Run(last.run_dir, is_own=True)
+
+
+def sharing_key(config: RunConfig) -> str:
+    """Jobs of a sweep that agree on this share the phase."""
+    trainer = config.trainer
+    lengths = (trainer.max_steps, trainer.max_flops, trainer.batch_bytes, trainer.precision)
+    return digest(stable([config.seed, config.data, config.model, config.optimizer]), lengths)[:8]
+
+
+def _train_unless_finished(config: RunConfig, additions: Additions, is_last: bool) -> None:
+    run = Run(config.run_dir)
+    with _turn_in_a_sweep(config):
+        if not run.is_finished:
+            run_on_ranks(partial(_train, config, additions, is_last), config.trainer)
+            return
+    run.check_same(config)
+    changed = run.changes(config, ("data", "optimizer", "trainer.max_steps", "trainer.max_flops"))
+    require(
+        not changed, f"The run in {run.folder} has finished, with another {changed}. Name another run_dir."
+    )
+    log.info(f"{run.folder} has finished already.")
+
+
+def _train(config: RunConfig, additions: Additions, is_last: bool) -> None:
+    phase = import_quickly("blt.training.phase")  # A process that only starts ranks never needs Lightning.
+    quieten_lightning()
+    phase.train(config, additions, is_last)
+
+
+@contextmanager
+def _turn_in_a_sweep(config: RunConfig) -> Iterator[None]:
+    """Jobs take turns, so that one trains a shared phase and the others find it done."""
+    with ExitStack() as turn:
+        if config.sweep_dir:
+            lock = FileLock(config.run_dir.with_name(f".{config.run_dir.name}.lock"))
+            if launch.is_launched():
+                launch.join(config.trainer)
+
+            def try_for_a_minute() -> bool:
+                with suppress(Timeout):
+                    turn.enter_context(lock.acquire(timeout=60))
+                return lock.is_locked
+
+            # The other ranks wait in a collective, which would time out during a long phase.
+            while not ranks.on_first(try_for_a_minute):
+                pass
+        yield

@@ -1,2 +1,0 @@
-defaults:
-  - /model/entropy_100m@_here_

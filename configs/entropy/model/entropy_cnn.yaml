@@ -1,2 +1,0 @@
-defaults:
-  - /model/entropy_cnn@_here_

@@ -1,2 +1,0 @@
-defaults:
-  - /model/entropy_small@_here_

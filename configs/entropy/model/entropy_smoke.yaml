@@ -1,2 +1,0 @@
-defaults:
-  - /model/entropy_smoke@_here_

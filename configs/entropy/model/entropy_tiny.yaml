@@ -1,2 +1,0 @@
-defaults:
-  - /model/entropy_tiny@_here_

@@ -1,2 +1,0 @@
-defaults:
-  - /optimizer/adamw@_here_

@@ -1,2 +1,0 @@
-defaults:
-  - /optimizer/muon@_here_

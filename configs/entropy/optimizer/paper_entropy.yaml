@@ -1,2 +1,0 @@
-defaults:
-  - /optimizer/paper_entropy@_here_

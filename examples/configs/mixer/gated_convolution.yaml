@@ -1,0 +1,2 @@
+_target_: examples.mixer.GatedConvolution
+taps: 4

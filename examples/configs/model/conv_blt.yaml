@@ -1,0 +1,5 @@
+defaults:
+  - blt_tiny
+
+_target_: examples.convolution.ConvBLTConfig
+taps: 4

@@ -1,0 +1,3 @@
+_target_: examples.objective.Distillation
+teacher: ???
+weight: 0.5

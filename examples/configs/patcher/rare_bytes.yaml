@@ -1,0 +1,2 @@
+_target_: examples.patcher.RareBytes
+patch_size: 4.5
