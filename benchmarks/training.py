@@ -24,7 +24,7 @@ from blt.training.phases import phases_of
 
 
 def rate(name, *arguments):
-    """The median bytes a second in a run's log."""
+    """The median bytes per second in a run's log."""
     harness.command(
         "train", "trainer.progress_bar=false", "trainer.final_valid_bytes=1024", f"run_dir={name}", *arguments
     )

@@ -4,4 +4,4 @@ defaults:
   - train
   - _self_
 
-workers: null # processes that build shards; by default one a core
+workers: null # processes that build shards; by default one per core

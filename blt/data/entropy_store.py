@@ -1,4 +1,4 @@
-"""Caches the entropy model's output for the blocks that a run reads: one float16 file a block."""
+"""Caches the entropy model's output for the blocks that a run reads: one float16 file per block."""
 
 import hashlib
 from collections.abc import Iterator

@@ -47,8 +47,8 @@ def check_fits(config: RunConfig) -> None:
     _attention_backends(config, model, device)
     if config.objective:
         config.objective.checked_class(Objective)
-    if config.patcher:  # So that a hopeless budget is refused before stage 1 and not after it.
-        steps_within(config, 2 * config.patcher.expected_patch_size)
+    # With long patches, which are cheap, so that only a hopeless budget is refused this early.
+    steps_within(config, 2 * config.patcher.expected_patch_size if config.patcher else config.model.context)
     on_gpu = device.type == "cuda"
     memory = (
         torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total

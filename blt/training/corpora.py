@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def build_corpora(config: RunConfig, workers: int | None = 1) -> dict[str, Corpus]:
-    """With `workers` None, one process a core builds the missing shards."""
+    """With `workers` None, one process per core builds the missing shards."""
     builder = StoreBuilder(config.cache_dir, config.model.context, workers or os.cpu_count() or 1)
     sources = config.data.named_sources()
     if config.data.sources:

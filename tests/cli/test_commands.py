@@ -144,8 +144,10 @@ def test_the_viewer_tells_models_apart_and_finds_a_patcher_in_the_working_folder
 
     assert len(schemes(f"schemes=['model:{RELEASED}','model:{RELEASED}/../transformers']")) == 2
     assert schemes("patcher=strided", "patch_size=7")["strided"]["lengths"] == [7, 7]
-    page = (commands.ROOT / "docs/custom-patcher.md").read_text()
-    Path("my_patcher.py").write_text(page.split("```python")[1].split("```")[0])
+    page = (commands.ROOT / "docs/extending.md").read_text()
+    Path("my_patcher.py").write_text(
+        next(each for each in page.split("```python") if "class AfterMarks" in each).split("```")[0]
+    )
     assert schemes("patcher=custom", "patcher._target_=my_patcher.AfterMarks")["custom"]["lengths"] == [
         4,
         6,

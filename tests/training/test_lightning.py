@@ -30,7 +30,8 @@ def test_early_stopping_ends_a_run_with_a_finished_model_also_across_a_resume(co
     assert list(logged("unbroken", "valid_bpb")) == [2, 4, 6]
     assert run.load().generate(b"a", 3, allow_eos=False)
 
-    by_config = "+callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:valid_bpb,min_delta:9,patience:2}"
+    by_config = "+callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,"
+    by_config += "monitor:valid_bpb,min_delta:9,patience:2}"
     stop_at(4, monkeypatch)
     with pytest.raises(SystemExit):
         train(corpus, *options, by_config)
@@ -63,7 +64,7 @@ def test_stock_callbacks_and_loggers_work_and_nothing_warns(corpus):
 
 
 def test_lightnings_own_warnings_are_shown(corpus):
-    with pytest.warns(UserWarning, match="could not find the monitored key|Early stopping conditioned"):
+    with pytest.warns(RuntimeWarning, match="Early stopping conditioned"):
         train(corpus, callbacks=[EarlyStopping("no_such_metric", strict=False, verbose=True)])
 
 
