@@ -26,7 +26,7 @@ _PATH_KEY = re.compile(
     r"([\w.]+\.)?(path|valid_path|run_dir|cache_dir|checkpoint|output|file|entropy_model|tokenizer|hub|\w+_from)"
     r"|sets\.\w+"
 )
-_PATH_OR_LIST_KEY = re.compile("runs|tasks")
+_PATH_OR_LIST_KEY = re.compile("runs|(watch\\.)?tasks|watch\\.prompts")
 # Mappings whose keys are the user's to choose.
 _OPEN_KEY = re.compile(r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale)(\..+)?|objective\..+")
 
@@ -86,7 +86,12 @@ def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
     typed = cast(list[str], OmegaConf.to_container(settings.overrides.task))
     folders = [Path(each.path) for each in settings.runtime.config_sources if each.schema == "file"]
     # Tracing the files takes as long as composing did, so it is done only where it can matter.
-    matters = folders != [CONFIGS] or values.get("init_from") or values.get("stage") == "entropy_lm"
+    matters = (
+        folders != [CONFIGS]
+        or values.get("init_from")
+        or values.get("continue_from")
+        or values.get("stage") == "entropy_lm"
+    )
     written = dict(_keys_in_files(command, settings.job.config_name, typed, folders)) if matters else {}
     own = frozenset(key for key, file in written.items() if not file.is_relative_to(CONFIGS))
     return Request(values, tuple(each.replace("++", "+", 1) for each in typed), frozenset(written), own)

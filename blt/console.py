@@ -1,5 +1,6 @@
 """The log, and the few lines that stand in for a traceback when a user has made a mistake."""
 
+import errno
 import logging
 import sys
 
@@ -44,5 +45,7 @@ def explanation(error: BaseException) -> str | None:
             f"{first_line(error).partition(' GPU ')[0]}\n"
             "Lower trainer.micro_batch_bytes, or set trainer.activation_checkpointing=true."
         )
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return printable(f"The disk is full ({error}).\nFree some space, and run the command again.")
     expected = isinstance(error, BLTError) or (isinstance(error, OSError) and not arose_in_users_code(error))
     return printable(str(error)) if expected else None

@@ -10,11 +10,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from blt.errors import BLTError
+from blt.errors import BLTError, first_line
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def write_error(path: Path, error: BaseException) -> OSError:
+    """Libraries that write tensors report a full disk in words of their own."""
+    causes, cause = [], error
+    while cause is not None:
+        causes.append(str(cause))
+        cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
+    if any(
+        sign in text for text in causes for sign in ("No space left", "quota exceeded", "inline_container.cc")
+    ):
+        return OSError(
+            f"Cannot write {path}: the disk is full (No space left on device).\nFree some, and resume."
+        )
+    return OSError(f"Cannot write {path}: {first_line(error)}")
 
 
 def flush_to_disk(path: Path) -> None:

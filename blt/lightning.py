@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 
 from blt.composing import compose
+from blt.distributed.sharding import assign
 from blt.errors import require
 from blt.formats.folder import describe, named_as_stored
-from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel, load
 from blt.objective import Objective
 from blt.request import Request
@@ -45,10 +45,14 @@ class Module(module.Module):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Adds what a model folder holds, so that `blt.load` opens the file. The weights are not written twice."""
         lm, totals = self.lm, self.tally.read()
-        patch_size = totals.positions / totals.patches if totals.patches else lm.patch_size
+        patch_size = totals.patch_size or lm.patch_size
         checkpoint["blt_model"] = describe(lm.model, lm.patcher, patch_size)
-        checkpoint["blt_tensors"] = named_as_stored(stored_tensors(lm.model), lm.patcher)
+        checkpoint["blt_tensors"] = named_as_stored(self.trained_tensors(), lm.patcher)
         checkpoint["blt_training"] = {"overrides": list(self.overrides), "totals": dict(vars(totals))}
+
+    def on_fit_end(self) -> None:
+        """Leaves `lm` with the averaged weights, if they are averaged."""
+        assign(self.model, self.optimizer.averages().items() if self.global_step else ())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.tally.totals = Totals(**checkpoint["blt_training"]["totals"])

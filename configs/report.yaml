@@ -1,3 +1,3 @@
 # blt report runs=FOLDER [output=FOLDER]
-runs: outputs # a folder or a list of them; every finished run below is compared
-output: outputs/report # gets report.md, report.csv and report.png
+runs: outputs # a folder or a list of them; every run below is compared
+output: outputs/report # gets a table as Markdown and CSV, and the plots

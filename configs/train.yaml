@@ -27,6 +27,7 @@ seed: 0
 entropy:
   max_steps: 300
   max_flops: null
+  max_passes: null
   batch_bytes: 4096
 
 hydra:

@@ -1,6 +1,7 @@
 """`python eval.py`: bits per byte on named sets, and tasks."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -80,7 +81,12 @@ def main(arguments: Sequence[str]) -> None:
 
 def job(request: Request, sweep_folder: Path | None) -> None:
     values = request.values
-    if sweep_folder and not values["output"]:
+    also = None
+    if sweep_folder and values["output"]:
+        # Each job has a file of its own, named by its number. The one that was named gets the last job's.
+        also = Path(values["output"])
+        values["output"] = str(also.with_stem(f"{also.stem}.{sweep_folder.name}"))
+    elif sweep_folder:
         values["output"] = str(sweep_folder / "result.json")
     for key in ("tasks", "noise"):
         values[key] = [values[key]] if isinstance(values[key], str) else values[key]
@@ -90,10 +96,13 @@ def job(request: Request, sweep_folder: Path | None) -> None:
             "Evaluation shares out the data, and each device holds the whole model: dtype=bfloat16 halves it."
         )
     request.warn_of_unused(config.unused_keys())
-    run_on_ranks(partial(evaluate, replace(config, checkpoint=config.model_name())), config.hardware)
+    run_on_ranks(
+        partial(evaluate, replace(config, checkpoint=config.model_name()), request.overrides, also),
+        config.hardware,
+    )
 
 
-def evaluate(config: EvalConfig) -> None:
+def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) -> None:
     device, name = launch.join(config.hardware), config.model_name()
     choices = [
         TaskChoice(each, config.num_fewshot) if isinstance(each, str) else each for each in config.tasks
@@ -102,7 +111,7 @@ def evaluate(config: EvalConfig) -> None:
     stores = _stores(config, name)
     lm = config.load(name, str(device) if config.device == "auto" or ranks.world_size() > 1 else None)
 
-    result: dict[str, Any] = {"checkpoint": name}
+    result: dict[str, Any] = {"checkpoint": name, "overrides": list(overrides)}
     if stores:
         result |= _bits_per_byte(lm, stores, config)
     if tasks:
@@ -112,7 +121,8 @@ def evaluate(config: EvalConfig) -> None:
     if ranks.rank() == 0:
         _show(result)
         output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"
-        write_json(output.expanduser(), result)
+        for file in filter(None, (output, also)):
+            write_json(file.expanduser(), result)
         log.info(f"Written to {output}")
 
 
@@ -144,6 +154,10 @@ def _bits_per_byte(lm: LanguageModel, stores: dict[str, ByteStore], config: Eval
     for name, store in stores.items():
         documents = store.sample(config.max_bytes, piece=4 * lm.model.config.context)
         scores[name] = score(lm, documents, config.batch_bytes)
+        require(
+            math.isfinite(scores[name].nats),
+            f"The loss on {name} is not finite: the model is damaged or has diverged.",
+        )
         warn_of_drift(name, scores[name], lm.patch_size)
     return sum(scores.values(), Score()).summary() | {
         "sets": {name: each.summary() for name, each in scores.items()}
@@ -152,9 +166,9 @@ def _bits_per_byte(lm: LanguageModel, stores: dict[str, ByteStore], config: Eval
 
 def _show(result: dict[str, Any]) -> None:
     if sets := result.get("sets"):
-        keys = ("bpb", "patch_size", "bytes", "documents")
+        keys = ("bpb", "bpc", "patch_size", "bytes", "documents")
         rows = [(name, *(each[key] for key in keys)) for name, each in sets.items()]
-        print_table(("set", "bits per byte", "patch size", "bytes", "documents"), rows)
+        print_table(("set", "bits per byte", "bits per character", "patch size", "bytes", "documents"), rows)
     if tasks := result.get("tasks"):
         noised = result["noised"]
         rows = [

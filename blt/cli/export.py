@@ -10,6 +10,7 @@ from blt.cli.model_keys import ModelKeys, run_of
 from blt.errors import require
 from blt.files import atomic_folder
 from blt.formats.export import write_transformers
+from blt.formats.locating import locate
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import parse
 from blt.version import __version__
@@ -38,7 +39,12 @@ def main(arguments: Sequence[str]) -> None:
         exported = load(draft, device=config.device, dtype=config.dtype)
         error = (exported.log_probs(_SAMPLE) - lm.log_probs(_SAMPLE)).abs().max().item()
         run = run_of(name)
-        (draft / "README.md").write_text(_model_card(lm, error, run.metrics if run else {}), "utf-8")
+        (draft / "README.md").write_text(
+            _model_card(
+                lm, error, run.metrics if run and run.is_finished and locate(name).name == "model" else {}
+            ),
+            "utf-8",
+        )
     log.info(
         f"Written to {output}. On a sample, its log-probabilities differ from the original's by at most {error:.1e}."
     )

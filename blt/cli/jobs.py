@@ -1,5 +1,6 @@
 """Hands a command its request: once, or once for each job of a sweep."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -59,6 +60,9 @@ def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
     flags = [f"--config-dir={given.extra_folder}"] if given.extra_folder else []
     folders = [folder for folder in (given.primary_folder, given.extra_folder) if folder]
     is_a_runs = given.name and any((folder / "run.json").exists() for folder in folders)
+    if "hydra/sweeper=optuna" in given.rest and not any("sampler" in each for each in given.rest):
+        # So that the same command proposes the same trials, and resumes them.
+        given.rest.insert(given.rest.index("hydra/sweeper=optuna"), "hydra.sweeper.sampler.seed=0")
     with (
         mock.patch.object(
             sys, "argv", [sys.argv[0], *flags, *_LEAVE_NO_FILES * bool(is_a_runs), *given.rest]
@@ -89,4 +93,6 @@ def _as_task(name: str, job: Job, composed: DictConfig, folders: list[Path]) -> 
             raise
         # Hydra runs the other jobs, and then raises only the first failure.
         print(f"Job {settings.job.num} failed. Error: {cause}", file=sys.stderr)
+        if "optuna" in settings.sweeper._target_ and isinstance(error, BLTError):
+            return math.inf  # An exception would end the study. This also steers it away from such values.
         raise BLTError(f"Job {settings.job.num} of the sweep failed: {cause}") from None

@@ -1,12 +1,11 @@
 """The keys with which every command names a model."""
 
 import logging
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from blt.data.config import DataConfig
 from blt.errors import BLTError
-from blt.formats.locating import locate
+from blt.formats.locating import locate, run_folder_of
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import parse
 from blt.training.runs import Run, newest_finished
@@ -39,24 +38,10 @@ class ModelKeys:
 
 def run_of(name: str) -> Run | None:
     """The run that made the model, if the model still lies in its folder."""
-    run = Run(locate(name).parent)
-    return run if run.is_started and run.is_finished else None
+    run = Run(run_folder_of(locate(name)))
+    return run if run.is_started else None
 
 
 def training_data(name: str) -> DataConfig | None:
-    """The data keys of the model's run, with paths that work from any folder."""
-    if (run := run_of(name)) is None:
-        return None
-    record = run.record
-    data = parse(DataConfig, record["config"]["data"], "data")
-
-    def absolute(path: str | None) -> str | None:
-        return path and str(Path(record["working_dir"], Path(path).expanduser()))
-
-    sources = {
-        name: own | {key: absolute(own[key]) for key in own.keys() & {"path", "valid_path"}}
-        for name, own in (data.sources or {}).items()
-    }
-    return replace(
-        data, path=absolute(data.path), valid_path=absolute(data.valid_path), sources=sources or None
-    )
+    run = run_of(name)
+    return parse(DataConfig, run.config_from_here()["data"], "data") if run else None

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from rich.console import Console
 
+from blt.batch import Document
 from blt.cli.console import print_table
 from blt.cli.generate import read_input
 from blt.cli.jobs import single_request
 from blt.cli.schemes import SchemeConfig, Schemes
 from blt.errors import require, require_positive
+from blt.evaluation.bits_per_byte import score
 from blt.files import atomic_file
-from blt.reports.figures import corpus_figure, text_figure
+from blt.reports.figures import corpus_figure, save, text_figure
 from blt.reports.pages import html_page, terminal_text
 from blt.reports.views import CorpusView, TextView
 from blt.schema import parse
@@ -41,24 +43,45 @@ class PatchConfig(SchemeConfig):
 
 def main(arguments: Sequence[str]) -> None:
     request = single_request("patch", arguments, verbatim=("text",))
-    request.warn_of_unused({"dtype": "patches are always found in float32"})
+    if not request.values["data"]["sources"]:
+        request.warn_of_unused({"dtype": "patches are always found in float32"})
     values = request.values
     text = values.pop("text")
     config = parse(PatchConfig, values)
     schemes, data = Schemes(config), config.data
     view: TextView | CorpusView
     if text is None and config.file is None and (data.path or data.hub or data.sources):
-        stores = schemes.stores()
-        documents = [
-            each for store in stores for each in store.sample(config.max_bytes // len(stores), 2**13)
-        ]
-        view = CorpusView.of([bytes(document.data) for document in documents], schemes.all())
+        view = _corpus_view(schemes, config)
     else:
         view = TextView.of(_text(text, config), schemes.all())
     _show(view, config.json)
     if config.output:
         _write(view, config.output.expanduser())
         log.info(f"Written to {config.output}")
+
+
+def _corpus_view(schemes: Schemes, config: PatchConfig) -> CorpusView:
+    stores, shown = dict(zip(config.data.named_sources(), schemes.stores(), strict=True)), schemes.all()
+    texts = {
+        name: [bytes(document.data) for document in store.sample(config.max_bytes // len(stores), 2**13)]
+        for name, store in stores.items()
+    }
+    view = CorpusView.of([text for each in texts.values() for text in each], shown)
+    lm = (
+        config.load(schemes.model)
+        if len(texts) > 1 and any(scheme.name == "model" for scheme in shown)
+        else None
+    )
+    for name, each in texts.items() if len(texts) > 1 else ():
+        sizes = {
+            scheme.name: sum(map(len, each)) / sum(len(scheme.patches(text)) for text in each)
+            for scheme in shown
+        }
+        result = score(lm, map(Document, each)) if lm else None
+        view.sources[name] = {"patch_size": sizes} | (
+            {"bpb": result.bpb, "bpc": result.bpc} if result else {}
+        )
+    return view
 
 
 def _text(text: str | None, config: PatchConfig) -> bytes:
@@ -85,6 +108,8 @@ def _show(view: TextView | CorpusView, as_json: bool) -> None:
             for name, sizes in view.histograms.items()
         ]
         print_table(("scheme", "patch size", "patches", "longest"), rows)
+        if view.sources:
+            print_table(*view.source_table())
 
 
 def _write(view: TextView | CorpusView, output: Path) -> None:
@@ -92,8 +117,10 @@ def _write(view: TextView | CorpusView, output: Path) -> None:
         if output.suffix == ".json":
             draft.write_text(json.dumps(view.as_json()) + "\n", "utf-8")
             return
-        figure = text_figure(view) if isinstance(view, TextView) else corpus_figure(view)
+        figure = (
+            text_figure(view, output.suffix != ".png") if isinstance(view, TextView) else corpus_figure(view)
+        )
         if output.suffix == ".html":
-            draft.write_text(html_page(figure, view if isinstance(view, TextView) else None), "utf-8")
+            draft.write_text(html_page(figure, view), "utf-8")
         else:
-            figure.savefig(draft, format=output.suffix[1:], dpi=120)
+            save(figure, draft, output.suffix[1:])

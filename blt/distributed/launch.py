@@ -1,13 +1,17 @@
 """Counts a job's ranks, and joins those that torchrun or SLURM has started."""
 
+import logging
 import os
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
 
 from blt.distributed.hardware import Hardware
-from blt.errors import require
+from blt.errors import first_line, require
+
+log = logging.getLogger(__name__)
 
 _MOST_CPU_RANKS = max(os.cpu_count() or 1, 64)
 # Ranks wait for each other at the end of the entropy pass, and while rank 0 writes the model.
@@ -59,9 +63,23 @@ def _translate_slurm() -> None:
 
 
 def device_type(hardware: Hardware) -> str:
-    has_cuda = torch.cuda.device_count() > 0
-    require(hardware.accelerator != "cuda" or has_cuda, "trainer.accelerator=cuda, but no GPU is visible.")
-    return "cuda" if has_cuda and hardware.accelerator != "cpu" else "cpu"
+    if hardware.accelerator == "cpu":
+        return "cpu"
+    has_gpu = torch.cuda.device_count() > 0
+    problem = _cuda_problem() if has_gpu else "no GPU is visible"
+    require(hardware.accelerator != "cuda" or not problem, f"trainer.accelerator=cuda, but {problem}.")
+    return "cpu" if problem else "cuda"
+
+
+@cache
+def _cuda_problem() -> str | None:
+    """With a driver that is too old, torch counts a GPU and cannot use it."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        log.warning(f"Warning: CUDA does not work here, which leaves the CPU: {first_line(error)}")
+        return f"CUDA does not work: {first_line(error).rstrip('.')}"
+    return None
 
 
 def local_ranks(hardware: Hardware) -> int:

@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from blt.batch import Batch, Document
+from blt.batch import BYTE_OFFSET, Batch, Document
 from blt.distributed import ranks
 from blt.inference.language_model import LanguageModel
 from blt.inference.windows import BATCH_BYTES, grouped, windows
@@ -26,6 +26,7 @@ class Score:
     bytes: int = 0
     documents: int = 0
     patches: int = 0
+    characters: int = 0  # Bytes that do not continue a UTF-8 character.
 
     def __add__(self, other: "Score") -> "Score":
         return Score(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -35,12 +36,18 @@ class Score:
         return self.nats / math.log(2) / self.bytes
 
     @property
+    def bpc(self) -> float:
+        """Bits per character, which compares scripts whose characters take different numbers of bytes."""
+        return self.nats / math.log(2) / max(self.characters, 1)
+
+    @property
     def patch_size(self) -> float | None:
         return self.bytes / self.patches if self.patches else None
 
     def summary(self) -> dict[str, float | int | None]:
         return {
             "bpb": self.bpb,
+            "bpc": self.bpc,
             "bytes": self.bytes,
             "documents": self.documents,
             "patch_size": self.patch_size,
@@ -57,16 +64,17 @@ def this_ranks_batches(documents: Iterable[Document], context: int, batch_bytes:
 
 
 def sums_of(model: Model, batch: Batch) -> Tensor:
-    """[nats, bytes, patches] of a prepared batch."""
+    """[nats, bytes, patches, characters] of a prepared batch."""
     output, scored = model.run(batch), batch.scored_bytes
     patches = output.layouts[0].ends[scored].sum().item() if output.layouts else 0
+    characters = ((batch.targets[scored] - BYTE_OFFSET) >> 6 != 0b10).sum().item()
     losses = output.losses[scored].cpu().double()
-    return losses.new_tensor([losses.sum().item(), len(losses), patches])
+    return losses.new_tensor([losses.sum().item(), len(losses), patches, characters])
 
 
 def summed_over_ranks(sums: Iterable[Tensor], documents: int = 0) -> Score:
-    nats, size, patches = ranks.summed(sum(sums, torch.zeros(3, dtype=torch.float64))).tolist()
-    return Score(nats, int(size), documents, int(patches))
+    nats, size, patches, characters = ranks.summed(sum(sums, torch.zeros(4, dtype=torch.float64))).tolist()
+    return Score(nats, int(size), documents, int(patches), int(characters))
 
 
 @torch.no_grad()

@@ -46,7 +46,7 @@ def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, 
         raise _no_equivalent("it has layers, hooks or a patcher of your own")
     if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
         raise _no_equivalent("its patches do not come from a transformer entropy model")
-    _check_equivalent(model.config, patcher)
+    _check_equivalent(model.config, patcher, patcher.source.config)
     tensors = _renamed(model, _rescaled(model), "model.")
     tensors |= _renamed(patcher, patcher.state_dict(), "model.patcher.")
     return _config(model, patcher, patcher.source), tensors
@@ -56,7 +56,7 @@ def _no_equivalent(reason: str) -> BLTError:
     return BLTError(f"transformers has no equivalent of this model: {reason}.")
 
 
-def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher) -> None:
+def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: TransformerConfig) -> None:
     encoder, decoder, rule = config.encoder, config.decoder, patcher.config
     heads = {encoder.heads, encoder.key_heads, decoder.heads, decoder.key_heads, config.cross_heads}
     obstacles = {
@@ -70,6 +70,9 @@ def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher) -> None:
         "its local and cross-attention heads are grouped, or differ in number": len(heads) > 1,
         "its encoder and decoder differ in window": encoder.window != decoder.window,
         "its encoder and decoder differ in norm_eps": encoder.norm_eps != decoder.norm_eps,
+        "it normalises queries and keys": any(
+            each.qk_norm for each in (encoder, config.latent, decoder, entropy)
+        ),
         "its latent transformer has a window": config.latent.window is not None,
     }
     if reasons := [reason for reason, applies in obstacles.items() if applies]:

@@ -1,6 +1,7 @@
 """Our model folder: config.json and model.safetensors, which hold the patcher too."""
 
 import pickle
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from blt import vocabulary
 from blt.errors import BLTError, first_line, require
-from blt.files import atomic_folder, check_version, read_json, write_json
+from blt.files import atomic_folder, check_version, read_json, write_error, write_json
 from blt.formats.stored import StoredModel, filled
 from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors, stored_tensors
 from blt.identity import stable
@@ -34,7 +35,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     try:
         save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, file, {"format": "pt"})
     except SafetensorError as error:
-        raise OSError(f"Cannot write {file}: {error}") from None
+        raise write_error(file, error) from None
     file.chmod((folder / "config.json").stat().st_mode)
 
 
@@ -64,6 +65,19 @@ def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mappi
         write_tensors(draft, tensors)
 
 
+def replace_model_folder(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """For later weights of the same model. The folder can be loaded at every moment."""
+    if not folder.exists():
+        write_model_folder(folder, description, tensors)
+        return
+    draft = folder.with_name(f".{folder.name}.new")
+    shutil.rmtree(draft, ignore_errors=True)
+    write_model_folder(draft, description, tensors)
+    for name in ("model.safetensors", "config.json"):
+        (draft / name).replace(folder / name)
+    draft.rmdir()
+
+
 def write_patcher_folder(folder: Path, patcher: Patcher) -> None:
     """A patcher alone, as a run keeps it for resuming."""
     description = {"format_version": FORMAT_VERSION} | _describe_patcher(patcher)
@@ -72,8 +86,8 @@ def write_patcher_folder(folder: Path, patcher: Patcher) -> None:
 
 def load_patcher_folder(folder: Path, trust_code: bool) -> Patcher:
     description = read_json(folder / "config.json")
-    _check_trusted(description, folder, trust_code)
-    return filled(*_open_patcher(TensorFiles(folder), description), torch.device("cpu"), torch.float32)
+    check_trusted(description, folder, trust_code)
+    return filled(*open_patcher(TensorFiles(folder), description), torch.device("cpu"), torch.float32)
 
 
 def _describe_patcher(patcher: Patcher | None) -> dict[str, Any]:
@@ -91,11 +105,11 @@ def _describe_patcher(patcher: Patcher | None) -> dict[str, Any]:
 
 def open_model_folder(folder: Path, description: dict[str, Any], trust_code: bool) -> StoredModel:
     check_version(description, FORMAT_VERSION, folder / "config.json")
-    _check_trusted(description, folder, trust_code)
+    check_trusted(description, folder, trust_code)
     config = parse_model(description.get("model"), f"{folder / 'config.json'}: model")
     files, seed = TensorFiles(folder), description.get("seed", 0)
     weights = Weights(files, skeleton(config, seed), lambda name: [Piece(f"model.{name}")])
-    patcher = _open_patcher(files, description) if config.needs_patches else None
+    patcher = open_patcher(files, description) if config.needs_patches else None
     refuse_extra_tensors(weights, *(patcher[1:] if patcher else ()))
     return StoredModel(config, weights, patcher, description.get("patch_size"), seed)
 
@@ -110,7 +124,7 @@ def open_lightning_checkpoint(file: Path, trust_code: bool) -> StoredModel:
     return open_model_folder(file, content["blt_model"], trust_code)
 
 
-def _check_trusted(description: dict[str, Any], folder: Path, trust_code: bool) -> None:
+def check_trusted(description: dict[str, Any], folder: Path, trust_code: bool) -> None:
     patcher = description.get("patcher")
     named = [
         *targets_in(description),
@@ -140,7 +154,7 @@ class _StoredMaterials:
         return vocabulary.from_tensor(self.files.read(tensor))
 
 
-def _open_patcher(files: TensorFiles, description: dict[str, Any]) -> tuple[Patcher, Weights]:
+def open_patcher(files: TensorFiles, description: dict[str, Any]) -> tuple[Patcher, Weights]:
     origin = files.folder / "config.json"
     config = parse_patcher(description.get("patcher"), f"{origin}: patcher")
     patcher = config.build(_StoredMaterials(files, description))

@@ -6,6 +6,7 @@ import uuid
 from pathlib import Path
 
 from blt.errors import BLTError, first_line, require
+from blt.formats.checkpoint import checkpoint_name, checkpoints_in
 
 OUTPUTS = Path("outputs")
 
@@ -15,26 +16,53 @@ def new_run_name() -> str:
 
 
 def locate(name: str | Path) -> Path:
-    path = Path(name).expanduser()
+    """A model folder, a checkpoint, or for a run that has no model yet its folder of checkpoints."""
+    path = _within_a_run(Path(name).expanduser())
     if not path.exists():
+        if path.parent.name == "checkpoints":
+            kept = ", ".join(each.name for each in checkpoints_in(path.parent.parent))
+            raise BLTError(f"There is no checkpoint {name}. The run has {kept or 'none'}.")
         like_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
         require(like_hub_id and path.parent != OUTPUTS and not path.parent.is_dir(), f"No such model: {name}")
         return _download(str(name))
-    if path.is_file():
-        require(path.suffix == ".ckpt", f"{path} is a file. Name the folder of a run or a model.")
+    require(
+        path.is_dir() or path.suffix == ".ckpt", f"{path} is a file. Name the folder of a run or a model."
+    )
+    if path.suffix == ".ckpt" or _holds_model(path):
         return path
-    if not _holds_model(path):
-        # The run of the last stage, where the folder holds both.
-        path = next((path / stage for stage in ("blt", "entropy_lm") if (path / stage).is_dir()), path)
-        require(
-            (path / "model").is_dir() or not (path / "run.json").exists(),
-            f"The run in {path} has not finished. Resume it: run its command with the same run_dir.",
-        )
-        require(
-            _holds_model(path / "model"), f"{path} holds no model: there is no config.json or params.json."
-        )
-        return path / "model"
+    run = last_phase(path.parent if path.name == "checkpoints" else path)
+    if (run / "run.json").exists() and not ((run / "metrics.json").exists() and _holds_model(run / "model")):
+        # Its model folder may be there already, and yet be written again if the run is resumed.
+        if checkpoints_in(run):
+            return run / "checkpoints"
+        require(_holds_model(run / "model"), f"The run in {run} has not saved a checkpoint yet.")
+    require(_holds_model(run / "model"), f"{path} holds no model: there is no config.json or params.json.")
+    return run / "model"
+
+
+def last_phase(folder: Path) -> Path:
+    """The folder itself, unless it holds the runs of both stages."""
+    return next((folder / stage for stage in ("blt", "entropy_lm") if (folder / stage).is_dir()), folder)
+
+
+def _within_a_run(path: Path) -> Path:
+    """The folder of both stages stands for the last one's, and a step may be written without leading zeros."""
+    if path.exists():
+        return path
+    if path.name == "best":
+        return last_phase(path.parent) / "best"
+    if path.parent.name == "checkpoints" and (step := re.fullmatch(r"step_(\d+)\.ckpt", path.name)):
+        return last_phase(path.parent.parent) / "checkpoints" / checkpoint_name(int(step[1]))
     return path
+
+
+def run_folder_of(located: Path) -> Path:
+    """Where the run would be that made what `locate` has found."""
+    return (
+        located.parent.parent
+        if located.parent.name == "checkpoints" and located.suffix == ".ckpt"
+        else located.parent
+    )
 
 
 def _holds_model(folder: Path) -> bool:

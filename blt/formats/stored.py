@@ -1,10 +1,11 @@
 """A model on disk, in any layout, before its weights are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from blt.formats.tensors import Weights
 from blt.models.base import Model, ModelConfig
@@ -15,18 +16,22 @@ from blt.patching.entropy_pass import EntropyPass, EntropySource, entropy_source
 M = TypeVar("M", bound=nn.Module)
 
 
-def filled(module: M, weights: Weights, device: torch.device, dtype: torch.dtype) -> M:
-    """Layers that shared a tensor still do."""
+def with_tensors(module: M, tensors: Mapping[str, Tensor]) -> M:
+    """Takes them as they are, with no copy. Layers that shared a tensor still do."""
     held = module.state_dict(keep_vars=True)
     new = {
         id(held[name]): nn.Parameter(value, requires_grad=False)
         if isinstance(held[name], nn.Parameter)
         else value
-        for name, value in weights.items(device, dtype)
+        for name, value in tensors.items()
     }
     module.load_state_dict({name: new[id(old)] for name, old in held.items()}, assign=True)
+    return module
+
+
+def filled(module: M, weights: Weights, device: torch.device, dtype: torch.dtype) -> M:
     # Buffers that are not saved have the values that the constructor gave them.
-    return module.to(device, dtype).eval()
+    return with_tensors(module, dict(weights.items(device, dtype))).to(device, dtype).eval()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,18 @@ from blt.files import read_json
 
 # Pages of a mapped file stay resident until it is closed, so it is reopened after this many values.
 _VALUES_A_MAPPING = 2**24
+
+
+class Tensors(Protocol):
+    folder: Path
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str, rows: slice = ...) -> Tensor: ...
+
+    def close(self) -> None: ...
+
+    def was_replaced(self) -> bool:
+        """Since the last call."""
 
 
 class TensorFiles:
@@ -32,6 +44,7 @@ class TensorFiles:
                 self.files[name] = path
                 self.shapes[name] = self._shape(name)
         self.close()
+        self._versions = self._current_versions()
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         if self.files[name] != self._path or self._values_read >= _VALUES_A_MAPPING:
@@ -43,6 +56,14 @@ class TensorFiles:
 
     def close(self) -> None:
         self._path = self._tensors = None
+
+    def was_replaced(self) -> bool:
+        """Since the last call. A run replaces the weights of its best model while others may be reading them."""
+        before, self._versions = self._versions, self._current_versions()
+        return before != self._versions
+
+    def _current_versions(self) -> set[tuple[int, int]]:
+        return {(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, set(self.files.values()))}
 
     def _names(self) -> list[str]:
         return list(self._tensors.keys())
@@ -102,7 +123,7 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 class Weights:
     """A module's weights in some layout. Names and shapes are checked here, before anything is read."""
 
-    def __init__(self, files: TensorFiles, module: nn.Module, naming: Naming) -> None:
+    def __init__(self, files: Tensors, module: nn.Module, naming: Naming) -> None:
         self.files = files
         self.expected: Mapping[str, Tensor] = stored_tensors(module)
         self.pieces = {name: naming(name) for name in self.expected}
@@ -122,6 +143,13 @@ class Weights:
         return {piece.name for pieces in self.pieces.values() for piece in pieces}
 
     def items(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """If the files are replaced meanwhile, all come again, and the later values are the right ones."""
+        self.files.was_replaced()
+        yield from self._read_all(device, dtype)
+        while self.files.was_replaced():
+            yield from self._read_all(device, dtype)
+
+    def _read_all(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         for name, like in self.expected.items():
             value = torch.empty_like(like, device=device, dtype=dtype if like.is_floating_point() else None)
             if not value.ndim or not value.numel():
@@ -132,6 +160,12 @@ class Weights:
             for piece, part in zip(self.pieces[name], parts, strict=True):
                 for first, rows in zip(range(piece.start, 2**62, step), part.split(step), strict=False):
                     rows.copy_(self.files.read(piece.name, slice(first, first + len(rows))))
+                    require(
+                        not rows.is_floating_point()
+                        or not rows.sum(dtype=torch.float32).isnan()
+                        or not rows.isnan().any(),
+                        f"{self.files.folder}: {piece.name} holds NaN, so the model is damaged or has diverged.",
+                    )
             yield name, value
         self.files.close()
 

@@ -84,6 +84,9 @@ class LanguageModel:
         for batch in map(self.prepare, window_batches(documents, self.model.config.context, batch_bytes)):
             with evaluating(self.model):
                 losses, hits = self.model.losses_and_hits(batch)
+            require(
+                not losses.isnan().any(), "The model gives NaN: its weights are damaged or have diverged."
+            )
             log_probs.append(-losses[batch.scored].cpu())
             likeliest.append(hits[batch.scored].cpu())
         sizes = [len(document.data) - document.prompt_bytes for document in documents]

@@ -30,6 +30,7 @@ class Sampling:
 
     def choose(self, logits: np.ndarray, uniforms: list[float]) -> list[int]:
         """[rows, vocab] to an id a row. Each row's uniform number is its only source of chance."""
+        require(logits.max() < math.inf, "The model gives NaN: its weights are damaged or have diverged.")
         if self.temperature == 0:
             return list(logits.argmax(-1).tolist())
         if self.top_k is None and self.top_p is None:

@@ -52,11 +52,15 @@ class TransformerConfig:
     rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-5
     mixer: Mixers = "attention"
+    dropout: float = 0.0  # Of what each mixer and feed-forward network adds to the residual stream.
+    qk_norm: bool = False  # Scales each head's queries and keys to a root mean square of 1.
+    zero_start: bool = False  # The projections into the residual stream start at zero.
 
     def __post_init__(self) -> None:
         require_positive(self, "layers", "width", "heads", "kv_heads", "window")
         require_positive(self, "ffn_width", "ffn_multiple", "rope_theta", "norm_eps")
         require_at_most(self, layers=DEEPEST, width=WIDEST, ffn_width=8 * WIDEST, ffn_multiple=WIDEST)
+        require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
         require(self.mixer, "mixer cannot be an empty list")
         require(self.width % self.heads == 0, f"heads ({self.heads}) must divide width ({self.width})")
         require(self.head_width % 2 == 0, f"width / heads must be even for RoPE, not {self.head_width}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.errors import require, require_at_most, require_positive
@@ -19,11 +20,14 @@ class NgramConfig:
     rows: int = 500_002
     functions: int = 1
     average: bool = True  # The paper averages the embeddings; the released models sum them.
+    dropout: float = 0.0  # The chance that training leaves out an n-gram at a position.
+    zero_start: bool = False  # The tables start at zero, so an n-gram that training never saw adds nothing.
 
     def __post_init__(self) -> None:
         require_positive(self, "rows")
         require_at_most(self, rows=2**40)
         require(all(0 < size <= LONGEST_NGRAM for size in self.sizes), f"sizes must be 1 to {LONGEST_NGRAM}")
+        require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
         require(1 <= self.functions <= len(PRIMES), f"functions must be 1 to {len(PRIMES)}")
 
     @property
@@ -58,7 +62,9 @@ class HashEmbedding(TensorModule):
         super().__init__()
         self.config = config
         self.ids = embedding(vocab_size, width)
-        self.hash_tables = nn.ModuleList(embedding(config.rows, width) for _ in range(config.tables))
+        self.hash_tables = nn.ModuleList(
+            embedding(config.rows, width, config.zero_start) for _ in range(config.tables)
+        )
 
     def forward(self, recent: Tensor) -> Tensor:
         """[n, longest] recent ids to [n, width]."""
@@ -66,5 +72,8 @@ class HashEmbedding(TensorModule):
         if not self.config.tables:
             return x
         for table, rows in zip(self.hash_tables, ngram_hashes(recent, self.config), strict=True):
-            x = x + table(rows)
+            found = table(rows)
+            if self.training and self.config.dropout:
+                found = found * F.dropout(found.new_ones(len(found), 1), self.config.dropout)
+            x = x + found
         return x / (self.config.tables + 1) if self.config.average else x

@@ -39,14 +39,16 @@ class Layer(TensorModule):
     compiled_methods: ClassVar[tuple[str, ...]] = ()
 
 
-def linear(inputs: int, outputs: int, layer: int | None = None) -> Linear:
+def linear(inputs: int, outputs: int, layer: int | None = None, zero: bool = False) -> Linear:
     """Within a stack, deeper layers start smaller."""
     fan_in = inputs if layer is None else inputs * 2 * (layer + 1)
-    return _created(Linear(inputs, outputs, bias=False, device="meta"), fan_in**-0.5)
+    return _created(Linear(inputs, outputs, bias=False, device="meta"), 0.0 if zero else fan_in**-0.5)
 
 
-def embedding(rows: int, width: int) -> Embedding:
-    return _created(Embedding(rows, width, _weight=torch.empty(rows, width, device="meta")), width**-0.5)
+def embedding(rows: int, width: int, zero: bool = False) -> Embedding:
+    return _created(
+        Embedding(rows, width, _weight=torch.empty(rows, width, device="meta")), 0.0 if zero else width**-0.5
+    )
 
 
 class RMSNorm(TensorModule):
@@ -71,8 +73,8 @@ def is_stock(module: nn.Module) -> bool:
 def first_weight(layer: nn.Module, seed: int | None = None, name: str = "") -> Tensor:
     """With a seed, it depends on that and the layer's name alone, so not on the device or the sharding."""
     shape, std = layer.get_parameter("weight").shape, vars(layer)["init_std"]
-    if std is None:
-        return torch.ones(shape, device="cpu")
+    if not std:
+        return torch.full(shape, float(std is None), device="cpu")  # A norm's gain, or a start at zero.
     key = hashlib.sha256(f"{seed} {name}".encode()).digest()
     generator = None if seed is None else torch.Generator().manual_seed(int.from_bytes(key[:7]))
     return nn.init.trunc_normal_(torch.empty(shape, device="cpu"), 0, std, -3 * std, 3 * std, generator)

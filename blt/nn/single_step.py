@@ -61,6 +61,7 @@ def _weighted(scores: Array, values: Array) -> Array:
 class LayerStep:
     def __init__(self, state: KeysAndValues) -> None:
         block = state.layer
+        self.qk_norm_eps = block.config.norm_eps if block.config.qk_norm else None
         self.qkv = NormedLinear(block.attention_norm, block.qkv)
         self.gate_up = NormedLinear(block.ffn_norm, block.gate_up)
         self.out, self.down = _view(block.out.weight), _view(block.down.weight)
@@ -73,6 +74,9 @@ class LayerStep:
         keys, values = self.keys[row, :, :used], self.values[row, :, :used]
         key_heads, _, head_width = keys.shape
         qkv = self.qkv(x).reshape(-1, head_width)
+        if self.qk_norm_eps is not None:
+            qk = qkv[:-key_heads]
+            qk *= (np.add.reduce(qk * qk, 1, keepdims=True) / head_width + self.qk_norm_eps) ** -0.5
         pairs = qkv[:-key_heads].view(np.complex64)
         pairs *= rotation
         keys[:, slot], values[:, slot] = qkv[self.heads : -key_heads], qkv[-key_heads:]

@@ -1,4 +1,4 @@
-"""Compares finished runs: a table, and bits per byte against FLOPs."""
+"""Compares finished runs: a table, and a power law for each arm."""
 
 import csv
 import io
@@ -8,23 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from math import exp, log
 from statistics import linear_regression, mean, stdev
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
+from blt.reports.arms import Result
 
-from blt.legible import legible
-from blt.reports.figures import literal
-
-# Runs that differ only in these are the same arm of a study.
-_NOT_AN_ARM = {"seed", "run_dir", "cache_dir", "trainer.max_flops", "trainer.max_steps"}
 _BUDGETS_FOR_A_FIT = 3
-
-
-class Result(NamedTuple):
-    overrides: Sequence[str]
-    budget: float  # max_flops, or else max_steps
-    metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,17 +28,12 @@ class Row:
     train_bytes: float
 
 
-def rows_of(results: Sequence[Result]) -> list[Row]:
-    """One for each arm and budget. An arm is named by the overrides that not all runs share."""
-    shared = set.intersection(*(set(result.overrides) for result in results))
+def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
+    """One for each arm and budget, of finished runs."""
     groups = defaultdict(list)
-    for result in results:
-        own = [
-            each
-            for each in result.overrides
-            if each not in shared and each.partition("=")[0] not in _NOT_AN_ARM
-        ]
-        groups[" ".join(own) or "base", result.budget].append(result.metrics)
+    for result, arm in zip(results, arms, strict=True):
+        if result.metrics:
+            groups[arm, result.budget].append(result.metrics)
 
     def row(arm: str, runs: list[dict[str, Any]]) -> Row:
         def average(key: str) -> float:
@@ -74,7 +57,7 @@ def rows_of(results: Sequence[Result]) -> list[Row]:
 def power_laws(rows: Sequence[Row]) -> dict[str, tuple[float, float]]:
     """(a, b) of bpb = a · FLOPs^b, for each arm with enough budgets."""
     laws = {}
-    for arm, points in _by_arm(rows).items():
+    for arm, points in by_arm(rows).items():
         if len({f"{row.total_flops:.2g}" for row in points}) >= _BUDGETS_FOR_A_FIT:
             slope, intercept = linear_regression(
                 [log(row.total_flops or 1) for row in points], [log(row.bpb) for row in points]
@@ -83,14 +66,14 @@ def power_laws(rows: Sequence[Row]) -> dict[str, tuple[float, float]]:
     return laws
 
 
-def _by_arm(rows: Sequence[Row]) -> dict[str, list[Row]]:
+def by_arm(rows: Sequence[Row]) -> dict[str, list[Row]]:
     rows = [row for row in rows if row.total_flops]
     return {arm: [row for row in rows if row.arm == arm] for arm in dict.fromkeys(row.arm for row in rows)}
 
 
 def as_markdown(rows: Sequence[Row]) -> str:
     def name(arm: str) -> str:
-        return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", legible(arm.encode()))
+        return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", arm)
 
     def figure(value: float | None, digits: int) -> str:
         return "unknown" if value is None else f"{value:.{digits}g}"
@@ -119,21 +102,3 @@ def as_csv(rows: Sequence[Row]) -> str:
     # A spreadsheet would take Hydra's leading + for a formula.
     writer.writerows(asdict(row) | {"arm": row.arm.lstrip("+=-@")} for row in rows)
     return table.getvalue()
-
-
-def scaling_figure(rows: Sequence[Row]) -> Figure:
-    figure = Figure((8, 4.4), layout="constrained")
-    axes, laws = figure.subplots(), power_laws(rows)
-    for index, (arm, points) in enumerate(_by_arm(rows).items()):
-        flops, colour = np.array([row.total_flops for row in points]), f"C{index}"
-        spread = [row.bpb_stdev or 0 for row in points]
-        style = "o" if arm in laws else "o-"
-        axes.errorbar(
-            flops, [row.bpb for row in points], spread, fmt=style, color=colour, capsize=3, label=literal(arm)
-        )
-        if arm in laws:
-            axes.plot(flops, laws[arm][0] * flops ** laws[arm][1], color=colour, linewidth=1)
-    axes.set(xscale="log", xlabel="training FLOPs", ylabel="held-out bits per byte")
-    axes.grid(alpha=0.3, which="both")
-    figure.legend(loc="outside right upper", frameon=False)
-    return figure

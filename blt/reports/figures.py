@@ -1,9 +1,14 @@
 """The paper's Figures 3 and 4 on one axis of bytes, and a corpus's patch sizes."""
 
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import IO, Any
 
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -22,10 +27,22 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def text_figure(view: TextView) -> Figure:
-    """The first `MAX_BYTES` bytes, in lines: entropy above, and a row for each scheme below."""
+def save(figure: Figure, file: Path | IO[str], form: str) -> None:
+    """An SVG keeps its text as text, for the reader's own fonts to draw."""
+    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type")) if form == "svg" else None
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
+        figure.savefig(file, format=form, dpi=120, metadata=metadata)
+
+
+def text_figure(view: TextView, for_a_browser: bool = False) -> Figure:
+    """The first `MAX_BYTES` bytes, in lines: entropy, the characters of several bytes, and each scheme."""
+    shown = replace(view, data=view.data[: MAX_BYTES + 32]).characters()
+    characters = [
+        each for each in shown if not each[2].isascii() and legible(view.data[each[0] : each[1]]) == each[2]
+    ]
     starts = range(0, min(len(view.data), MAX_BYTES), _LINE)
-    heights = [1.5] * bool(view.entropies) + [0.3 * len(view.patches) + 0.1]
+    heights = [1.5] * bool(view.entropies) + [0.3 * (len(view.patches) + bool(characters)) + 0.1]
     figure = Figure((13, (sum(heights) + 0.25) * len(starts)), layout="constrained")
     grid = figure.subplots(len(heights) * len(starts), squeeze=False, height_ratios=heights * len(starts))
     panels = iter(grid[:, 0])
@@ -33,7 +50,9 @@ def text_figure(view: TextView) -> Figure:
         line = range(start, min(start + _LINE, len(view.data)))
         if view.entropies:
             _draw_entropies(next(panels), view, line)
-        _draw_patches(next(panels), view, line)
+        _draw_patches(axes := next(panels), view, line)
+        if characters:
+            _draw_characters(axes, [each for each in characters if each[0] in line], for_a_browser)
     if len(view.data) > MAX_BYTES:
         figure.suptitle(f"The first {MAX_BYTES} of {len(view.data):,} bytes")
     return figure
@@ -89,14 +108,42 @@ def _draw_bytes(axes: Axes, data: bytes, start: int, row: int) -> None:
         start += len(encoded)
 
 
+def _draw_characters(axes: Axes, characters: list[tuple[int, int, str]], for_a_browser: bool) -> None:
+    """Above their bytes, in whichever installed font has them."""
+    axes.set_ylim(top=-1.6)
+    for start, stop, text in characters:
+        stop = min(stop, int(axes.get_xlim()[1]))
+        axes.plot([start + 0.2, stop - 0.2], [-0.56, -0.56], color="0.5", linewidth=0.8)
+        if font := next(
+            (name for name, glyphs in _fonts() if set(map(ord, text)) <= glyphs), _FONT * for_a_browser
+        ):
+            style: dict[str, Any] = {
+                "ha": "center",
+                "va": "baseline",
+                "parse_math": False,
+                "in_layout": False,
+            }
+            axes.text((start + stop) / 2, -0.8, text, family=[font, "sans-serif"], size=12, **style)
+
+
+def _fonts() -> Iterator[tuple[str, set[int]]]:
+    """Installed fonts and their characters, read only as far as needed."""
+    names = {font.name for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name}
+    for name in sorted(names, key=lambda name: ("DejaVu" not in name, "Sans" not in name, name)):
+        yield name, _glyphs(name)
+
+
 @cache
-def _glyphs() -> set[int]:
-    return set(font_manager.get_font(font_manager.findfont(_FONT)).get_charmap())
+def _glyphs(font: str = _FONT) -> set[int]:
+    return set(
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties([font]))).get_charmap()
+    )
 
 
 def corpus_figure(view: CorpusView) -> Figure:
-    figure = Figure((5.5 * (1 + bool(view.curves)), 3.6), layout="constrained")
-    sizes, *rest = figure.subplots(1, 1 + bool(view.curves), squeeze=False)[0]
+    panels = 1 + bool(view.curves) + bool(view.sources)
+    figure = Figure((min(5.5 * panels, 13), 3.6), layout="constrained")
+    sizes, *rest = figure.subplots(1, panels, squeeze=False)[0]
     for index, (name, histogram) in enumerate(view.histograms.items()):
         lengths = [min(length, _LONGEST_BAR) for length in histogram]
         shares = [count / histogram.total() for count in histogram.values()]
@@ -105,6 +152,16 @@ def corpus_figure(view: CorpusView) -> Figure:
         sizes.hist(
             lengths, bins, weights=shares, histtype="step", linewidth=1.6, label=label, color=f"C{index}"
         )
+        if view.sources:
+            width = 0.8 / len(view.histograms)
+            places = [place - 0.4 + (index + 0.5) * width for place in range(len(view.sources))]
+            rest[-1].barh(
+                places, [each["patch_size"][name] for each in view.sources.values()], width, color=f"C{index}"
+            )
+            rest[-1].set_yticks(
+                range(len(view.sources)), [literal(legible(each.encode())) for each in view.sources]
+            )
+            rest[-1].set(xlabel="mean patch size (bytes)", ylim=(len(view.sources) - 0.5, -0.5))
         if name in view.curves:
             rest[0].semilogy(*zip(*view.curves[name], strict=True), ".-", color=f"C{index}")
             rest[0].set(xlabel="threshold (nats)", ylabel="mean patch size (bytes)")

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
+import regex
 import torch
 
 from blt.batch import Batch, Document
@@ -55,6 +57,12 @@ class TextView:
                 return cls(data, patches, entropies, scheme.patcher.entropy_level(), scheme.name)
         return cls(data, patches)
 
+    def characters(self) -> list[tuple[int, int, str]]:
+        """(start, stop, text) of each character as a reader sees it: a letter together with its marks."""
+        texts = regex.findall(r"\X", self.data.decode(errors="surrogateescape"))
+        edges = accumulate((len(text.encode(errors="surrogateescape")) for text in texts), initial=0)
+        return [(start, stop, text) for (start, stop), text in zip(pairwise(edges), texts, strict=True)]
+
     def as_json(self) -> dict[str, Any]:
         schemes = {
             name: {
@@ -76,6 +84,8 @@ class TextView:
 class CorpusView:
     histograms: dict[str, Counter[int]]  # By scheme: how many patches have each length.
     curves: dict[str, list[tuple[float, float]]]  # By entropy scheme: (threshold, patch size).
+    # Of a mixture, by source: each scheme's patch size, and the model's bits per byte and per character.
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, documents: list[bytes], schemes: list[Scheme]) -> Self:
@@ -101,7 +111,19 @@ class CorpusView:
             }
             for name, histogram in self.histograms.items()
         }
-        return {"schemes": schemes}
+        return {"schemes": schemes} | ({"sources": self.sources} if self.sources else {})
+
+    def source_table(self) -> tuple[list[str], list[list[Any]]]:
+        scores = (
+            {"bpb": "bits per byte", "bpc": "bits per character"}
+            if "bpb" in next(iter(self.sources.values()))
+            else {}
+        )
+        columns = ["source", *(f"patch size: {name}" for name in self.histograms), *scores.values()]
+        return columns, [
+            [name, *each["patch_size"].values(), *map(each.get, scores)]
+            for name, each in self.sources.items()
+        ]
 
 
 def _curve(patcher: Patcher, batches: list[Batch]) -> list[tuple[float, float]]:

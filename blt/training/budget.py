@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 
+from blt.data.rows import Mixture
 from blt.errors import BLTError, require
 from blt.models.base import ModelConfig
 from blt.nn.costs import UnknownCost
@@ -15,6 +16,23 @@ def training_flops_per_byte(
 ) -> float:
     """The backward pass costs twice the forward pass."""
     return 3 * model.ask_cost("flops_per_byte", patch_size) + (objective.flops_per_byte() if objective else 0)
+
+
+def steps_of_run(
+    config: RunConfig,
+    mixture: Mixture,
+    patch_size: float,
+    other_flops: Callable[[int], float] = lambda _: 0.0,
+) -> int:
+    """`max_steps`, unless a number of passes or a budget sets the length."""
+    steps, passes = steps_within(config, patch_size, other_flops), config.trainer.max_passes
+    if passes is None:
+        return steps
+    # In a mixture, the source that repeats most decides.
+    within = bisect_right(
+        range(1, MOST_STEPS), passes, key=lambda count: max(mixture.passes(count * config.rows_per_step))
+    )
+    return min(max(within, 1), steps if config.trainer.max_flops else MOST_STEPS)
 
 
 def steps_within(

@@ -1,8 +1,12 @@
 """Checkpoints for resuming. Each rank writes its own shards, and any number of ranks can read them."""
 
+import logging
 import shutil
+import uuid
 import warnings
+from collections import ChainMap
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +16,19 @@ from torch import Tensor, nn
 
 from blt.distributed import ranks
 from blt.errors import BLTError, first_line
-from blt.files import check_version, flush_to_disk, read_json, write_json
+from blt.files import flush_to_disk, write_error, write_json
+from blt.formats.checkpoint import (
+    FORMAT_VERSION,
+    DamagedCheckpoint,
+    checkpoint_name,
+    checkpoints_in,
+    checksums_of,
+    damaged_files,
+    read_progress,
+)
 from blt.training.optimizer import Optimizer
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,48 +48,75 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         """The folder takes its name only once every rank's part is on disk."""
-        draft, target = self.folder / ".partial", self.folder / f"step_{progress.step:08d}.ckpt"
+        draft, target = self.folder / ".partial", self.folder / checkpoint_name(progress.step)
         ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
-        self._transfer(dcp.save, draft)
+        try:
+            self._transfer(dcp.save, draft)
+        except dcp.CheckpointException as error:
+            ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
+            raise write_error(target, _cause(error)) from None
+        shards = ranks.gathered(checksums_of(draft.glob(f"__{ranks.rank()}_*.distcp")))
 
         def publish() -> None:
             values: dict[str, Any] = vars(progress) | {"format_version": FORMAT_VERSION}
             if states := values.pop("callbacks"):
                 _save_callback_states(states, draft / "callbacks.pt")
-            write_json(draft / "progress.json", values)
+            others = checksums_of(file for file in draft.iterdir() if file.suffix != ".distcp")
+            write_json(draft / "progress.json", values | {"checksums": dict(ChainMap(others, *shards))})
             draft.rename(target)
-            for old in self._saved()[: -self.keep]:
+            for old in checkpoints_in(self.folder.parent)[: -self.keep]:
                 shutil.rmtree(old.rename(draft))
 
         ranks.on_first(publish)
 
     def restore_newest(self) -> Progress | None:
-        """Load weights and optimizer state in place, if there is a checkpoint."""
-        saved = ranks.on_first(self._saved)
-        if not saved:
-            return None
-        values, states = read_json(saved[-1] / "progress.json"), saved[-1] / "callbacks.pt"
-        check_version(values, FORMAT_VERSION, saved[-1])
+        """Load weights and optimizer state in place, from the newest checkpoint that is whole, if there is any."""
+        saved, damaged = ranks.on_first(lambda: checkpoints_in(self.folder.parent)), {}
+        for checkpoint in reversed(saved):
+            try:
+                progress = self._restore(checkpoint)
+            except DamagedCheckpoint as error:
+                damaged[checkpoint] = error
+                continue
+            for each, cause in damaged.items():
+                aside = each.with_suffix(f".damaged-{uuid.uuid4().hex[:4]}")
+                ranks.on_first(partial(each.rename, aside))
+                log.warning(
+                    f"Warning: {cause} It is now {aside.name}, and the run goes back to {checkpoint.name}."
+                )
+            return progress
+        if damaged:
+            raise BLTError(
+                f"{damaged[saved[-1]]}\nNo checkpoint is whole. Delete {self.folder} to start again."
+            )
+        return None
+
+    def _restore(self, checkpoint: Path) -> Progress:
+        values = ranks.on_first(lambda: read_progress(checkpoint))
+        mine = dict(sorted(values.get("checksums", {}).items())[ranks.rank() :: ranks.world_size()])
+        if names := [name for each in ranks.gathered(damaged_files(checkpoint, mine)) for name in each]:
+            raise DamagedCheckpoint(f"{checkpoint} is damaged: {names[0]} does not match its checksum.")
         try:
-            self._transfer(dcp.load, saved[-1])
-        except OSError as error:
-            raise BLTError(f"{error}\nDelete it to resume from the one before.") from None
+            self._transfer(dcp.load, checkpoint)
+        except dcp.CheckpointException as error:
+            # With matching checksums the fault is not in the files, and an earlier checkpoint would not help.
+            kind = BLTError if "checksums" in values else DamagedCheckpoint
+            raise kind(f"Cannot load the checkpoint {checkpoint}: {first_line(_cause(error))}.") from None
+        states = checkpoint / "callbacks.pt"
         callbacks = torch.load(states, "cpu", weights_only=True) if states.exists() else {}
         return Progress(values["step"], values["totals"], values.get("stopped_early", False), callbacks)
-
-    def _saved(self) -> list[Path]:
-        return sorted(self.folder.glob("step_*.ckpt"))
 
     def _transfer(self, move: Any, folder: Path) -> None:
         state: dict[str, Tensor] = self.model.state_dict(prefix="model.")
         state |= {f"optimizer.{name}": value for name, value in self.optimizer.named_state()}
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                move(state, checkpoint_id=folder)
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise OSError(f"Cannot {move.__name__} the checkpoint {folder}: {first_line(cause)}") from None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            move(state, checkpoint_id=folder)
+
+
+def _cause(error: Any) -> BaseException:
+    cause: BaseException = next(iter(error.failures.values()))[0]
+    return cause
 
 
 def _save_callback_states(states: dict[str, Any], file: Path) -> None:

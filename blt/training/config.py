@@ -1,9 +1,12 @@
 """Everything that one phase of training is told."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator
 
 from blt.data.config import DataConfig
 from blt.distributed.hardware import Hardware
@@ -35,13 +38,16 @@ class OptimizerConfig:
     decay_fraction: float = 0.2  # The last part of a wsd schedule.
     final_lr_fraction: float = 0.0
     sparse_hash_updates: bool = False
+    average_steps: int | None = (
+        None  # The model is a running average of the weights over about this many steps.
+    )
     freeze: tuple[str, ...] = ()
     lr_scale: dict[str, float | None] = field(
         default_factory=lambda: dict.fromkeys(("hash_tables", "encoder", "latent", "decoder"))
     )
 
     def __post_init__(self) -> None:
-        require_positive(self, "lr", "muon_lr", "embedding_lr_scale", "eps", "clip")
+        require_positive(self, "lr", "muon_lr", "embedding_lr_scale", "eps", "clip", "average_steps")
         require(all(0 <= beta < 1 for beta in self.betas), "betas must be at least 0 and below 1")
         require(min(self.weight_decay, self.embedding_weight_decay) >= 0, "weight decay cannot be negative")
         require(self.warmup_steps >= 0, "warmup_steps cannot be negative")
@@ -63,6 +69,7 @@ class OptimizerConfig:
 class TrainerConfig(Hardware):
     max_steps: int
     max_flops: float | None = None  # If set, the steps follow from it.
+    max_passes: float | None = None  # Likewise. With both, the run is as long as the shorter.
     budget_includes_entropy: bool = True
     batch_bytes: int
     log_every: int = 10
@@ -71,20 +78,25 @@ class TrainerConfig(Hardware):
     final_valid_bytes: int | None = 4_000_000
     checkpoint_every: int = 250
     keep_checkpoints: int = 2
+    keep_best: bool = True
     progress_bar: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "max_steps", "max_flops", "batch_bytes", "valid_bytes", "final_valid_bytes")
+        require_positive(
+            self, "max_steps", "max_flops", "max_passes", "batch_bytes", "valid_bytes", "final_valid_bytes"
+        )
         require_positive(self, "log_every", "valid_every", "checkpoint_every", "keep_checkpoints")
-        require_at_most(self, max_steps=MOST_STEPS, batch_bytes=2**31)
+        require_at_most(self, max_steps=MOST_STEPS, max_passes=10**6, batch_bytes=2**31)
         require((self.max_flops or 0) <= 1e28, f"max_flops can be at most 1e28, not {self.max_flops}")
 
     def unused_keys(self) -> dict[str, str]:
         unused = {} if self.strategy == "fsdp" else {"replicate_nodes": "trainer.strategy is not fsdp"}
-        if self.max_flops:
-            return unused | {"max_steps": "max_flops sets the length"}
-        return unused | {"budget_includes_entropy": "trainer.max_flops is not set"}
+        if self.max_flops or self.max_passes:
+            unused["max_steps"] = f"{'max_flops' if self.max_flops else 'max_passes'} sets the length"
+        return unused | (
+            {} if self.max_flops else {"budget_includes_entropy": "trainer.max_flops is not set"}
+        )
 
 
 @dataclass(frozen=True)
@@ -93,6 +105,32 @@ class LoggerConfig:
     project: str = "blt"
     entity: str | None = None
     group: str | None = None
+
+
+_Texts = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
+
+
+@dataclass(frozen=True)
+class WatchConfig:
+    every: int | None = None  # By default, at each validation.
+    prompts: _Texts = ()
+    new_bytes: int = 200
+    temperature: float = 0.8
+    tasks: _Texts = ()
+    limit: int | None = 200  # Items per task.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "every", "new_bytes", "limit")
+        require(0 <= self.temperature < math.inf, "temperature must be 0 or more")
+
+    def unused_keys(self) -> dict[str, str]:
+        unused = {} if self.prompts else dict.fromkeys(("new_bytes", "temperature"), "watch.prompts is empty")
+        unused |= {} if self.tasks else {"limit": "watch.tasks is empty"}
+        return unused | (
+            {} if self.prompts or self.tasks else {"every": "there are no watch.prompts or watch.tasks"}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +145,7 @@ class RunConfig:
     optimizer: OptimizerConfig
     trainer: TrainerConfig
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    watch: WatchConfig = field(default_factory=WatchConfig)
     objective: PluginField | None = None
     callbacks: dict[str, PluginField | None] = field(default_factory=dict)
     loggers: dict[str, PluginField | None] = field(default_factory=dict)
@@ -114,6 +153,7 @@ class RunConfig:
     calibration_tolerance: float = TOLERANCE
     entropy_model: str | None = None
     init_from: str | None = None
+    continue_from: str | None = None
     recalibrate: bool = False
     latent_from: str | None = None
     trust_code: bool = False
@@ -137,6 +177,7 @@ class RunConfig:
     def unused_keys(self) -> dict[str, str]:
         """By dotted key, the settings that the others leave without effect, and why."""
         parts: dict[str, Any] = {"data": self.data, "optimizer": self.optimizer, "trainer": self.trainer}
+        parts |= {"watch": self.watch}
         parts |= {"patcher": self.patcher} if self.patcher else {}
         unused = {
             f"{name}.{key}": why for name, part in parts.items() for key, why in part.unused_keys().items()
@@ -145,6 +186,10 @@ class RunConfig:
             keys = ("entropy_model", "entropies", "calibration_tolerance")
             unused |= dict.fromkeys(keys, "nothing here patches by entropy")
         return unused | ({} if self.patcher else {"patcher": "this model takes no patcher"})
+
+    @property
+    def watch_every(self) -> int:
+        return self.watch.every or self.trainer.valid_every
 
     @property
     def rows_per_step(self) -> int:

@@ -1,9 +1,12 @@
 """Where metrics go: always metrics.csv, and wandb, TensorBoard or any Lightning logger on request."""
 
 import csv
+import logging
 import netrc
 import os
-from collections.abc import Iterable, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,14 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from blt.distributed import ranks
-from blt.errors import require
+from blt.errors import first_line, require
 from blt.files import atomic_file
+from blt.legible import printable
+from blt.plugins import arose_in_users_code
+from blt.reports.metrics_file import read_rows
 from blt.training.config import RunConfig
+
+log = logging.getLogger(__name__)
 
 
 class CSVLog(Logger):
@@ -28,9 +36,10 @@ class CSVLog(Logger):
         self._last: dict[str, Any] = {}
         self._size_before_last = 0
         if ranks.rank() == 0:
-            # A kill may have cut the last row short.
+            rows = [row for row in read_rows(file) if row["step"] <= step]
+            # The run goes on, so what was final is no longer.
             self._rewrite(
-                [row for row in self._read() if None not in row.values() and int(row["step"]) <= step]
+                [{key: value for key, value in row.items() if not key.startswith("final_")} for row in rows]
             )
 
     @rank_zero_only
@@ -42,16 +51,13 @@ class CSVLog(Logger):
             os.truncate(self.file, self._size_before_last)
         self._last = row
         if row.keys() - set(self.columns):
-            self._rewrite(self._read(), row)
+            self._rewrite(read_rows(self.file), row)
         self._size_before_last = self.file.stat().st_size
         with self.file.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self.columns).writerow(row)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """config.yaml holds them."""
-
-    def _read(self) -> list[dict[str, Any]]:
-        return list(csv.DictReader(self.file.read_text("utf-8").splitlines())) if self.file.exists() else []
 
     def _rewrite(self, rows: list[dict[str, Any]], more_columns: Iterable[str] = ()) -> None:
         self.columns = list(
@@ -92,6 +98,54 @@ def open_loggers(config: RunConfig, run_id: str, step: int) -> list[Logger]:
             TensorBoardLogger(config.run_dir, "tensorboard", "", default_hp_metric=False, purge_step=step + 1)
         )
     return loggers
+
+
+def log_sample(logger: Logger, index: int, text: str, picture: Path | None, step: int) -> None:
+    """Lightning has no common interface for text and pictures."""
+    with _survived(logger):
+        if isinstance(logger, WandbLogger):
+            logger.log_text(f"sample/{index}", ["text"], [[text]], step=step)
+            if picture:
+                logger.log_image(f"patches/{index}", [str(picture)], step)
+        elif isinstance(logger, TensorBoardLogger):
+            from matplotlib.image import imread
+
+            # Indented, since TensorBoard would read the text as Markdown.
+            logger.experiment.add_text(
+                f"sample/{index}", textwrap.indent(printable(text), "    ", lambda _: True), step
+            )
+            if picture:
+                logger.experiment.add_image(f"patches/{index}", imread(picture), step, dataformats="HWC")
+
+
+@contextmanager
+def failures_survived(loggers: Sequence[Logger]) -> Iterator[None]:
+    """A lost connection or a killed helper process must not cost a run its next checkpoint."""
+    methods = [
+        (logger, name)
+        for logger in loggers
+        for name in ("log_metrics", "log_hyperparams", "save", "finalize")
+    ]
+    for logger, name in methods:
+        setattr(logger, name, _survived(logger)(getattr(logger, name)))
+    try:
+        yield
+    finally:
+        for logger, name in methods:
+            delattr(logger, name)
+
+
+@contextmanager
+def _survived(logger: Logger) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not vars(logger).get("has_failed"):
+            vars(logger)["has_failed"] = True
+            log.warning(
+                f"Warning: {type(logger).__name__} failed, and training goes on: {first_line(error)}",
+                exc_info=arose_in_users_code(error),
+            )
 
 
 def check_installed(config: RunConfig) -> None:

@@ -17,6 +17,7 @@ from blt.distributed.sharding import average_unsharded_gradients, reshard
 from blt.errors import require
 from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
 from blt.files import digest
+from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Output, Term
 from blt.models.construction import seeded
@@ -48,7 +49,7 @@ class Module(LightningModule):
             )
             self.tally = Tally(None)
         self.has_stepped = False  # Whether the latest batch ended a step, and did not merely accumulate.
-        self._has_patches = False
+        self.has_patches = False
         self._step_counts: Sums | None = None
         self._validation: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -106,7 +107,7 @@ class Module(LightningModule):
         batch, turn = self._patched(batch), batch_idx % self.trainer.accumulate_grad_batches
         output, terms = self._terms(batch, turn)
         self.tally.add_pass(batch, output, terms)
-        self._has_patches = bool(output.layouts)
+        self.has_patches = bool(output.layouts)
         if any(term.count is not None for term in terms.values()) and (turn == 0 or not self.data):
             self._step_counts = self._count_ahead(counts_of(terms, batch))
         # Each term is put on the footing of the targets, and the gradient is divided by their number at the end.
@@ -160,9 +161,14 @@ class Module(LightningModule):
         ranks.take_from_first(self.model.buffers())
         self.has_stepped = True
         metrics = self.tally.means()
-        if not self._has_patches:
+        if not self.has_patches:
             del metrics["patch_size"]
         self.log_exactly(metrics | {"lr": self.optimizer.config.lr * self._lr_factor(self.global_step)})
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
+        steps_done = self.global_step + 1
+        super().optimizer_step(*arguments, **options)
+        self.optimizer.update_averages(steps_done)
 
     def on_train_batch_end(self, *_: Any) -> None:
         # A GPU runs ahead of the host until a row of the log is due.
@@ -173,10 +179,24 @@ class Module(LightningModule):
         if self.writes_row:
             self.tally.start_window()
 
+    def on_validation_epoch_start(self) -> None:
+        self.swap_averages()
+
+    def swap_averages(self) -> None:
+        """With `optimizer.average_steps`, it is the averaged weights that are scored and kept."""
+        reshard(self.model)
+        if self.global_step:
+            self.optimizer.swap_averages()
+
+    def trained_tensors(self) -> dict[str, Tensor]:
+        """What a model folder would hold now."""
+        return stored_tensors(self.model) | (self.optimizer.averages() if self.global_step else {})
+
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._validation[dataloader_idx].append(sums_of(self.model, self._patched(batch)))
 
     def on_validation_epoch_end(self) -> None:
+        self.swap_averages()
         sums, self._validation = self._validation, defaultdict(list)
         names = list(self.data.corpora) if self.data else [str(index) for index in sorted(sums)]
         scores = {name: summed_over_ranks(sums[index]) for index, name in enumerate(names)}
@@ -184,17 +204,17 @@ class Module(LightningModule):
 
     def validation_metrics(self, scores: Mapping[str, Score]) -> dict[str, float]:
         """A mixture's figure weighs the sources as training does."""
-        reshard(self.model)
         require_finite(sum(each.nats for each in scores.values()), "The validation loss", self.global_step)
         weights = {name: self.data.corpora[name].weight if self.data else 1.0 for name in scores}
+        total = sum(weights.values())
         metrics = {
-            "valid_bpb": sum(weights[name] * scores[name].bpb for name in scores) / sum(weights.values())
+            "valid_bpb": sum(weights[name] * each.bpb for name, each in scores.items()) / total,
+            "valid_bpc": sum(weights[name] * each.bpc for name, each in scores.items()) / total,
+            "valid_patch_size": sum(scores.values(), Score()).patch_size,
         }
-        if patch_size := sum(scores.values(), Score()).patch_size:
-            metrics["valid_patch_size"] = patch_size
-        if len(scores) > 1:
-            metrics |= {f"valid_bpb/{name}": each.bpb for name, each in scores.items()}
-        return metrics
+        for name, each in scores.items() if len(scores) > 1 else ():
+            metrics |= {f"valid_{key}/{name}": getattr(each, key) for key in ("bpb", "bpc", "patch_size")}
+        return {key: value for key, value in metrics.items() if value is not None}
 
     def log_exactly(self, metrics: Mapping[str, Tensor | float], on_epoch: bool = False) -> None:
         """`self.log` for values that all ranks agree on. By itself it would round a number to 32 bits."""

@@ -95,6 +95,8 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 self.state[weight]["mean"] = torch.zeros_like(weight)
+                if config.average_steps:
+                    self.state[weight]["average"] = torch.zeros_like(weight)
                 if group["method"] != "muon":
                     self.state[weight]["square"] = torch.zeros_like(weight)
                     self.state[weight]["step"] = torch.zeros((), device=weight.device)
@@ -102,6 +104,31 @@ class Optimizer(torch.optim.Optimizer):
     def named_state(self) -> Iterator[tuple[str, Tensor]]:
         for weight, name in self.names.items():
             yield from ((f"{name}.{key}", value) for key, value in self.state[weight].items())
+
+    def averages(self) -> dict[str, Tensor]:
+        """By weight. Empty unless weights are averaged."""
+        return {
+            name: self.state[weight]["average"]
+            for weight, name in self.names.items()
+            if self.config.average_steps
+        }
+
+    @torch.no_grad()
+    def update_averages(self, steps_done: int) -> None:
+        """A plain mean at first, so that the start leaves no trace."""
+        if span := self.config.average_steps:
+            weights, averages = (
+                [local(each) for each in column] for column in (self.names, self.averages().values())
+            )
+            torch._foreach_lerp_(averages, weights, 1 / min(steps_done, span))
+
+    @torch.no_grad()
+    def swap_averages(self) -> None:
+        """Puts the averages into the model, or takes them out again."""
+        for weight, average in zip(self.names, self.averages().values(), strict=False):
+            held = local(weight).clone()
+            local(weight).copy_(local(average))
+            local(average).copy_(held)
 
     @torch.no_grad()
     def scale_and_clip(self, scale: Tensor) -> Tensor:

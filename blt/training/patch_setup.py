@@ -22,7 +22,7 @@ from blt.models.construction import seeded
 from blt.nn.costs import UnknownCost
 from blt.patching.base import Materials, Patcher
 from blt.patching.calibration import patch_size
-from blt.training.budget import steps_within
+from blt.training.budget import steps_of_run
 from blt.training.config import RunConfig
 from blt.training.corpora import build_corpora, mixture_of
 from blt.training.materials import DataMaterials
@@ -34,6 +34,7 @@ CPU = torch.device("cpu")
 _SAMPLE_POSITIONS = 2**17
 _SMOKE_SAMPLE_POSITIONS = 2**14
 _SAMPLE_ROWS = 64
+_FAR = 1.5  # A source's patch size over that of all, or the inverse.
 
 
 class PatchedData:
@@ -77,6 +78,19 @@ class PatchedData:
         """On the sample."""
         return patch_size(self.on_host, self.sample)
 
+    @torch.no_grad()
+    def patch_size_by_source(self) -> list[float]:
+        """On each one's first rows, of which the sample may hold few or none."""
+        sizes = []
+        for grid in self.mixture.grids:
+            rows = (
+                Mixture([grid], [1]).batch(range(row, row + 1))
+                for row in range(min(grid.rows, self.sample_rows // 4 + 1))
+            )
+            ends = torch.cat([self.on_device(row.to(self.device)) for row in rows])
+            sizes.append(len(ends) / int(ends.sum()))
+        return sizes
+
     def store_entropies(self, rows: int) -> None:
         if entropy := self.on_device.entropy_pass():
             for store, blocks in self._blocks(rows):
@@ -99,7 +113,9 @@ class PatchedData:
 
     def steps(self) -> int:
         charged = self.config.trainer.budget_includes_entropy
-        return steps_within(self.config, self.patch_size, self.flops if charged else lambda _: 0.0)
+        return steps_of_run(
+            self.config, self.mixture, self.patch_size, self.flops if charged else lambda _: 0.0
+        )
 
     def _blocks(self, rows: int) -> list[tuple[EntropyStore, list[int]]]:
         draws = self.mixture.quota.draws(max(rows, self.sample_rows))
@@ -120,7 +136,19 @@ def set_up_patching(config: RunConfig, corpora: Mapping[str, Corpus], device: to
         # Training a tokenizer is not deterministic, so all ranks take the first one's.
         data.use(load_patcher_folder(folder, config.trusts_kept_patcher))
     log.info(data.on_host.log_line(data.patch_size))
+    if len(corpora) > 1:
+        _report_sources(dict(zip(corpora, data.patch_size_by_source(), strict=True)), data.patch_size)
     return data
+
+
+def _report_sources(sizes: dict[str, float], overall: float) -> None:
+    log.info(f"Bytes per patch by source: {', '.join(f'{name} {size:.2f}' for name, size in sizes.items())}.")
+    for name, size in sizes.items():
+        if not 1 / _FAR < size / overall < _FAR:
+            log.warning(
+                f"Warning: patches of {name} average {size:.2f} bytes, against {overall:.2f} over all sources, so it "
+                f"gets {overall / size:.2f} times the latent steps per byte. patcher.max_length caps long patches."
+            )
 
 
 def fit_patcher(data: PatchedData) -> None:

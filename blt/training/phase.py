@@ -17,12 +17,14 @@ from blt.distributed import launch, ranks
 from blt.distributed.sharding import assign
 from blt.distributed.signals import STOP_SIGNALS, handlers_restored
 from blt.errors import BLTError, require
+from blt.formats.checkpoint import checkpoints_in
 from blt.inference.language_model import LanguageModel
 from blt.models.construction import is_built_in, seeded
 from blt.objective import Objective
 from blt.schema import plain
 from blt.training.acceleration import keep_freed_memory
-from blt.training.budget import steps_within
+from blt.training.budget import steps_of_run
+from blt.training.callbacks.best import KeepBest
 from blt.training.callbacks.cadence import Cadence
 from blt.training.callbacks.finishing import Finishing
 from blt.training.callbacks.passes import Passes
@@ -33,9 +35,10 @@ from blt.training.callbacks.throughput import Throughput
 from blt.training.checkpoints import Checkpoints, Progress
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import new_model, place_model, starting_weights
+from blt.training.continuing import take_over
 from blt.training.corpora import build_corpora, mixture_of
 from blt.training.data_module import DataModule
-from blt.training.logs import open_loggers
+from blt.training.logs import failures_survived, open_loggers
 from blt.training.module import Module
 from blt.training.optimizer import Optimizer
 from blt.training.patch_setup import PatchedData, set_up_patching
@@ -84,7 +87,11 @@ def _claimed(run: Run, config: RunConfig, corpora: Mapping[str, Corpus]) -> Iter
     with lock:
         if run.is_started:
             run.check_same_data(config, corpora)
-        run.start(config, corpora, stage_one_flops(config))
+        # A resume writes nothing until it is sure to go on.
+        if not checkpoints_in(run.folder):
+            run.start(config, corpora, stage_one_flops(config))
+            if config.continue_from:
+                take_over(run, config)
         yield
 
 
@@ -96,9 +103,18 @@ def _assemble(
     if not is_built_in(config.model):
         patch = patched.on_host.patch if patched else lambda batch: batch
         own_patch_size = probe(model, patch, mixture.batch(range(2)))
-    steps = patched.steps() if patched else steps_within(config, own_patch_size)
+    steps = patched.steps() if patched else steps_of_run(config, mixture, own_patch_size)
     if patched:
         patched.store_entropies(steps * config.rows_per_step)
+    over = zip(
+        mixture.passes(steps * config.rows_per_step),
+        corpora if len(corpora) > 1 else ["the data"],
+        strict=True,
+    )
+    log.info(
+        f"{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}: "
+        f"{', '.join(f'{count:.3g} passes over {name}' for count, name in over)}."
+    )
     place_model(model, config, device, launch.compute_dtype(config.trainer, device))
     with seeded(config.seed):
         objective = config.objective.build(Objective) if config.objective else Objective()
@@ -113,10 +129,11 @@ def _restore_or_start(config: RunConfig, checkpoints: Checkpoints, module: Modul
             progress.step <= steps,
             f"{config.run_dir} is at step {progress.step}, beyond the {steps} asked for.",
         )
+        run = Run(config.run_dir)
+        ranks.on_first(lambda: run.note_changes(run.record["config"], config, progress.step))
         log.info(f"Resuming {config.run_dir} after step {progress.step}.")
     else:
         assign(module.model, starting_weights(config, module.model, module.model.device))
-    log.info(f"{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}")
     return progress or Progress()
 
 
@@ -136,24 +153,40 @@ def _fit(
     added = [*(each.build(Callback) for each in config.callbacks.values() if each), *additions.callbacks]
     has_bar = any(isinstance(each, ProgressBar) for each in added)
     bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
-    callbacks = [saving, stop, Cadence(settings, stop), Throughput(dtype), Passes(), *bar, *added, finishing]
+    callbacks = [saving, stop, Cadence(config, stop), Throughput(dtype), Passes(), *bar]
+    callbacks += [
+        KeepBest(config.run_dir / "best" if settings.keep_best else None),
+        *_watchers(config),
+        *added,
+        finishing,
+    ]
     loggers = open_loggers(config, Run(config.run_dir).record["id"], progress.step)
     loggers += [*(each.build(Logger) for each in config.loggers.values() if each), *additions.loggers]  # type: ignore[type-abstract]
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), failures_survived(loggers[1:]):
         for message in _EXPECTED_WARNINGS:
             warnings.filterwarnings("ignore", message)
         trainer = new_trainer(config, steps, device, callbacks, loggers)
         saving.restore(trainer, module)
         for logger in loggers:
             logger.log_hyperparams(plain(config))
-        stop.listen()
+        stop.listen(trainer)
         if progress.step < steps and not progress.stopped_early:
             trainer.fit(module, datamodule=data)
-            return stop
-    # Only the end is left, and Lightning would call no hook.
-    module.trainer, trainer.datamodule = trainer, data  # type: ignore[attr-defined]
-    finishing.on_train_end(trainer, module)
-    for logger in loggers:
-        logger.finalize("success")
+        else:
+            # Only the end is left, and Lightning would call no hook.
+            module.trainer, trainer.datamodule = trainer, data  # type: ignore[attr-defined]
+            finishing.on_train_end(trainer, module)
+            for logger in loggers:
+                logger.finalize("success")
     return stop
+
+
+def _watchers(config: RunConfig) -> list[Callback]:
+    watch, every = config.watch, config.watch_every
+    if not (watch.prompts or watch.tasks):
+        return []
+    from blt.training.callbacks.watching import Samples, TaskScores  # Loads matplotlib.
+
+    samples = [Samples(watch, every, config.run_dir / "samples")] if watch.prompts else []
+    return [*samples, *([TaskScores(watch, every)] if watch.tasks else [])]

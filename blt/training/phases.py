@@ -13,13 +13,14 @@ from blt.patching.kinds import parse_patcher
 from blt.request import Request
 from blt.schema import flatten, plain
 from blt.training.config import RunConfig
-from blt.training.runs import Run, default_run_dir
+from blt.training.continuing import check_can_continue, with_inherited_values
+from blt.training.runs import Run, default_run_dir, own_run
 from blt.training.stage_one import needs_entropy_model
 
 _LLAMA_LR_SCALE = 0.1
 _OF_THE_LAST_PHASE = {
     **dict.fromkeys(("init_from", "latent_from", "objective")),
-    **{"recalibrate": False, "callbacks": {}, "loggers": {}},
+    **{"recalibrate": False, "callbacks": {}, "loggers": {}, "watch": {}},
 }
 
 
@@ -27,9 +28,11 @@ def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     """All are checked before any runs. Keys that have no effect, but for `also_used`, get a warning."""
     if "entropy" not in request.values:
         request = _repeating_a_run(request)
-    values = dict(request.values)
+    if request.values.get("continue_from"):
+        request = with_inherited_values(request)
+    values = _with_the_typed_length(request)
     entropy, asked = values.pop("entropy"), values["stage"]
-    if asked == "entropy_lm":
+    if asked == "entropy_lm" and not values.get("continue_from"):
         values |= _as_in_a_run_of_both(request)
     values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
     last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
@@ -40,6 +43,8 @@ def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     run_dir = _run_dir(values["run_dir"], stage, both)
     last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
     _check_model_suits_stage(last)
+    if last.continue_from:
+        check_can_continue(last)
 
     trains_entropy_model = both and not last.entropy_model and needs_entropy_model(last)
     unused = last.unused_keys() | _overruled_keys(written, last)
@@ -55,8 +60,16 @@ def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     return [first, replace(last, entropy_model=str(first.run_dir), trust_code=trusted)]
 
 
+def _with_the_typed_length(request: Request) -> dict[str, Any]:
+    """A length on the command line replaces a number of passes that a file gives."""
+    values, typed = dict(request.values), request.typed
+    if typed & {"trainer.max_steps", "trainer.max_flops"} and "trainer.max_passes" not in typed:
+        values["trainer"] = values["trainer"] | {"max_passes": None}
+    return values
+
+
 def _entropy_phase(values: dict[str, Any], entropy: dict[str, Any]) -> RunConfig:
-    lengths = {key: entropy[key] for key in ("max_steps", "max_flops", "batch_bytes")}
+    lengths = {key: entropy.get(key) for key in ("max_steps", "max_flops", "max_passes", "batch_bytes")}
     own = {
         "model": entropy["model"],
         "optimizer": entropy["optimizer"],
@@ -105,7 +118,8 @@ def _run_dir(named: str | Path | None, stage: str, both: bool) -> Path:
 def _with_inherited_model(config: RunConfig, request: Request) -> RunConfig:
     """The config with the shapes and patcher that `init_from`, `latent_from` or the model itself dictates."""
     if config.init_from:
-        stored = open_model(config.init_from, config.trust_code)
+        begun = own_run(request.values["run_dir"], "init_from", config.init_from)
+        stored = open_model(begun.folder if begun else config.init_from, config.trust_code)
         model = stored.config
         model = replace(model, context=config.model.context) if request.sets("model.context") else model
         require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")

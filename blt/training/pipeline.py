@@ -17,7 +17,8 @@ from blt.identity import stable
 from blt.importing import import_quickly
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import check_fits
-from blt.training.runs import Run
+from blt.training.corpora import build_corpora
+from blt.training.runs import Run, data_identity
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,13 @@ def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) 
     additions = additions or Additions()
     for config in phases:
         check_fits(config)
-    if last.callbacks or last.loggers or last.logger.name != "csv" or additions != Additions():
+    if (
+        last.callbacks
+        or last.loggers
+        or last.watch.tasks
+        or last.logger.name != "csv"
+        or additions != Additions()
+    ):
         import_quickly("blt.training.trainer").check_additions(last, additions.callbacks, additions.loggers)
     for each in (*additions.callbacks, *additions.loggers) if will_spawn(last.trainer) else ():
         packed(each)
@@ -57,7 +64,14 @@ def _train_unless_finished(config: RunConfig, additions: Additions, is_last: boo
             run_on_ranks(partial(_train, config, additions, is_last), config.trainer)
             return
     run.check_same(config)
-    changed = run.changes(config, ("data", "optimizer", "trainer.max_steps", "trainer.max_flops"))
+    changed = run.changes(
+        config, ("optimizer", "trainer.max_steps", "trainer.max_flops", "trainer.max_passes")
+    )
+    # The files may have moved, so it is their content that must be the same.
+    if (moved := run.changes(config, ("data",))) and run.record["data"] != data_identity(
+        build_corpora(config)
+    ):
+        changed = moved
     require(
         not changed, f"The run in {run.folder} has finished, with another {changed}. Name another run_dir."
     )

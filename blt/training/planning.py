@@ -120,7 +120,13 @@ def state_bytes(model: Model, optimizer: OptimizerConfig) -> int:
     # Muon has one moment, and a table with sparse updates no gradient of its own size.
     copies = {"adamw": 4, "muon": 3, "rows": 3}
     return sum(
-        4 * weight.numel() * (copies[treatment(model, name, optimizer)[0]] if weight.requires_grad else 1)
+        4
+        * weight.numel()
+        * (
+            copies[treatment(model, name, optimizer)[0]] + bool(optimizer.average_steps)
+            if weight.requires_grad
+            else 1
+        )
         for name, weight in model.named_parameters()
     )
 

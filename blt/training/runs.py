@@ -1,5 +1,7 @@
 """Run folders: starting or resuming one, and finding finished ones."""
 
+import json
+import logging
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -13,20 +15,26 @@ from blt.data.building import Corpus
 from blt.distributed import launch
 from blt.errors import BLTError, require
 from blt.files import atomic_file, check_version, read_json, write_json
-from blt.formats.locating import OUTPUTS, new_run_name
+from blt.formats.checkpoint import checkpoints_in
+from blt.formats.locating import OUTPUTS, last_phase, new_run_name
 from blt.identity import changes
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import plain
 from blt.training.config import RunConfig
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
 
-# A resumed run must agree on these, since its weights, optimizer state or batches depend on them.
-_FIXED_KEYS = (
-    *("stage", "seed", "model", "patcher", "init_from", "recalibrate", "latent_from", "trainer.batch_bytes"),
-    *("optimizer.name", "optimizer.freeze"),
+# A run's weights, optimizer state or batches depend on these, so a resume or a continuation must agree on them.
+STATE_KEYS = (
+    *("seed", "model", "patcher", "trainer.batch_bytes"),
+    *("optimizer.name", "optimizer.freeze", "optimizer.average_steps"),
 )
+_FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
+# What says where and how a run was started, and not what it does.
+_NOT_SETTINGS = ("overrides", "run_dir", "sweep_dir", "cache_dir", "entropy_model", "continue_from")
 
 
 def default_run_dir(stage: str) -> Path:
@@ -81,7 +89,7 @@ class Run:
         if self.is_started:
             self.check_same(config)
             return
-        ours = ("model", "checkpoints", "patcher", "config.yaml", "metrics.csv")
+        ours = ("model", "best", "checkpoints", "patcher", "config.yaml", "metrics.csv")
         for name in ours:
             require(
                 not (self.folder / name).exists(),
@@ -105,18 +113,51 @@ class Run:
             if f"{key}.".startswith(prefixes)
         )
 
+    def config_from_here(self) -> dict[str, Any]:
+        """The recorded config, with data paths that work from the present folder."""
+        record = self.record
+        config: dict[str, Any] = record["config"]
+        data, home = config["data"], Path(record["working_dir"])
+        for source in (data, *(data["sources"] or {}).values()):
+            for key in ("path", "valid_path"):
+                if source.get(key) and home != Path.cwd() and home.exists():
+                    source[key] = str(home / Path(source[key]).expanduser())
+        return config
+
     def start(self, config: RunConfig, corpora: Mapping[str, Corpus], stage_one_flops: float | None) -> None:
         record = {
             "format_version": FORMAT_VERSION,
-            "id": self.record["id"] if self.is_started else uuid.uuid4().hex[:12],
+            "id": uuid.uuid4().hex[:12],
             "data": data_identity(corpora),
-            "working_dir": str(Path.cwd()),
-            "stage_one_flops": stage_one_flops,
-            "config": plain(config),
         }
-        write_json(self.folder / "run.json", record)
+        kept = (
+            {key: self.record[key] for key in ("id", "changes") if key in self.record}
+            if self.is_started
+            else {}
+        )
+        self._write(record | kept | {"stage_one_flops": stage_one_flops}, config)
+
+    def note_changes(self, before: Mapping[str, Any], config: RunConfig, step: int) -> None:
+        """Logs and records how `config`, which applies after `step`, differs from the one before."""
+        changed = [
+            {"step": step, "key": key, "was": old, "now": new}
+            for key, (old, new) in changes(before, config).items()
+            if key not in _NOT_SETTINGS
+        ]
+        for each in changed:
+            log.info("After step {step}, {key} is {now}; it was {was}.".format_map(each))
+        record = self.record
+        self._write(record | {"changes": record.get("changes", []) + changed}, config)
+
+    def _write(self, record: dict[str, Any], config: RunConfig) -> None:
+        values = plain(config)
+        write_json(self.folder / "run.json", record | {"working_dir": str(Path.cwd()), "config": values})
+        history = "".join(
+            f"# After step {each['step']}: {each['key']} was {json.dumps(each['was'])}\n"
+            for each in record.get("changes", [])
+        )
         with atomic_file(self.folder / "config.yaml") as draft:
-            draft.write_text(yaml.safe_dump(record["config"], sort_keys=False, allow_unicode=True), "utf-8")
+            draft.write_text(history + yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")
 
     def finish(self, metrics: dict[str, Any]) -> None:
         write_json(self.folder / "metrics.json", metrics | {"finished_at": time.time()})
@@ -125,12 +166,21 @@ class Run:
 _REMEDY = "Restore it, or name another run_dir."
 
 
-def finished_runs(root: Path) -> list[Run]:
-    runs = (Run(file.parent) for file in sorted(root.rglob("metrics.json")))
-    return [run for run in runs if run.is_started]
+def own_run(run_dir: str | Path | None, key: str, name: str) -> Run | None:
+    """The run in `run_dir`, if it began with this `key` and has saved since: it no longer needs what that names."""
+    run = Run(last_phase(Path(run_dir).expanduser())) if run_dir else None
+    return run if run and checkpoints_in(run.folder) and run.record["config"].get(key) == name else None
+
+
+def runs_under(root: Path) -> list[Run]:
+    return [Run(file.parent) for file in sorted(root.rglob("run.json"))]
 
 
 def newest_finished(wanted: Callable[[dict[str, Any]], bool] = lambda _: True) -> Run | None:
     """Under outputs/, among the runs whose record is `wanted`."""
-    runs = [run for run in finished_runs(OUTPUTS) if (run.folder / "model").is_dir() and wanted(run.record)]
+    runs = [
+        run
+        for run in runs_under(OUTPUTS)
+        if run.is_finished and (run.folder / "model").is_dir() and wanted(run.record)
+    ]
     return max(runs, key=lambda run: run.metrics["finished_at"], default=None)

@@ -11,20 +11,28 @@ from blt.data.building import Corpus
 from blt.data.entropy_store import weights_digest
 from blt.errors import BLTError, require
 from blt.files import digest, read_json, write_json
+from blt.formats.checkpoint import checkpoints_in, read_progress
 from blt.formats.folder import load_patcher_folder
-from blt.formats.locating import locate
+from blt.formats.locating import locate, run_folder_of
 from blt.formats.opening import open_model
 from blt.models.kinds import parse_model
 from blt.nn.costs import UnknownCost
 from blt.patching.entropy_pass import fits_a_table
 from blt.training.config import RunConfig
-from blt.training.runs import Run, data_identity, newest_finished
+from blt.training.continuing import origin
+from blt.training.runs import Run, data_identity, newest_finished, own_run
 
 
 def needs_entropy_model(config: RunConfig) -> bool:
     """Whether stage 1 must come from somewhere other than `init_from`."""
-    if not (config.patcher and config.patcher.needs_entropy_model) or config.keeps_patcher:
+    if (
+        not (config.patcher and config.patcher.needs_entropy_model)
+        or config.keeps_patcher
+        or config.continue_from
+    ):
         return False
+    if config.init_from and own_run(config.run_dir, "init_from", config.init_from):
+        return False  # The run has its patcher already.
     return not (config.init_from and open_model(config.init_from, config.trust_code).entropy_pass())
 
 
@@ -81,17 +89,24 @@ def stage_one_flops(config: RunConfig) -> float | None:
     run = Run(config.run_dir)
     if run.is_started and (config.run_dir / "patcher").exists():
         return _recorded_flops(run, config.entropy_model)
+    if config.continue_from:
+        return _recorded_flops(origin(config.continue_from, None))
     return _flops_of(config.entropy_model)
 
 
 def _flops_of(entropy_model: str | None) -> float | None:
-    run = Run(Path(entropy_model or "").parent)
-    if not (entropy_model and run.is_started and run.is_finished):
+    located = Path(entropy_model or "")
+    run = Run(run_folder_of(located))
+    if not (entropy_model and run.is_started):
         return 0.0
-    # A patched model lends only the entropy model inside it.
-    flops: float | None = (
-        _recorded_flops(run) if run.record["config"]["patcher"] else run.metrics["total_flops"]
-    )
+    if run.record["config"]["patcher"]:
+        return _recorded_flops(run)  # A patched model lends only the entropy model inside it.
+    flops: float | None
+    if located.suffix != ".ckpt" and run.is_finished:
+        flops = run.metrics["total_flops"]
+    else:
+        saved = [located] if located.suffix == ".ckpt" else checkpoints_in(run.folder)
+        flops = read_progress(saved[-1])["totals"]["flops"] or None if saved else None
     return flops
 
 

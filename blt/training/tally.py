@@ -24,6 +24,10 @@ class Totals:
     flops: float = 0.0
     seconds: float = 0.0
 
+    @property
+    def patch_size(self) -> float | None:
+        return self.positions / self.patches if self.patches else None
+
 
 def number(value: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):

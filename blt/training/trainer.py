@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from blt.data.rows import StepShape
 from blt.distributed import launch, ranks
 from blt.errors import require
+from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.models.construction import is_built_in
 from blt.plugins import note_users_code
 from blt.training.config import RunConfig
@@ -24,6 +25,8 @@ from blt.training.logs import check_installed
 def check_additions(config: RunConfig, callbacks: Sequence[Any], loggers: Sequence[Any]) -> None:
     """Before any phase trains."""
     check_installed(config)
+    if config.watch.tasks:
+        Tasks([TaskChoice(name) for name in config.watch.tasks], run_code=False)
     for base, plugins, objects in (
         (Callback, config.callbacks, callbacks),
         (Logger, config.loggers, loggers),

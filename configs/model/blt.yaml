@@ -5,6 +5,9 @@ defaults:
 encoder: {layers: 1}
 latent:
   ffn_multiple: ${..encoder.ffn_multiple}
+  dropout: ${..encoder.dropout}
+  qk_norm: ${..encoder.qk_norm}
+  zero_start: ${..encoder.zero_start}
 decoder:
   width: ${..encoder.width}
   heads: ${..encoder.heads}
@@ -14,3 +17,6 @@ decoder:
   ffn_multiple: ${..encoder.ffn_multiple}
   rope_theta: ${..encoder.rope_theta}
   norm_eps: ${..encoder.norm_eps}
+  dropout: ${..encoder.dropout}
+  qk_norm: ${..encoder.qk_norm}
+  zero_start: ${..encoder.zero_start}

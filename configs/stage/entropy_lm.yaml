@@ -7,4 +7,5 @@ stage: entropy_lm
 trainer:
   max_steps: ${entropy.max_steps}
   max_flops: ${entropy.max_flops}
+  max_passes: ${oc.select:entropy.max_passes,null}
   batch_bytes: ${entropy.batch_bytes}

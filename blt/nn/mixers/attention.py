@@ -11,6 +11,7 @@ from blt.batch import Segments
 from blt.nn import costs
 from blt.nn.attention import Backend, attend
 from blt.nn.config import TransformerConfig
+from blt.nn.fused import rms_norm
 from blt.nn.layers import linear
 from blt.nn.mixers.base import Mixer, Step
 from blt.nn.rope import rotate, rotations
@@ -23,7 +24,7 @@ class Attention(Mixer):
         super().__init__(config, layer)
         self.backend: Backend = "auto"
         self.qkv = linear(config.width, config.width + 2 * config.key_width, layer)
-        self.out = linear(config.width, config.width, layer)
+        self.out = linear(config.width, config.width, layer, config.zero_start)
 
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
         return self.attend(*self.queries_keys_values(x, self.rotation(segments)), segments)
@@ -39,6 +40,8 @@ class Attention(Mixer):
         heads, key_heads = self.config.heads, self.config.key_heads
         qkv = self.qkv(x).unflatten(1, (heads + 2 * key_heads, -1))
         qk, v = qkv.split_with_sizes([heads + key_heads, key_heads], dim=1)
+        if self.config.qk_norm:
+            qk = rms_norm(qk, qk.new_ones(qk.shape[-1]), self.config.norm_eps)
         q, k = rotate(qk, rotation).split_with_sizes([heads, key_heads], dim=1)
         # As a view, v would keep the unrotated queries and keys alive until the backward pass.
         return q, k, v.contiguous()

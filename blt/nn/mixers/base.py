@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
@@ -36,7 +37,7 @@ class Mixer(Layer, ABC):
         config = self.config
         self.ffn_norm = RMSNorm(config.width, config.norm_eps)
         self.gate_up = linear(config.width, 2 * config.hidden_width, self.layer)
-        self.down = linear(config.hidden_width, config.width, self.layer)
+        self.down = linear(config.hidden_width, config.width, self.layer, config.zero_start)
 
     @abstractmethod
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
@@ -63,8 +64,15 @@ class Mixer(Layer, ABC):
         return self.attention_norm(x)
 
     def add_and_feed_forward(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = x + mixed
-        return x + self.down(swiglu(self.gate_up(self.ffn_norm(x)))) if self.has_feed_forward else x
+        x = x + self._dropped(mixed)
+        return (
+            x + self._dropped(self.down(swiglu(self.gate_up(self.ffn_norm(x)))))
+            if self.has_feed_forward
+            else x
+        )
+
+    def _dropped(self, update: Tensor) -> Tensor:
+        return F.dropout(update, self.config.dropout) if self.training and self.config.dropout else update
 
 
 @dataclass(frozen=True)

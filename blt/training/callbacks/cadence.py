@@ -5,15 +5,16 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from blt.training.callbacks.stopping import StopOnSignal
-from blt.training.config import TrainerConfig
+from blt.training.config import RunConfig
 from blt.training.module import Module
 
 
 class Cadence(Callback):
-    """Beside every `log_every`-th step, one that validates, saves or stops. A row then never straddles a resume."""
+    """Every `log_every`-th step, and any that validates, saves, samples or stops: no row straddles a resume."""
 
-    def __init__(self, config: TrainerConfig, stop: StopOnSignal) -> None:
-        self.config, self.stop = config, stop
+    def __init__(self, config: RunConfig, stop: StopOnSignal) -> None:
+        self.config, self.stop = config.trainer, stop
+        self.intervals = (self.config.valid_every, self.config.checkpoint_every, config.watch_every)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         trainer.log_every_n_steps = self.config.log_every  # type: ignore[attr-defined]
@@ -22,11 +23,7 @@ class Cadence(Callback):
         if not module.has_stepped:
             return
         step = trainer.global_step
-        if (
-            step % self.config.valid_every == 0
-            or step % self.config.checkpoint_every == 0
-            or self.stop.agreed
-        ):
+        if self.stop.agreed or any(step % every == 0 for every in self.intervals):
             trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
         # This makes Lightning log and validate after the last step too.
         trainer.should_stop |= step == trainer.max_steps

@@ -14,7 +14,6 @@ from blt.distributed import ranks
 from blt.distributed.sharding import gather_to_first
 from blt.evaluation.bits_per_byte import score
 from blt.formats.folder import describe, named_as_stored, write_model_folder
-from blt.formats.tensors import stored_tensors
 from blt.nn.costs import UnknownCost
 from blt.training.callbacks.passes import passes
 from blt.training.callbacks.stopping import StopOnSignal
@@ -43,7 +42,7 @@ class Finishing(Callback):
         validation = self._validate(module)
         for logger in trainer.loggers:  # Lightning allows no self.log this late.
             logger.log_metrics({f"final_{key}": value for key, value in validation.items()}, step)
-        patch_size = totals.positions / totals.patches if totals.patches else None
+        patch_size = totals.patch_size
         metrics = {
             **validation,
             **({"patch_size": patch_size} if patch_size else {}),
@@ -56,7 +55,7 @@ class Finishing(Callback):
         }
         description, weights = (
             describe(lm.model, lm.patcher, patch_size),
-            gather_to_first(stored_tensors(lm.model)),
+            gather_to_first(module.trained_tensors()),
         )
 
         def write_model() -> None:
@@ -77,10 +76,12 @@ class Finishing(Callback):
             sample = data.validation_documents(source, data.config.trainer.final_valid_bytes)
             return takewhile(lambda _: not self.stop.agree(), sample)
 
+        module.swap_averages()
         with torch.autocast(module.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
             scores = {
                 name: score(module.lm, documents(name), data.validation_batch_bytes) for name in data.corpora
             }
+        module.swap_averages()
         self._exit_if_asked(module.global_step)
         return module.validation_metrics(scores)
 

@@ -20,14 +20,14 @@ class StopOnSignal(Callback):
         self.resume_from, self.save = resume_from, save
         self.received = self.agreed = 0
 
-    def listen(self) -> None:
+    def listen(self, trainer: Trainer) -> None:
+        # Lightning's own handler would exit with status 0 and save nothing, or upset the ranks' collectives.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
         def note(number: int, _: Any) -> None:
             self.received = self.received or number
 
         on_stop_signals(note)
-
-    def on_train_start(self, *_: Any) -> None:
-        self.listen()  # In place of Lightning's own handler, which would exit without saving.
 
     def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         if module.has_stepped:

@@ -1,0 +1,53 @@
+"""Opens a checkpoint as a model. The run that it lies in has the config and the patcher."""
+
+import logging
+from pathlib import Path
+
+from blt.errors import require
+from blt.files import read_json
+from blt.formats.checkpoint import CheckpointTensors, DamagedCheckpoint, checkpoints_in
+from blt.formats.folder import check_trusted, open_patcher
+from blt.formats.stored import StoredModel
+from blt.formats.tensors import Piece, TensorFiles, Weights
+from blt.models.construction import skeleton
+from blt.models.kinds import parse_model
+
+log = logging.getLogger(__name__)
+
+
+def open_checkpoint(checkpoint: Path, trust_code: bool) -> StoredModel:
+    run = checkpoint.absolute().parents[1]
+    require(
+        (run / "run.json").exists(),
+        f"{checkpoint} is not in its run's folder, which has its config and patcher. Put it back; or to move a "
+        "model by itself, use blt.load(…).save(folder).",
+    )
+    tensors, recorded = CheckpointTensors(checkpoint), read_json(run / "run.json")["config"]
+    description = read_json(run / "patcher" / "config.json") if recorded["patcher"] else {}
+    check_trusted(description | {"model": recorded["model"]}, checkpoint, trust_code)
+    config, totals = parse_model(recorded["model"], f"{run / 'run.json'}: model"), tensors.progress["totals"]
+    return StoredModel(
+        config,
+        Weights(tensors, skeleton(config, recorded["seed"]), lambda name: [Piece(f"model.{name}")]),
+        open_patcher(TensorFiles(run / "patcher"), description) if description else None,
+        totals["positions"] / totals["patches"] if totals["patches"] else None,
+        recorded["seed"],
+    )
+
+
+def open_newest_checkpoint(run: Path, trust_code: bool) -> StoredModel:
+    """The newest that is whole. The run may be saving and deleting checkpoints meanwhile."""
+    damaged: dict[Path, DamagedCheckpoint] = {}
+    while candidates := [each for each in checkpoints_in(run) if each not in damaged]:
+        try:
+            stored = open_checkpoint(candidates[-1], trust_code)
+        except DamagedCheckpoint as error:
+            if candidates[-1].exists():
+                damaged[candidates[-1]] = error
+            continue
+        for error_found in damaged.values():
+            log.warning(f"Warning: {error_found}")
+        log.info(f"{run} has not finished, so this is its checkpoint {candidates[-1].name}.")
+        return stored
+    require(damaged, f"The run in {run} has not saved a checkpoint yet.")
+    raise next(iter(damaged.values()))

@@ -1,0 +1,57 @@
+"""Keeps the model with the best validation score, and says when the score turns up again."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from blt.distributed import ranks
+from blt.distributed.sharding import gather_to_first
+from blt.files import read_json
+from blt.formats.folder import describe, named_as_stored, replace_model_folder
+from blt.training.module import Module
+
+log = logging.getLogger(__name__)
+
+# In bits per byte. A smaller rise is usually the optimizer's noise.
+_RISE = 0.01
+
+
+class KeepBest(Callback):
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, it only warns."""
+        self.folder, self.has_warned = folder, False
+        self.best: dict[str, float] = {"step": 0, "valid_bpb": math.inf}
+        if folder and ranks.on_first(folder.exists):
+            self.best = ranks.on_first(lambda: read_json(folder / "config.json")["best"])
+
+    def on_validation_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
+        score, step = float(trainer.callback_metrics["valid_bpb"]), trainer.global_step
+        if score < self.best["valid_bpb"]:
+            self.best, self.has_warned = {"step": step, "valid_bpb": score}, False
+            self._save(module)
+        # After a resume, the best may lie at a later step than this one.
+        elif (
+            score > self.best["valid_bpb"] + _RISE
+            and step > self.best["step"]
+            and (trainer.should_stop or not self.has_warned)
+        ):
+            self.has_warned = True
+            kept = f", and that model is in {self.folder}" if self.folder else ""
+            log.warning(
+                f"Warning: valid_bpb has risen to {score:.3f} at step {step}, so the model may be over-fitting. "
+                f"The best was {self.best['valid_bpb']:.3f} at step {self.best['step']}{kept}."
+            )
+
+    def _save(self, module: Module) -> None:
+        if (folder := self.folder) is None:
+            return
+        lm, weights = module.lm, gather_to_first(module.trained_tensors())
+        description: dict[str, Any] = describe(lm.model, lm.patcher, module.tally.read().patch_size) | {
+            "best": self.best
+        }
+        ranks.on_first(
+            lambda: replace_model_folder(folder, description, named_as_stored(weights, lm.patcher))
+        )

@@ -1,0 +1,96 @@
+"""Shows what the model can do so far: samples with a picture of their patches, and task scores."""
+
+import logging
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from blt.distributed import ranks
+from blt.distributed.sharding import whole
+from blt.evaluation.tasks import TaskChoice, Tasks
+from blt.files import atomic_file
+from blt.formats.stored import with_tensors
+from blt.inference.language_model import LanguageModel
+from blt.models.construction import skeleton
+from blt.reports.figures import save, text_figure
+from blt.reports.views import Scheme, TextView
+from blt.training.config import WatchConfig
+from blt.training.logs import log_sample
+from blt.training.module import Module
+
+log = logging.getLogger(__name__)
+
+
+class _Watcher(Callback, ABC):
+    def __init__(self, config: WatchConfig, every: int) -> None:
+        self.config, self.every = config, every
+        self.lm: LanguageModel | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
+        if module.has_stepped and (trainer.global_step % self.every == 0 or trainer.should_stop):
+            module.tally.read()  # A run that has diverged says so first.
+            # A model of its own, since the one in training may be sharded or compiled, and has dropout on.
+            lm = self.lm = self.lm or LanguageModel(
+                skeleton(module.model.config, module.seed), module.lm.patcher
+            )
+            tensors = {name: whole(value) for name, value in module.trained_tensors().items()}
+            with_tensors(lm.model, tensors).to(module.device).eval()
+            self.watch(lm, trainer, module)
+            with_tensors(lm.model, {name: value.to("meta") for name, value in tensors.items()})
+
+    @abstractmethod
+    def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None: ...
+
+
+class Samples(_Watcher):
+    def __init__(self, config: WatchConfig, every: int, folder: Path) -> None:
+        super().__init__(config, every)
+        self.folder = folder
+
+    def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None:
+        if ranks.rank() != 0:
+            return
+        config, step = self.config, trainer.global_step
+        # One seed for all steps, so that what changes is the model.
+        added = lm.generate(list(config.prompts), config.new_bytes, temperature=config.temperature, seed=0)
+        for index, (prompt, rest) in enumerate(zip(config.prompts, added, strict=True)):
+            text, stem = prompt + rest, self.folder / f"step_{step:08d}_{index}"
+            with atomic_file(stem.with_suffix(".txt")) as draft:
+                draft.write_bytes(data := text.encode(errors="surrogateescape"))
+            picture = stem.with_suffix(".png") if data and module.has_patches else None
+            if picture:
+                with atomic_file(picture) as draft:
+                    save(text_figure(_view(lm, data)), draft, "png")
+            for logger in trainer.loggers:
+                log_sample(logger, index, text, picture, step)
+
+
+def _view(lm: LanguageModel, data: bytes) -> TextView:
+    if lm.patcher is None:
+        return TextView(data, {"patches": lm.patches(data)})
+    return TextView.of(data, [Scheme("patches", lm.patcher, lm.model.config.context, lm.model.device)])
+
+
+class TaskScores(_Watcher):
+    def __init__(self, config: WatchConfig, every: int) -> None:
+        super().__init__(config, every)
+        self.tasks = Tasks([TaskChoice(name) for name in config.tasks], run_code=False)
+
+    def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None:
+        for task, metrics in self.tasks.run(lm, None, self.config.limit).items():
+            scores = {
+                key: value
+                for key, value in metrics.items()
+                if key not in ("items", "chance") and "_stderr" not in key
+            }
+            # Not self.log, which would repeat the scores in every row until the next ones.
+            trainer.callback_metrics.update(
+                {f"task/{task}/{key}": torch.tensor(value) for key, value in scores.items()}
+            )
+            for logger in trainer.loggers:
+                logger.log_metrics(
+                    {f"task/{task}/{key}": value for key, value in scores.items()}, trainer.global_step
+                )

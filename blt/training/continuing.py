@@ -1,0 +1,129 @@
+"""`continue_from`: a new run that starts as a copy of another's checkpoint, and then simply resumes."""
+
+import logging
+import shutil
+from copy import deepcopy
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from blt.distributed.hardware import Hardware
+from blt.errors import BLTError, require
+from blt.files import atomic_folder, write_json
+from blt.formats.checkpoint import checkpoints_in, read_progress, step_of
+from blt.formats.locating import locate, run_folder_of
+from blt.plugins import targets_in
+from blt.request import Request
+from blt.training.config import RunConfig
+from blt.training.runs import STATE_KEYS, Run, own_run
+
+log = logging.getLogger(__name__)
+
+_INHERITED = ("seed", "data", "model", "patcher", "optimizer", "trainer", "objective", "entropies", "smoke")
+_OF_THE_MACHINE = {field.name for field in fields(Hardware)} | {"progress_bar"}
+
+
+def source_checkpoint(name: str) -> Path:
+    located = locate(name)
+    run = Run(run_folder_of(located))
+    saved = [located] if located.suffix == ".ckpt" else checkpoints_in(run.folder)
+    require(
+        run.is_started and saved and located.name != "best",
+        f"continue_from needs a run or one of its checkpoints, and {name} has no optimizer state. "
+        "To start from its weights alone, use init_from.",
+    )
+    return saved[-1]
+
+
+def origin(name: str, run_dir: str | Path | None) -> Run:
+    """The run that is continued; or, once it has begun, the new run itself, which then needs no other."""
+    return own_run(run_dir, "continue_from", name) or Run(run_folder_of(source_checkpoint(name)))
+
+
+def with_inherited_values(request: Request) -> Request:
+    """What the command does not set is as in the run that it continues, but for the hardware."""
+    values = dict(request.values)
+    run = origin(values["continue_from"], values["run_dir"])
+    recorded = run.config_from_here()
+    recorded["trainer"] = {
+        key: value for key, value in recorded["trainer"].items() if key not in _OF_THE_MACHINE
+    }
+    if any(request.sets(f"trainer.{key}") for key in ("max_steps", "max_flops", "max_passes")):
+        recorded["trainer"] |= {"max_flops": None, "max_passes": None}
+    for key in _INHERITED:
+        is_chosen = key in request.typed and key != "trainer"
+        if not (is_chosen or request.sets(f"{key}._target_")) and recorded.get(key) is not None:
+            values[key] = _overlaid(recorded[key], request.values[key], key, request)
+    values["trainer"] = request.values["trainer"] | values["trainer"]
+    named = {*targets_in(request.values)}
+    code = {*targets_in(values), (values["patcher"] or {}).get("target")} - named - {None}
+    require(
+        values["trust_code"] or not code,
+        f"{run.folder} needs the code {', '.join(sorted(code))}. If you trust it, add trust_code=true.",
+    )
+    stage = recorded["stage"] if values["stage"] == "both" and recorded["stage"] != "blt" else values["stage"]
+    values |= {
+        "stage": stage,
+        "init_from": None,
+        "latent_from": None,
+        "recalibrate": False,
+        "entropy_model": None,
+    }
+    return replace(request, values=values)
+
+
+def _overlaid(recorded: Any, asked: Any, key: str, request: Request) -> Any:
+    if not (isinstance(recorded, dict) and isinstance(asked, dict)):
+        is_set = any(f"{each}.".startswith(f"{key}.") for each in request.typed | request.in_files)
+        return asked if is_set else recorded
+    merged = deepcopy(recorded)
+    for name, value in asked.items():
+        inner = f"{key}.{name}"
+        if name in merged:
+            merged[name] = value if inner in request.typed else _overlaid(merged[name], value, inner, request)
+        elif request.sets(inner):
+            merged[name] = value
+    return merged
+
+
+def check_can_continue(config: RunConfig) -> None:
+    name = str(config.continue_from)
+    if own_run(config.run_dir, "continue_from", name):
+        return
+    checkpoint, trainer = source_checkpoint(name), config.trainer
+    changed = Run(run_folder_of(checkpoint)).changes(config, STATE_KEYS)
+    require(not changed, f"Cannot continue {name} with a changed {changed}.\nRestore it, or use init_from.")
+    require(
+        trainer.max_flops or trainer.max_passes or trainer.max_steps > step_of(checkpoint),
+        f"{name} is at step {step_of(checkpoint)}, and trainer.max_steps counts from the first run's start. Raise it.",
+    )
+
+
+def take_over(run: Run, config: RunConfig) -> None:
+    """Copies the patcher, the log and the checkpoint. The checkpoint comes last, and marks the copy as whole."""
+    checkpoint = source_checkpoint(str(config.continue_from))
+    source = Run(run_folder_of(checkpoint))
+    if source.record["data"] != run.record["data"]:
+        log.warning(
+            f"Warning: the data is not that of {source.folder}, so the step no longer tells what was read."
+        )
+    if (source.folder / "patcher").exists() and not (run.folder / "patcher").exists():
+        with atomic_folder(run.folder / "patcher") as draft:
+            shutil.copytree(source.folder / "patcher", draft, dirs_exist_ok=True)
+    if (source.folder / "metrics.csv").exists():
+        shutil.copyfile(source.folder / "metrics.csv", run.folder / "metrics.csv")
+    with atomic_folder(run.folder / "checkpoints" / checkpoint.name) as draft:
+        try:
+            shutil.copytree(checkpoint, draft, dirs_exist_ok=True)
+        except OSError:
+            if checkpoint.exists():
+                raise
+        if not checkpoint.exists():
+            raise BLTError(f"Its run deleted {checkpoint} while it was being copied. Run the command again.")
+        if (progress := read_progress(draft)).get("stopped_early"):
+            # The callback that stopped it would do so again at once.
+            (draft / "callbacks.pt").unlink(missing_ok=True)
+            progress["checksums"].pop("callbacks.pt", None)
+            write_json(draft / "progress.json", progress | {"stopped_early": False})
+    log.info(f"Continuing from {checkpoint}.")
+    run.note_changes(source.record["config"], config, step_of(checkpoint))
