@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import re
+import socket
 import statistics
 import sys
 import time
@@ -131,6 +132,12 @@ def command(*arguments):
     """Run `blt …` in this process."""
     with mock.patch.object(sys, "argv", ["blt", *arguments]):
         cli.main()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def report(results, arguments):

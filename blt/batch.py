@@ -73,6 +73,8 @@ class _HoldsTensors:
         return replace(self, **changed)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        # A copy to a GPU is safe without waiting, and Lightning asks for that of bare tensors only.
+        non_blocking = non_blocking or torch.device(device).type == "cuda"
         moved: Self = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         return moved
 

@@ -11,7 +11,7 @@ def _escaped(character: str) -> str:
     code = ord(character)
     if 0xDC80 <= code <= 0xDCFF:  # A byte that is not part of a character.
         return f"\\x{code - 0xDC00:02x}"
-    if unicodedata.category(character) in _UNSAFE or character in _REORDERING:
+    if unicodedata.category(character) in _UNSAFE or character in _REORDERING or character in "\ufffe\uffff":
         return f"\\x{code:02x}" if code < 0x80 else f"\\u{code:04x}"
     return character
 

@@ -1,5 +1,6 @@
 """A LightningModule and a LightningDataModule for a `lightning.Trainer` of your own."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,14 +10,15 @@ import torch
 from blt.composing import compose
 from blt.distributed.sharding import assign
 from blt.errors import require
-from blt.formats.folder import describe, named_as_stored
 from blt.inference.language_model import LanguageModel, load
 from blt.objective import Objective
 from blt.request import Request
+from blt.schema import parse, plain
 from blt.training import data_module, module
-from blt.training.config import RunConfig
+from blt.training.config import OptimizerConfig, RunConfig
 from blt.training.optimizer import Optimizer, prepare_weights
-from blt.training.tally import Totals
+
+log = logging.getLogger(__name__)
 
 __all__ = ["DataModule", "Module"]
 
@@ -37,25 +39,24 @@ class Module(module.Module):
     def __init__(self, lm: LanguageModel, *overrides: str, objective: Objective | None = None) -> None:
         """Trains `lm` in place. `overrides` are `optimizer`, `objective` and `seed` keys."""
         config = _config("Module", overrides, ("optimizer", "objective", "seed"))
-        prepare_weights(lm.model, config.optimizer)
         objective = objective or (config.objective.build(Objective) if config.objective else Objective())
-        super().__init__(lm, Optimizer(lm.model, config.optimizer), objective, config.seed)
-        self.overrides = overrides
+        self._set_up(lm, config.optimizer, objective, config.seed)
+
+    def _set_up(self, lm: LanguageModel, optimizer: OptimizerConfig, objective: Objective, seed: int) -> None:
+        prepare_weights(lm.model, optimizer)
+        super().__init__(lm, Optimizer(lm.model, optimizer), objective, seed)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Adds what a model folder holds, so that `blt.load` opens the file. The weights are not written twice."""
-        lm, totals = self.lm, self.tally.read()
-        patch_size = totals.patch_size or lm.patch_size
-        checkpoint["blt_model"] = describe(lm.model, lm.patcher, patch_size)
-        checkpoint["blt_tensors"] = named_as_stored(self.trained_tensors(), lm.patcher)
-        checkpoint["blt_training"] = {"overrides": list(self.overrides), "totals": dict(vars(totals))}
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["blt_objective"] = type(self.objective).__name__
+        checkpoint["blt_settings"] = {"optimizer": plain(self.optimizer.config), "seed": self.seed}
 
     def on_fit_end(self) -> None:
         """Leaves `lm` with the averaged weights, if they are averaged."""
         assign(self.model, self.optimizer.averages().items() if self.global_step else ())
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.tally.totals = Totals(**checkpoint["blt_training"]["totals"])
+    def teardown(self, stage: str) -> None:
+        self._move_patcher_and_objective()  # Lightning has taken the model off its device.
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -63,20 +64,22 @@ class Module(module.Module):
         checkpoint_path: str | Path,
         map_location: str | torch.device = "cpu",
         *,
+        objective: Objective | None = None,
         trust_code: bool = False,
     ) -> Self:
-        """With the model, the patcher and the keys that the checkpoint was trained with."""
+        """With the model, the patcher and the optimizer's settings that the checkpoint was trained with."""
         lm = load(checkpoint_path, device=map_location, trust_code=trust_code)
-        saved = torch.load(checkpoint_path, "cpu", weights_only=True, mmap=True)["blt_training"]["overrides"]
-        # These may name code, or files that do.
-        return cls(
-            lm,
-            *(
-                each
-                for each in saved
-                if trust_code or (each.lstrip("+").startswith(("optimizer", "seed")) and "$" not in each)
-            ),
+        saved = torch.load(checkpoint_path, "cpu", weights_only=True, mmap=True)
+        require("blt_settings" in saved, f"{checkpoint_path} is from blt.train. Use Module(blt.load(path)).")
+        if objective is None and saved["blt_objective"] != Objective.__name__:
+            log.warning(
+                f"Warning: this was trained with {saved['blt_objective']}. To train on, pass it as objective=."
+            )
+        loaded, settings = cls.__new__(cls), saved["blt_settings"]
+        loaded._set_up(
+            lm, parse(OptimizerConfig, settings["optimizer"]), objective or Objective(), settings["seed"]
         )
+        return loaded
 
 
 class DataModule(data_module.DataModule):

@@ -49,7 +49,7 @@ def generated() -> dict[str, dict[str, Any]]:
     nodes = {name: defaults_of(cls) for name, cls in classes.items()}
     nodes["sampling"] = defaults_of(Sampling, leave_out=["stop"])
     groups = ("stage", "data", "model", "patcher", "optimizer", "trainer", "logger")
-    nodes["run"] = defaults_of(RunConfig, leave_out=[*groups, "sweep_dir", "overrides"])
+    nodes["run"] = defaults_of(RunConfig, leave_out=[*groups, "inherited_seed", "sweep_dir", "overrides"])
     return {f"{name}_defaults": node for name, node in nodes.items()}
 
 

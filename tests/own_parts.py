@@ -25,13 +25,22 @@ class StockLayers(blt.BLT):
         self.rates = [each.item() for each in torch.linspace(0, 1, 3)]
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
         self.register_buffer("noise", torch.randn(260), persistent=False)
+        self.register_buffer("turn", torch.polar(torch.ones(260), torch.arange(260.0)))
+        self.copy = nn.Parameter(
+            self.decoder.norm.weight.detach().clone() * self.decoder.norm.weight.sum().item()
+        )
         nn.init.constant_(self.extra.bias, 0.5)
         self.decoder.head.weight.data.mul_(2)
 
     def forward(self, batch):
         self.calls += self.training
         logits = super().forward(batch)
-        return logits + self.gate * self.twin(self.dropout(self.extra(self.norm(logits)))) + self.noise
+        return (
+            logits
+            + self.gate * self.twin(self.dropout(self.extra(self.norm(logits))))
+            + self.noise
+            + self.turn.imag
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

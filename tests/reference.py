@@ -38,6 +38,8 @@ def block(x, layer):
         [config.width, *[config.key_width] * 2], 1
     )
     q, k, v = (part.unflatten(1, (-1, config.head_width)) for part in parts)
+    if config.qk_norm:
+        q, k = (each / (each.square().mean(-1, keepdim=True) + config.norm_eps).sqrt() for each in (q, k))
     q, k = rope(q, config.rope_theta), rope(k, config.rope_theta)
     x = x + attention(q, k, v, causal_mask([len(x)], config.window)).flatten(1) @ layer.out.weight.T
     gate, up = (norm(x, layer.ffn_norm) @ layer.gate_up.weight.T).chunk(2, 1)

@@ -32,6 +32,7 @@ def test_parameters_and_buffers_have_their_constructors_values_by_the_seed():
     assert not one.extra.weight.equal(other.extra.weight)
     assert 0.9 * 260**-0.5 < one.extra.weight.abs().max() <= 260**-0.5
     assert (one.extra.bias == 0.5).all()
+    assert (one.copy == 32).all()
     for name, value in plain.state_dict().items():
         assert one.state_dict()[name].equal(value * (2 if name == "decoder.head.weight" else 1))
 
@@ -49,6 +50,8 @@ def test_stock_layers_train_resume_and_load_whole(corpus, monkeypatch, capsys):
     assert model.twin.weight is model.extra.weight
     assert model.calls == 4
     assert model.noise.equal(fresh.noise)
+    assert model.turn.equal(fresh.turn)
+    assert blt.build("init_from=run", "trust_code=true").model.noise.equal(fresh.noise)
     assert model.gate != fresh.gate
     metrics = read_json("run/metrics.json")
     assert metrics["total_flops"] is metrics["flops_per_byte"] is None
@@ -121,6 +124,13 @@ CHANGES = {
         shifted
     ),
     "hook on the model": lambda model: model.register_forward_hook(shifted),
+    "shared layer": lambda model: model.decoder.transformer.layers.append(
+        model.decoder.transformer.layers[0]
+    ),
+    "borrowed cache": lambda model: (
+        setattr(model, "__class__", type("Mine", (blt.BLT,), {"new_cache": blt.BLT.new_cache})),
+        model.encoder.embedding.register_forward_hook(shifted),
+    ),
     "bias": lambda model: setattr(model.decoder.head, "bias", nn.Parameter(torch.arange(260.0) / 99)),
     "subclass": lambda model: setattr(
         model,

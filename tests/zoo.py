@@ -62,6 +62,11 @@ VARIANTS = {
         "no_cross": cross(encoder="none", decoder="none"),
         "mean_pooling": {"pooling": "mean"},
         "learned_queries": {"pooling": "learned"},
+        "qk_norm": {
+            "encoder": stack(window=7, qk_norm=True),
+            "latent": stack(width=32, qk_norm=True, kv_heads=1),
+            "decoder": stack(window=7, qk_norm=True),
+        },
         "grouped": {"latent": stack(width=48, heads=4, kv_heads=2), "decoder": stack(kv_heads=1)},
     }.items()
 }

@@ -30,11 +30,23 @@ def shard(
     fully_shard(model, mesh=mesh, ignored_params=scalars)
 
 
+def allow_unused_weights(model: nn.Module) -> None:
+    """Otherwise a weight that only some ranks use would put their collectives out of step."""
+    if allow := getattr(
+        model, "set_reduce_scatter_unused_params", None
+    ):  # Not in all supported versions of torch.
+        allow(True)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return isinstance(model, FSDPModule)
+
+
 def average_unsharded_gradients(model: nn.Module) -> None:
-    if isinstance(model, FSDPModule):
-        for weight in model.parameters():
-            if weight.grad is not None and not isinstance(weight, DTensor):
-                weight.grad = ranks.summed(weight.grad) / ranks.world_size()
+    for weight in model.parameters() if is_sharded(model) else ():
+        if weight.requires_grad and not isinstance(weight, DTensor):
+            grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad = ranks.summed(grad) / ranks.world_size()
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -26,12 +26,13 @@ def open_checkpoint(checkpoint: Path, trust_code: bool) -> StoredModel:
     description = read_json(run / "patcher" / "config.json") if recorded["patcher"] else {}
     check_trusted(description | {"model": recorded["model"]}, checkpoint, trust_code)
     config, totals = parse_model(recorded["model"], f"{run / 'run.json'}: model"), tensors.progress["totals"]
+    seed = recorded["seed"] if recorded.get("inherited_seed") is None else recorded["inherited_seed"]
     return StoredModel(
         config,
-        Weights(tensors, skeleton(config, recorded["seed"]), lambda name: [Piece(f"model.{name}")]),
+        Weights(tensors, skeleton(config, seed), lambda name: [Piece(f"model.{name}")]),
         open_patcher(TensorFiles(run / "patcher"), description) if description else None,
         totals["positions"] / totals["patches"] if totals["patches"] else None,
-        recorded["seed"],
+        seed,
     )
 
 

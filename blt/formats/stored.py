@@ -30,8 +30,11 @@ def with_tensors(module: M, tensors: Mapping[str, Tensor]) -> M:
 
 
 def filled(module: M, weights: Weights, device: torch.device, dtype: torch.dtype) -> M:
+    with_tensors(module, dict(weights.items(device, dtype))).to(device)
     # Buffers that are not saved have the values that the constructor gave them.
-    return with_tensors(module, dict(weights.items(device, dtype))).to(device, dtype).eval()
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(dtype) if buffer.is_floating_point() else buffer.data
+    return module.eval()
 
 
 @dataclass(frozen=True)

@@ -189,8 +189,14 @@ class Model(nn.Module, ABC):
             return f"{cls.__name__} changes forward and not new_cache"
         if self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self):
             return "the model has a hook"
-        is_own = not is_ours(next(each for each in cls.__mro__ if "new_cache" in vars(each)))
-        changed = None if is_own else next(_changed_layers(self), None)
+        if not cls.new_cache.__module__.startswith("blt."):
+            return None  # Its author answers for it.
+        mixers = [
+            module for _, module in self.named_modules(remove_duplicate=False) if isinstance(module, Mixer)
+        ]
+        if len(set(mixers)) < len(mixers):
+            return "one layer serves at several depths"
+        changed = next(_changed_layers(self), None)
         return changed and f"the cache does not know the layer {changed}, or its hook"
 
     @property

@@ -20,14 +20,24 @@ def is_built_in(config: ModelConfig) -> bool:
 
 def skeleton(config: ModelConfig, seed: int = 0) -> Model:
     """Our own layers take no memory. A user's get what their constructors give them."""
-    return _built(config, seed, lambda _: None)
+    return _built(config, seed, (lambda _: None) if is_built_in(config) else _untouched)
+
+
+def _untouched(layer: nn.Module) -> Tensor:
+    """A weight that a user's constructor can read, unlike one on the meta device, and that has no pages yet."""
+    return torch.empty_like(layer.get_parameter("weight"), device="cpu")
 
 
 def initialised(config: ModelConfig, seed: int) -> Model:
     """On the CPU. Our layers have their values from the start, so a user's constructor can change them."""
     # A value depends on its layer's name, which is known only once the whole model stands: hence a rehearsal.
     created: list[nn.Module] = []
-    names = {layer: name for name, layer in _built(config, seed, created.append).named_modules()}
+
+    def noted(layer: nn.Module) -> Tensor:
+        created.append(layer)
+        return _untouched(layer)
+
+    names = {layer: name for name, layer in _built(config, seed, noted).named_modules()}
     in_order = (names.get(layer, f"#{index}") for index, layer in enumerate(created))
     return _built(config, seed, lambda layer: first_weight(layer, seed, next(in_order)))
 

@@ -128,7 +128,11 @@ def _draw_characters(axes: Axes, characters: list[tuple[int, int, str]], for_a_b
 
 def _fonts() -> Iterator[tuple[str, set[int]]]:
     """Installed fonts and their characters, read only as far as needed."""
-    names = {font.name for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name}
+    names = {
+        font.name
+        for font in font_manager.fontManager.ttflist
+        if font.weight == 400 and "Last Resort" not in font.name
+    }
     for name in sorted(names, key=lambda name: ("DejaVu" not in name, "Sans" not in name, name)):
         yield name, _glyphs(name)
 

@@ -14,7 +14,7 @@ from blt.reports.views import CorpusView, TextView
 _STYLE = """
 body { font: 15px system-ui, sans-serif; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
 svg { max-width: 100%; height: auto }
-pre { white-space: pre-wrap; line-height: 1.7 }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.7 }
 td { padding: .2rem 1rem; text-align: right } td:first-child { text-align: left } tr:first-child { font-weight: 600 }
 span { unicode-bidi: isolate; margin-right: 1px }
 """ + "".join(f".c{index} {{ background: {colour} }}\n" for index, colour in enumerate(COLOURS))

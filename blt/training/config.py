@@ -159,6 +159,7 @@ class RunConfig:
     trust_code: bool = False
     profiler: Literal["pytorch", "simple"] | None = None
     smoke: bool = False
+    inherited_seed: int | None = None  # That the model of init_from was built with.
     sweep_dir: Path | None = None
     overrides: tuple[str, ...] = ()  # As typed; reports name runs by them.
 
@@ -186,6 +187,10 @@ class RunConfig:
             keys = ("entropy_model", "entropies", "calibration_tolerance")
             unused |= dict.fromkeys(keys, "nothing here patches by entropy")
         return unused | ({} if self.patcher else {"patcher": "this model takes no patcher"})
+
+    @property
+    def model_seed(self) -> int:
+        return self.seed if self.inherited_seed is None else self.inherited_seed
 
     @property
     def watch_every(self) -> int:

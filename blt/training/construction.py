@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from blt.distributed import launch, ranks
-from blt.distributed.sharding import shard
+from blt.distributed.sharding import allow_unused_weights, shard
 from blt.errors import require
 from blt.formats.llama import Llama
 from blt.formats.opening import open_model
@@ -70,7 +70,7 @@ def _attention_backends(config: RunConfig, model: Model, device: torch.device) -
 
 def new_model(config: RunConfig) -> Model:
     """A built-in model is shapes alone. A user's constructor may do anything, so it runs on real weights."""
-    return (skeleton if is_built_in(config.model) else initialised)(config.model, config.seed)
+    return (skeleton if is_built_in(config.model) else initialised)(config.model, config.model_seed)
 
 
 def place_model(model: Model, config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
@@ -84,6 +84,8 @@ def place_model(model: Model, config: RunConfig, device: torch.device, dtype: to
         checkpoint_activations(model)
     if hardware.strategy == "fsdp" and ranks.world_size() > 1:
         shard(model, model.shard_units(), device, dtype, replicas=ranks.world_size() // shard_count(config))
+        if not is_empty:
+            allow_unused_weights(model)
     log.info(
         f"{config.model._target_ or config.model.kind}: {sum(weight.numel() for weight in model.parameters()):,} "
         f"parameters on {ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}, "

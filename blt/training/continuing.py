@@ -54,6 +54,7 @@ def with_inherited_values(request: Request) -> Request:
         is_chosen = key in request.typed and key != "trainer"
         if not (is_chosen or request.sets(f"{key}._target_")) and recorded.get(key) is not None:
             values[key] = _overlaid(recorded[key], request.values[key], key, request)
+    values["inherited_seed"] = recorded.get("inherited_seed")
     values["trainer"] = request.values["trainer"] | values["trainer"]
     named = {*targets_in(request.values)}
     code = {*targets_in(values), (values["patcher"] or {}).get("target")} - named - {None}

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from blt.batch import Batch
 from blt.distributed import ranks
-from blt.distributed.sharding import average_unsharded_gradients, reshard
+from blt.distributed.sharding import average_unsharded_gradients, is_sharded, reshard
 from blt.errors import require
 from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
 from blt.files import digest
+from blt.formats.folder import describe, named_as_stored
 from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Output, Term
@@ -26,7 +28,7 @@ from blt.objective import Objective, check_frozen
 from blt.training.budget import training_flops_per_byte
 from blt.training.data_module import DataModule
 from blt.training.optimizer import Optimizer, lr_factor
-from blt.training.tally import Sums, Tally, added, counts_of, require_finite
+from blt.training.tally import Sums, Tally, Totals, added, counts_of, require_finite
 
 log = logging.getLogger(__name__)
 
@@ -216,12 +218,25 @@ class Module(LightningModule):
             metrics |= {f"valid_{key}/{name}": getattr(each, key) for key in ("bpb", "bpc", "patch_size")}
         return {key: value for key, value in metrics.items() if value is not None}
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Adds what a model folder holds to a checkpoint of Lightning's, so that `blt.load` opens it."""
+        lm, totals = self.lm, self.tally.read()
+        checkpoint["blt_totals"] = asdict(totals)
+        if not is_sharded(self.model):
+            checkpoint["blt_model"] = describe(lm.model, lm.patcher, totals.patch_size or lm.patch_size)
+            # These share their memory with the state_dict, and so are not written twice.
+            checkpoint["blt_tensors"] = named_as_stored(self.trained_tensors(), lm.patcher)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.tally.totals = Totals(**checkpoint["blt_totals"])
+
     def log_exactly(self, metrics: Mapping[str, Tensor | float], on_epoch: bool = False) -> None:
         """`self.log` for values that all ranks agree on. By itself it would round a number to 32 bits."""
         for name, value in metrics.items():
             self.log(
                 name,
-                torch.as_tensor(value, dtype=torch.float64),
+                # What is synced must lie where the ranks' back end can reach it.
+                torch.as_tensor(value, dtype=torch.float64, device=self.device if on_epoch else None),
                 prog_bar=name in ("bpb", "valid_bpb", "patch_size") and not self.on_gpu,
                 on_step=not on_epoch,
                 on_epoch=on_epoch,

@@ -146,6 +146,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
+        for weight, state in self.state.items():
+            # Lightning moves all state to the model's device but this, and the fused kernel needs it there.
+            if "step" in state and state["step"].device != weight.device:
+                state["step"] = state["step"].to(weight.device)
         with torch.no_grad():
             for group in self.param_groups:
                 # A user's model may leave a weight out of a step.

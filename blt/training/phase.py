@@ -99,10 +99,8 @@ def _assemble(
     config: RunConfig, corpora: Mapping[str, Corpus], patched: PatchedData | None, device: torch.device
 ) -> tuple[Module, DataModule]:
     model, mixture = new_model(config), patched.mixture if patched else mixture_of(config, corpora)
-    own_patch_size = 1.0
-    if not is_built_in(config.model):
-        patch = patched.on_host.patch if patched else lambda batch: batch
-        own_patch_size = probe(model, patch, mixture.batch(range(2)))
+    lm = LanguageModel(model, patched.on_device if patched else None)
+    own_patch_size = 1.0 if is_built_in(config.model) else probe(lm, mixture.batch(range(2)), device)
     steps = patched.steps() if patched else steps_of_run(config, mixture, own_patch_size)
     if patched:
         patched.store_entropies(steps * config.rows_per_step)
@@ -118,7 +116,6 @@ def _assemble(
     place_model(model, config, device, launch.compute_dtype(config.trainer, device))
     with seeded(config.seed):
         objective = config.objective.build(Objective) if config.objective else Objective()
-    lm = LanguageModel(model, patched.on_device if patched else None)
     module = Module(lm, Optimizer(model, config.optimizer), objective, config.seed)
     return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, steps)
 

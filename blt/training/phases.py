@@ -124,7 +124,11 @@ def _with_inherited_model(config: RunConfig, request: Request) -> RunConfig:
         model = replace(model, context=config.model.context) if request.sets("model.context") else model
         require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
         kept = stored.patcher[0].config if stored.patcher else None
-        return replace(config, model=model, patcher=config.patcher if config.recalibrate else kept)
+        patcher, seed = (
+            config.patcher if config.recalibrate else kept,
+            None if is_built_in(model) else stored.seed,
+        )
+        return replace(config, model=model, patcher=patcher, inherited_seed=seed)
     model, optimizer = config.model.resolved(), config.optimizer
     if config.latent_from:
         model = model.with_latent(Llama.open(config.latent_from).config)

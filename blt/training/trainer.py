@@ -1,5 +1,6 @@
 """Lightning's Trainer, as a phase's config describes it."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from blt.plugins import note_users_code
 from blt.training.config import RunConfig
 from blt.training.logs import check_installed
 
+log = logging.getLogger(__name__)
+
 
 def check_additions(config: RunConfig, callbacks: Sequence[Any], loggers: Sequence[Any]) -> None:
     """Before any phase trains."""
@@ -37,11 +40,19 @@ def check_additions(config: RunConfig, callbacks: Sequence[Any], loggers: Sequen
                 isinstance(each, base), f"{each!r:.60} is not an instance of Lightning's {base.__name__}."
             )
             note_users_code(type(each))
-        require(
-            not any(
-                issubclass(cls, GradientAccumulationScheduler) for cls in (*classes, *map(type, objects))
-            ),
-            "GradientAccumulationScheduler cannot change the batch: trainer.batch_bytes fixes it for the whole run.",
+        for cls in (*classes, *map(type, objects)) if base is Callback else ():
+            _check_callback(cls)
+
+
+def _check_callback(cls: Any) -> None:
+    require(
+        not issubclass(cls, GradientAccumulationScheduler),
+        "GradientAccumulationScheduler cannot change the batch: trainer.batch_bytes fixes it for the whole run.",
+    )
+    if cls.on_load_checkpoint is not Callback.on_load_checkpoint and not issubclass(cls, Checkpoint):
+        log.warning(
+            f"Warning: a resume restores only the state_dict of {cls.__name__}, and does not call its "
+            "on_load_checkpoint. To average weights across a resume, use optimizer.average_steps."
         )
 
 

@@ -104,6 +104,13 @@ def test_the_viewer_gives_json_and_shows_a_split_character(capsys):
     assert "empty" in refusal(capsys, "patch", "patcher=space", "text=")
 
 
+def test_the_viewer_shows_characters_above_their_bytes(capsys):
+    commands.blt("patch", "patcher=byte", "text=a字 हिन्दी\uffff", "output=plot.svg")
+    assert capsys.readouterr().out.startswith("a字 हिन्दी")
+    drawn = [each.text for each in ElementTree.parse("plot.svg").iter("{http://www.w3.org/2000/svg}text")]
+    assert {"字", "हि", "न्दी", "e5", "ad", "97"} <= set(drawn)
+
+
 def test_the_viewer_measures_a_corpus(corpus, capsys):
     arguments = (
         f"checkpoint={RELEASED}",

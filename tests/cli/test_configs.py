@@ -26,8 +26,10 @@ def options(group):
 
 def check(arguments, config="train", own_keys=()):
     """The first and the last value of each swept key."""
-    values = []
-    for override in OverridesParser.create().parse_overrides(arguments):
+    values = [[each] for each in arguments if each.startswith("--")]
+    for override in OverridesParser.create().parse_overrides(
+        [each for each in arguments if [each] not in values]
+    ):
         choices = list(override.sweep_string_iterator()) if override.is_choice_sweep() else []
         if not override.key_or_group.startswith("hydra") and (choices or not override.is_sweep_override()):
             values.append(
@@ -88,11 +90,15 @@ def test_the_commands_in_the_docs(verb, rest):
         "-m",
         "$DATA",
         "init_from=",
+        "continue_from=",
         "latent_from=",
         "model.context=",
-        "patcher._target_",
+        "patcher._target_=my_patcher",
         "patcher=custom",
         "+patcher.",
+    )
+    rest = re.sub(
+        r"\$\(\(.*\)\)", "500", rest.replace("--config-dir examples", f"--config-dir={ROOT}/examples")
     )
     arguments = [each for each in shlex.split(rest, comments=True) if not each.startswith(needs_files)]
     check(arguments, verb, own_keys=("workers", "nodes", "flops_per_second", "bytes_per_second", "output"))

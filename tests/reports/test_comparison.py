@@ -1,18 +1,82 @@
+import csv
+import shutil
+from pathlib import Path
+
 import pytest
 
-from blt.reports.comparison import Result, as_csv, as_markdown, power_laws, rows_of, scaling_figure
+from blt.reports.arms import Result, arm_names, swept_key
+from blt.reports.comparison import as_csv, as_markdown, power_laws, rows_of
+from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
+from tests import commands
 
 
-def result(arm, flops, bpb, seed=0):
+def result(overrides, flops=1e12, bpb=2.0, seed=0, **settings):
     metrics = {"total_flops": flops, "valid_bpb": bpb, "flops_per_byte": 1, "parameters": 1, "train_bytes": 1}
-    return Result([arm, "data.path=x", f"seed={seed}", f"trainer.max_flops={flops}"], flops, metrics)
+    settings |= {"seed": seed, "trainer.max_flops": flops, "trainer.max_steps": 9}
+    curves = [{"train_bytes": size, "bpb": bpb + 1 / size, "valid_bpb": bpb} for size in (1, 2)]
+    return Result(
+        [*overrides, "data.path=x", f"seed={seed}", f"trainer.max_flops={flops}"], settings, metrics, curves
+    )
 
 
 def test_seeds_are_averaged_and_three_budgets_give_a_power_law():
-    results = [result("model=a", flops, 40 * flops**-0.1) for flops in (1e12, 1e13, 1e14)]
-    rows = rows_of([*results, result("+m=$_|<b>$", 1e12, 2.0), result("+m=$_|<b>$", 1e12, 2.2, seed=1)])
+    results = [result(["model=a"], flops, 40 * flops**-0.1, size=1) for flops in (1e12, 1e13, 1e14)]
+    results += [result(["+m=$_|<b>$"], 1e12, bpb, seed, size=2) for seed, bpb in enumerate((2.0, 2.2))]
+    rows = rows_of(results, arm_names(results))
     assert (rows[0].bpb, rows[0].bpb_stdev, rows[0].seeds) == pytest.approx((2.1, 0.1414, 2), abs=1e-4)
     assert power_laws(rows) == {"model=a": pytest.approx((40, -0.1))}
     assert r"| +m=\$\_\|\<b\>\$ | 1e+12 | 2.100 ± 0.141 |" in as_markdown(rows)
     assert as_csv(rows).splitlines()[1].startswith("m=")
     scaling_figure(rows).savefig("plot.png")
+
+
+def test_equal_overrides_with_other_settings_are_two_arms_and_the_reverse_one():
+    edited = [result(["experiment=mine"], layers=layers, width=8) for layers in (2, 3)]
+    assert arm_names(edited) == ["layers=2", "layers=3"]
+    assert (
+        arm_names([result(["run_dir=a", "trainer.devices=2"], width=8), result(["width=8"], width=8)])
+        == ["base"] * 2
+    )
+
+
+def test_a_sweep_is_plotted_against_its_value():
+    results = [
+        result([f"lr={lr}", f"name={name}"], bpb=lr, lr=lr, name=name)
+        for lr in (0.1, 0.01, 1)
+        for name in "ab"
+    ]
+    assert swept_key(results) == "lr"
+    (axes,) = sweep_figure(results, arm_names(results), "lr").axes
+    assert (axes.get_xlabel(), axes.get_xscale()) == ("lr", "log")
+    assert axes.get_legend_handles_labels()[1] == ["name=a", "name=b"]
+    assert [list(each[0].get_xdata()) for each in axes.containers] == [[0.01, 0.1, 1]] * 2
+
+
+def test_long_names_stay_within_the_picture_and_control_codes_are_escaped():
+    values = [f"/a/very/long/{'path/' * 30}{name}\x1b[2J" for name in "ab"]
+    results = [
+        result([f"key{n}={value}" for n in range(6)], **{f"key{n}": value for n in range(6)})
+        for value in values
+    ]
+    arms = arm_names(results)
+    rows = rows_of(results, arms)
+    assert len(rows) == 2
+    assert "\x1b" not in as_csv(rows) + as_markdown(rows)
+    for figure in (scaling_figure(rows), curves_figure(results, arms), ranking_figure(rows)):
+        figure.draw_without_rendering()
+        drawn, page = figure.get_tightbbox(), figure.bbox_inches.padded(0.01)
+        assert page.contains(*drawn.min)
+        assert page.contains(*drawn.max)
+
+
+def test_a_report_draws_unfinished_runs_and_tabulates_the_finished(trained, capsys):
+    for name in ("done", "going"):
+        shutil.copytree(trained, f"runs/{name}")
+    Path("runs/going/blt/metrics.json").unlink()
+    commands.blt("report", "runs=runs/going", "output=early")
+    assert [file.name for file in Path("early").iterdir()] == ["curves.png"]
+    commands.blt("report", "runs=runs", "output=report")
+    assert "1 of 2 runs have not finished" in capsys.readouterr().err
+    assert [row["seeds"] for row in csv.DictReader(Path("report/report.csv").read_text().splitlines())] == [
+        "1"
+    ]

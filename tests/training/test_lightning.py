@@ -55,7 +55,7 @@ def test_stock_callbacks_and_loggers_work_and_nothing_warns(corpus):
             loggers=[CSVLogger("mine", "")],
         )
     assert logged("mine/version_0", "bpb") == logged("run", "bpb")
-    assert list(Path("best").glob("*.ckpt"))
+    assert blt.load(next(Path("best").glob("*.ckpt"))).log_probs("a").equal(blt.load("run").log_probs("a"))
     events = EventAccumulator("run/tensorboard").Reload()
     assert {each.step: each.value for each in events.Scalars("bpb")} == pytest.approx(logged("run", "bpb"))
     assert [each.step for each in events.Scalars("valid_bpb")] == [4]

@@ -34,7 +34,7 @@ class _Watcher(Callback, ABC):
             module.tally.read()  # A run that has diverged says so first.
             # A model of its own, since the one in training may be sharded or compiled, and has dropout on.
             lm = self.lm = self.lm or LanguageModel(
-                skeleton(module.model.config, module.seed), module.lm.patcher
+                skeleton(module.model.config, vars(module.model)["build_seed"]), module.lm.patcher
             )
             tensors = {name: whole(value) for name, value in module.trained_tensors().items()}
             with_tensors(lm.model, tensors).to(module.device).eval()
