@@ -28,4 +28,4 @@ def main(data_path: str, folder: str, steps: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    main(sys.argv[1], sys.argv[2])

@@ -60,7 +60,7 @@ def with_inherited_values(request: Request) -> Request:
     code = {*targets_in(values), (values["patcher"] or {}).get("target")} - named - {None}
     require(
         values["trust_code"] or not code,
-        f"{run.folder} needs the code {', '.join(sorted(code))}. If you trust it, add trust_code=true.",
+        f"{run.folder} needs the code {', '.join(sorted(map(str, code)))}. If you trust it, add trust_code=true.",
     )
     stage = recorded["stage"] if values["stage"] == "both" and recorded["stage"] != "blt" else values["stage"]
     values |= {

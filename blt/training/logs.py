@@ -1,11 +1,12 @@
 """Where metrics go: always metrics.csv, and wandb, TensorBoard or any Lightning logger on request."""
 
 import csv
+import io
 import logging
 import netrc
 import os
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,41 +33,38 @@ class CSVLog(Logger):
 
     def __init__(self, file: Path, step: int) -> None:
         super().__init__()
-        self.file, self.columns = file, ["step"]
-        self._last: dict[str, Any] = {}
-        self._size_before_last = 0
+        self.file = file
         if ranks.rank() == 0:
             rows = [row for row in read_rows(file) if row["step"] <= step]
             # The run goes on, so what was final is no longer.
-            self._rewrite(
-                [{key: value for key, value in row.items() if not key.startswith("final_")} for row in rows]
-            )
+            self._rewrite([{key: row[key] for key in row if not key.startswith("final_")} for row in rows])
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        row = {"step": step, **{key: value for key, value in metrics.items() if key != "epoch"}}
         # Lightning reports a step's training and validation metrics apart, and they share a row.
-        if self._last.get("step") == step:
-            row = self._last | row
-            os.truncate(self.file, self._size_before_last)
-        self._last = row
+        earlier = self._last if self._last.get("step") == step else {}
+        row = earlier | {"step": step, **{key: value for key, value in metrics.items() if key != "epoch"}}
         if row.keys() - set(self.columns):
-            self._rewrite(read_rows(self.file), row)
-        self._size_before_last = self.file.stat().st_size
-        with self.file.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self.columns).writerow(row)
+            self._rewrite([*read_rows(self.file)[: -1 if earlier else None], row])
+            return
+        with self.file.open("rb+") as file:
+            file.seek(-len(self._line(earlier)) if earlier else 0, os.SEEK_END)
+            file.write(self._line(row))
+            file.truncate()
+        self._last = row
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """config.yaml holds them."""
 
-    def _rewrite(self, rows: list[dict[str, Any]], more_columns: Iterable[str] = ()) -> None:
-        self.columns = list(
-            dict.fromkeys(["step", *(column for row in rows for column in row), *more_columns])
-        )
-        with atomic_file(self.file) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self.columns)
-            writer.writeheader()
-            writer.writerows(rows)
+    def _line(self, row: Mapping[str, Any]) -> bytes:
+        csv.DictWriter(line := io.StringIO(), self.columns).writerow(row)
+        return line.getvalue().encode()
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        self.columns = list(dict.fromkeys(["step", *(column for row in rows for column in row)]))
+        self._last: dict[str, Any] = rows[-1] if rows else {}
+        with atomic_file(self.file) as draft:
+            draft.write_bytes(b"".join(map(self._line, [{name: name for name in self.columns}, *rows])))
 
 
 class WandbRun(WandbLogger):

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
 
 from blt.data.building import Corpus
 from blt.distributed import launch, ranks
@@ -157,6 +158,7 @@ def _fit(
         *added,
         finishing,
     ]
+    rank_zero_only.rank = ranks.rank()  # Lightning sets this only in fit, and loggers act before that.
     loggers = open_loggers(config, Run(config.run_dir).record["id"], progress.step)
     loggers += [*(each.build(Logger) for each in config.loggers.values() if each), *additions.loggers]  # type: ignore[type-abstract]
 

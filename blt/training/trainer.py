@@ -67,8 +67,13 @@ def new_trainer(
         strategy = ModelParallelStrategy(data_parallel_size=world, tensor_parallel_size=1)
     elif world > 1:
         may_skip_weights = config.objective is not None or not is_built_in(config.model)
+        # The search for unused weights also keeps DDP from regrouping gradients after a process's first step,
+        # which from three ranks on changes the order of their sums, and so the last bits after a resume.
+        must_repeat = world > 2 and (device.type == "cpu" or settings.deterministic)
         strategy = DDPStrategy(
-            gradient_as_bucket_view=True, broadcast_buffers=False, find_unused_parameters=may_skip_weights
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+            find_unused_parameters=may_skip_weights or must_repeat,
         )
     profilers = {"pytorch": PyTorchProfiler, "simple": SimpleProfiler}
     return Trainer(

@@ -6,14 +6,15 @@ defaults:
 
 model:
   context: 256
-  encoder: {window: 32, dropout: 0.1, qk_norm: true, zero_start: true}
-  latent: {layers: 1}
-  decoder: {layers: 3, window: null}
-  ngrams: {sizes: [2, 3, 4], dropout: 0.5, zero_start: true}
+  encoder: {width: 96, heads: 3, window: 32, dropout: 0.1, qk_norm: true, zero_start: true}
+  latent: {layers: 1, width: 96, heads: 3}
+  decoder: {window: null}
+  cross_attention: {encoder: none, decoder: none}
+  ngrams: {sizes: [2, 3, 4], rows: 30011, dropout: 0.5, zero_start: true}
 optimizer:
-  weight_decay: 0.05
+  weight_decay: 0.1
+  embedding_weight_decay: 0.05
   average_steps: 100
 trainer:
-  max_passes: 5
-  valid_every: 200
-  valid_bytes: 65536
+  max_passes: 9
+  checkpoint_every: 500

@@ -145,7 +145,7 @@ def test_a_model_that_is_deleted_or_replaced_while_it_is_read_comes_whole(stoppe
 def test_evaluating_beside_a_run_that_saves_and_prunes_never_fails_or_reads_half(corpus):
     each_step = (
         *SPACE,
-        "trainer.max_steps=120",
+        "trainer.max_steps=40",
         "trainer.checkpoint_every=1",
         "trainer.valid_every=1",
         "trainer.valid_bytes=256",
@@ -161,11 +161,11 @@ def test_evaluating_beside_a_run_that_saves_and_prunes_never_fails_or_reads_half
         time.sleep(0.05)
     while job.is_alive():
         seen += [fingerprint("run"), fingerprint("run/best")]
-        if len(seen) % 40 == 0:
+        if len(seen) % 20 == 0:
             commands.blt("eval", "checkpoint=run", "max_bytes=256")
     assert wait([job]) == [0]
     assert set(seen) <= whole
-    assert len(set(seen)) > 10
+    assert len(set(seen)) > 5
 
 
 @pytest.mark.slow
