@@ -216,7 +216,9 @@ def test_an_error_in_the_users_code_keeps_its_traceback(corpus):
 
 def test_a_model_that_its_config_would_not_build_is_not_saved():
     lm = blt.LanguageModel(own_parts.StockLayers(zoo.BLT), zoo.patcher("space"))
-    assert all(weight.abs().max() < 3 for weight in lm.model.parameters())
+    weights = dict(lm.model.named_parameters())
+    assert (weights.pop("copy") == zoo.BLT.decoder.width).all()
+    assert all(weight.abs().max() < 3 for weight in weights.values())
     with pytest.raises(blt.BLTError, match="would not load"):
         lm.save("model")
 

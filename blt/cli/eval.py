@@ -16,6 +16,7 @@ from blt.data.config import DataConfig
 from blt.data.store import ByteStore
 from blt.distributed import launch, ranks
 from blt.distributed.hardware import Hardware
+from blt.distributed.sharding import fingerprint
 from blt.distributed.spawning import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
@@ -109,9 +110,12 @@ def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) ->
     ]
     tasks = Tasks(choices, config.run_code) if choices else None
     stores = _stores(config, name)
-    lm = config.load(name, str(device) if config.device == "auto" or ranks.world_size() > 1 else None)
+    place = str(device) if config.device == "auto" or ranks.world_size() > 1 else None
+    # A run that is still training may save between one rank's reading and another's.
+    while not ranks.agree(fingerprint((lm := config.load(name, place)).model.parameters())):
+        pass
 
-    result: dict[str, Any] = {"checkpoint": name, "overrides": list(overrides)}
+    result: dict[str, Any] = {"checkpoint": name, "step": lm.step, "overrides": list(overrides)}
     if stores:
         result |= _bits_per_byte(lm, stores, config)
     if tasks:

@@ -18,7 +18,7 @@ from blt.cli.console import mistakes_explained
 from blt.composing import Arguments, compose, hydra_errors_explained, request_of
 from blt.console import explanation, set_up_logging
 from blt.distributed import launch
-from blt.errors import BLTError
+from blt.errors import BLTError, require
 from blt.presets import CONFIGS, generated, register_presets
 from blt.request import Request
 
@@ -57,12 +57,18 @@ def _help(name: str) -> str:
 def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
     """For the commands that can be swept."""
     given = Arguments(arguments)
+    results: list[Any] = []  # Of the jobs that ran in this process.
     flags = [f"--config-dir={given.extra_folder}"] if given.extra_folder else []
     folders = [folder for folder in (given.primary_folder, given.extra_folder) if folder]
     is_a_runs = given.name and any((folder / "run.json").exists() for folder in folders)
     if "hydra/sweeper=optuna" in given.rest and not any("sampler" in each for each in given.rest):
         # So that the same command proposes the same trials, and resumes them.
         given.rest.insert(given.rest.index("hydra/sweeper=optuna"), "hydra.sweeper.sampler.seed=0")
+
+    def task(composed: DictConfig) -> Any:
+        results.append(_as_task(name, job, composed, folders))
+        return results[-1]
+
     with (
         mock.patch.object(
             sys, "argv", [sys.argv[0], *flags, *_LEAVE_NO_FILES * bool(is_a_runs), *given.rest]
@@ -72,7 +78,8 @@ def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
         hydra_errors_explained(name, given.rest),
     ):
         decorator = hydra.main(str(given.primary_folder), given.name or name, version_base="1.3")
-        decorator(lambda composed: _as_task(name, job, composed, folders))()
+        decorator(task)()
+    require(not results or any(each != math.inf for each in results), "Every trial of the study failed.")
 
 
 def _as_task(name: str, job: Job, composed: DictConfig, folders: list[Path]) -> Any:

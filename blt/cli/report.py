@@ -11,7 +11,7 @@ from blt.errors import require
 from blt.files import digest, read_json
 from blt.formats.locating import run_folder_of
 from blt.presets import generated
-from blt.reports.arms import Result, arm_names, swept_key
+from blt.reports.arms import Result, arm_names, sets_an_arm, swept_key
 from blt.reports.comparison import as_csv, as_markdown, rows_of
 from blt.reports.metrics_file import read_rows
 from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
@@ -82,7 +82,14 @@ def _result(run: Run) -> Result:
     if (description := run.folder / "patcher" / "config.json").exists():
         settings |= flatten(read_json(description).get("entropy_model") or {}, "entropy.model.")
     settings |= _stage_one_training(config)
+    settings["data.valid"] = Path(config["data"]["valid_path"] or "").name
     metrics = run.metrics if run.is_finished else None
+    # By the share of the run, so that cool-downs of several lengths are one arm.
+    steps = metrics["steps"] if metrics else config["trainer"]["max_steps"]
+    changed = [each for each in record.get("changes", []) if sets_an_arm(each["key"])]
+    settings["earlier"] = ",".join(
+        f"{each['key']}:{each['was']}@{each['step'] / steps:.0%}" for each in changed
+    )
     return Result(config["overrides"], settings, metrics, read_rows(run.folder / "metrics.csv"))
 
 

@@ -42,6 +42,10 @@ def gathered(value: T) -> list[T]:
     return values
 
 
+def agree(value: object) -> bool:
+    return all(each == value for each in gathered(value))
+
+
 def on_first(work: Callable[[], T]) -> T:
     """Do `work` on rank 0, and give every rank its result or its complaint."""
     if world_size() == 1:

@@ -1,5 +1,6 @@
 """FSDP2, applied to a model from outside, and helpers that treat sharded and plain tensors alike."""
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -80,12 +81,19 @@ def shard_like(like: Tensor, value: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def assign(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Fill weights one at a time, so that no rank ever holds them all."""
-    held = model.state_dict()
+def assign(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> int:
+    """Fill weights one at a time, so that no rank ever holds them all. Returns a fingerprint of them."""
+    held, samples = model.state_dict(), {}
     for name, value in weights:
         weight = held[name]
         local(weight).copy_(shard_like(weight, value))
+        samples[name] = fingerprint([value])
+    return hash(tuple(samples.values()))
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    """Enough to tell the weights of one training step from those of another."""
+    return zlib.crc32(repr([each.detach().flatten()[:16].tolist() for each in tensors]).encode())
 
 
 @torch.no_grad()

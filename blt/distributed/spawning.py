@@ -34,7 +34,7 @@ import json, pathlib, sys
 folder = pathlib.Path(sys.argv[1])
 sys.path[:] = json.loads((folder / "path.json").read_bytes())
 from blt.distributed.spawning import as_rank
-as_rank(folder)
+as_rank(folder, int(sys.argv[2]))
 """
 
 
@@ -87,7 +87,11 @@ def _spawn(job: bytes, count: int) -> None:
             f"--log-dir={folder}",
         ]
         try:
-            torchrun.run(torchrun.parse_args([*options, "--no-python", sys.executable, "-c", _PROGRAM, name]))
+            torchrun.run(
+                torchrun.parse_args(
+                    [*options, "--no-python", sys.executable, "-c", _PROGRAM, name, str(os.getpid())]
+                )
+            )
         except SignalException as stop:
             sys.exit(128 + stop.sigval)
         except ChildFailedError as failed:
@@ -101,9 +105,9 @@ def _spawn(job: bytes, count: int) -> None:
             raise BLTError(f"A rank exited with status {status}.") from None
 
 
-def as_rank(folder: Path) -> None:
+def as_rank(folder: Path, parent: int) -> None:
     set_up_logging(launch.is_first())
-    threading.Thread(target=_end_when_abandoned, args=(folder, os.getppid()), daemon=True).start()
+    threading.Thread(target=_end_when_abandoned, args=(folder, parent), daemon=True).start()
     try:
         pickle.loads((folder / "job.pickle").read_bytes())()
     except Exception as error:

@@ -15,6 +15,7 @@ from torch import Tensor
 from blt import vocabulary
 from blt.errors import BLTError, first_line, require
 from blt.files import atomic_folder, check_version, read_json, write_error, write_json
+from blt.formats.checkpoint import checksums_of, damaged_files
 from blt.formats.stored import StoredModel, filled
 from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors, stored_tensors
 from blt.identity import stable
@@ -82,10 +83,21 @@ def write_patcher_folder(folder: Path, patcher: Patcher) -> None:
     """A patcher alone, as a run keeps it for resuming."""
     description = {"format_version": FORMAT_VERSION} | _describe_patcher(patcher)
     write_model_folder(folder, description, named_as_stored({}, patcher))
+    write_json(
+        folder / "config.json", description | {"checksums": checksums_of([folder / "model.safetensors"])}
+    )
+
+
+def check_undamaged(patcher_folder: Path, description: dict[str, Any]) -> None:
+    require(
+        not damaged_files(patcher_folder, description.get("checksums", {})),
+        f"{patcher_folder} is damaged: its weights do not match their checksum. Restore it from a copy.",
+    )
 
 
 def load_patcher_folder(folder: Path, trust_code: bool) -> Patcher:
     description = read_json(folder / "config.json")
+    check_undamaged(folder, description)
     check_trusted(description, folder, trust_code)
     return filled(*open_patcher(TensorFiles(folder), description), torch.device("cpu"), torch.float32)
 
@@ -111,7 +123,9 @@ def open_model_folder(folder: Path, description: dict[str, Any], trust_code: boo
     weights = Weights(files, skeleton(config, seed), lambda name: [Piece(f"model.{name}")])
     patcher = open_patcher(files, description) if config.needs_patches else None
     refuse_extra_tensors(weights, *(patcher[1:] if patcher else ()))
-    return StoredModel(config, weights, patcher, description.get("patch_size"), seed)
+    return StoredModel(
+        config, weights, patcher, description.get("patch_size"), seed, description.get("best", {}).get("step")
+    )
 
 
 def open_lightning_checkpoint(file: Path, trust_code: bool) -> StoredModel:

@@ -1,5 +1,6 @@
 """From what the user names (a run, a model folder or a hub id) to a folder of weights."""
 
+import logging
 import re
 import time
 import uuid
@@ -7,6 +8,8 @@ from pathlib import Path
 
 from blt.errors import BLTError, first_line, require
 from blt.formats.checkpoint import checkpoint_name, checkpoints_in
+
+log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
 
@@ -18,6 +21,9 @@ def new_run_name() -> str:
 def locate(name: str | Path) -> Path:
     """A model folder, a checkpoint, or for a run that has no model yet its folder of checkpoints."""
     path = _within_a_run(Path(name).expanduser())
+    inner = last_phase(path) if path.is_dir() else path
+    if "entropy_lm" in inner.parts and "entropy_lm" not in Path(name).expanduser().parts:
+        log.warning(f"Warning: {name} has not reached stage 2, so this is its entropy model.")
     if not path.exists():
         if path.parent.name == "checkpoints":
             kept = ", ".join(each.name for each in checkpoints_in(path.parent.parent))

@@ -44,6 +44,7 @@ class StoredModel:
     patcher: tuple[Patcher, Weights] | None = None
     patch_size: float | None = None  # In training.
     seed: int = 0  # That the model was built with.
+    step: int | None = None  # Of a checkpoint, or of a run's best model.
 
     def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
         return filled(skeleton(self.config, self.seed), self.weights, device, dtype)

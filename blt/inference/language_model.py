@@ -38,6 +38,7 @@ class LanguageModel:
     model: Model
     patcher: Patcher | None = None
     patch_size: float | None = None  # In training, where that is known.
+    step: int | None = None  # If it is a checkpoint, or a run's best model.
     _warned: set[str] = field(default_factory=set, init=False, compare=False)
 
     @overload
@@ -185,7 +186,9 @@ def load(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise BLTError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype}")
     stored, device = open_model(path, trust_code), usable_device(device)
-    return LanguageModel(stored.load_model(device, dtype), stored.load_patcher(device), stored.patch_size)
+    return LanguageModel(
+        stored.load_model(device, dtype), stored.load_patcher(device), stored.patch_size, stored.step
+    )
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -24,7 +24,12 @@ _NOT_AN_ARM = (
     ),
     *("trust_code", "entropy_model", "data.path", "data.valid_path", "continue_from", "hydra", "trainer"),
 )
-_IS_AN_ARM = ("trainer.batch_bytes", "trainer.precision", "trainer.budget_includes_entropy")
+_IS_AN_ARM = (
+    "trainer.batch_bytes",
+    "trainer.precision",
+    "trainer.budget_includes_entropy",
+    "trainer.final_valid_bytes",
+)
 _LONGEST_VALUE = 40
 
 
@@ -37,7 +42,7 @@ class Result:
 
     @property
     def arm_settings(self) -> dict[str, str]:
-        return {key: json.dumps(value) for key, value in self.settings.items() if _sets_an_arm(key)}
+        return {key: json.dumps(value) for key, value in self.settings.items() if sets_an_arm(key)}
 
     @property
     def budget(self) -> tuple[float, ...]:
@@ -45,7 +50,7 @@ class Result:
         return (flops or 0, passes or 0, 0 if flops or passes else self.settings["trainer.max_steps"])
 
 
-def _sets_an_arm(key: str) -> bool:
+def sets_an_arm(key: str) -> bool:
     return key in _IS_AN_ARM or not f"{key}.".startswith(tuple(f"{each}." for each in _NOT_AN_ARM))
 
 
@@ -59,7 +64,11 @@ def arm_names(results: Sequence[Result]) -> list[str]:
     for identity, own in typed.items():
         settings = arms[identity][0].arm_settings
         twins = [arms[other][0].arm_settings for other in arms if other != identity and typed[other] == own]
-        keys = [key for key, value in settings.items() if any(twin.get(key) != value for twin in twins)]
+        keys = [
+            key
+            for key, value in settings.items()
+            if value != '""' and any(twin.get(key) != value for twin in twins)
+        ]
         parts = [*own, *(f"{key}={settings[key].strip(chr(34))}" for key in keys)]
         names[identity] = parts
     short = {
@@ -85,7 +94,7 @@ def _telling_overrides(runs: Sequence[Result], everyone: Sequence[Result]) -> li
         is_data = key in ("data.path", "data.valid_path")
         values = {result.arm_settings.get("data.content" if is_data else key) for result in everyone}
         is_shared = all(override in result.overrides for result in everyone)
-        return (is_data or _sets_an_arm(key)) and not is_shared and (len(values) > 1 or values == {None})
+        return (is_data or sets_an_arm(key)) and not is_shared and (len(values) > 1 or values == {None})
 
     common = [each for each in runs[0].overrides if all(each in run.overrides for run in runs)]
     return [each.replace("'", "") for each in common if tells(each)]

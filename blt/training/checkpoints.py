@@ -5,6 +5,7 @@ import shutil
 import uuid
 import warnings
 from collections import ChainMap
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -65,7 +66,11 @@ class Checkpoints:
             write_json(draft / "progress.json", values | {"checksums": dict(ChainMap(others, *shards))})
             draft.rename(target)
             for old in checkpoints_in(self.folder.parent)[: -self.keep]:
-                shutil.rmtree(old.rename(draft))
+                # On some file systems a reader's open file blocks this. The next save tries again.
+                with suppress(OSError):
+                    old.rename(old.with_name(f".deleted-{uuid.uuid4().hex}"))
+            for old in self.folder.glob(".deleted-*"):
+                shutil.rmtree(old, ignore_errors=True)
 
         ranks.on_first(publish)
 

@@ -2,15 +2,16 @@
 
 import logging
 import shutil
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from blt.distributed.hardware import Hardware
-from blt.errors import BLTError, require
-from blt.files import atomic_folder, write_json
-from blt.formats.checkpoint import checkpoints_in, read_progress, step_of
+from blt.errors import require
+from blt.files import atomic_folder, read_json, write_json
+from blt.formats.checkpoint import DamagedCheckpoint, checkpoints_in, damaged_files, read_progress, step_of
 from blt.formats.locating import locate, run_folder_of
 from blt.plugins import targets_in
 from blt.request import Request
@@ -62,6 +63,8 @@ def with_inherited_values(request: Request) -> Request:
         values["trust_code"] or not code,
         f"{run.folder} needs the code {', '.join(sorted(map(str, code)))}. If you trust it, add trust_code=true.",
     )
+    starts = ("init_from", "latent_from", "recalibrate", "entropy_model")
+    request.warn_of_unused(dict.fromkeys(starts, "continue_from gives the weights and the patcher"))
     stage = recorded["stage"] if values["stage"] == "both" and recorded["stage"] != "blt" else values["stage"]
     values |= {
         "stage": stage,
@@ -101,30 +104,55 @@ def check_can_continue(config: RunConfig) -> None:
 
 
 def take_over(run: Run, config: RunConfig) -> None:
-    """Copies the patcher, the log and the checkpoint. The checkpoint comes last, and marks the copy as whole."""
-    checkpoint = source_checkpoint(str(config.continue_from))
-    source = Run(run_folder_of(checkpoint))
+    """Copies the patcher, the log, the best model and the checkpoint, which comes last and marks the copy as whole."""
+    name = str(config.continue_from)
+    checkpoint = _whole(source_checkpoint(name), may_go_back=locate(name).suffix != ".ckpt")
+    source, step = Run(run_folder_of(checkpoint)), step_of(checkpoint)
     if source.record["data"] != run.record["data"]:
         log.warning(
             f"Warning: the data is not that of {source.folder}, so the step no longer tells what was read."
         )
-    if (source.folder / "patcher").exists() and not (run.folder / "patcher").exists():
-        with atomic_folder(run.folder / "patcher") as draft:
-            shutil.copytree(source.folder / "patcher", draft, dirs_exist_ok=True)
+    best = source.folder / "best"
+    has_best = best.exists() and read_json(best / "config.json")["best"]["step"] <= step
+    for part in ("patcher", *["best"] * has_best):
+        if (source.folder / part).exists() and not (run.folder / part).exists():
+            with atomic_folder(run.folder / part) as draft:
+                _copy_files(source.folder / part, draft)
     if (source.folder / "metrics.csv").exists():
         shutil.copyfile(source.folder / "metrics.csv", run.folder / "metrics.csv")
+    log.info(f"Continuing from {checkpoint}.")
+    write_json(
+        run.folder / "run.json",
+        run.record | {"continued_at": step, "changes": source.record.get("changes", [])},
+    )
+    run.note_changes(source.record["config"], config, step)
     with atomic_folder(run.folder / "checkpoints" / checkpoint.name) as draft:
-        try:
-            shutil.copytree(checkpoint, draft, dirs_exist_ok=True)
-        except OSError:
-            if checkpoint.exists():
-                raise
-        if not checkpoint.exists():
-            raise BLTError(f"Its run deleted {checkpoint} while it was being copied. Run the command again.")
+        with suppress(FileNotFoundError):
+            _copy_files(checkpoint, draft)
+        require(
+            checkpoint.exists(),
+            f"Its run deleted {checkpoint} while it was being copied. Run the command again.",
+        )
         if (progress := read_progress(draft)).get("stopped_early"):
             # The callback that stopped it would do so again at once.
             (draft / "callbacks.pt").unlink(missing_ok=True)
             progress["checksums"].pop("callbacks.pt", None)
             write_json(draft / "progress.json", progress | {"stopped_early": False})
-    log.info(f"Continuing from {checkpoint}.")
-    run.note_changes(source.record["config"], config, step_of(checkpoint))
+
+
+def _whole(checkpoint: Path, may_go_back: bool) -> Path:
+    with suppress(DamagedCheckpoint):
+        if not damaged_files(checkpoint, read_progress(checkpoint).get("checksums", {})):
+            return checkpoint
+    others = [
+        each for each in checkpoints_in(run_folder_of(checkpoint)) if step_of(each) < step_of(checkpoint)
+    ]
+    require(may_go_back and others, f"{checkpoint} is damaged or gone. Name another checkpoint.")
+    log.warning(f"Warning: {checkpoint} is damaged, so the one before it is taken.")
+    return _whole(others[-1], may_go_back)
+
+
+def _copy_files(source: Path, target: Path) -> None:
+    """Without their permissions, since a finished run may have been made read-only."""
+    for file in source.iterdir():
+        shutil.copyfile(file, target / file.name)

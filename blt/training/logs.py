@@ -34,8 +34,11 @@ class CSVLog(Logger):
     def __init__(self, file: Path, step: int) -> None:
         super().__init__()
         self.file = file
+        self._last: dict[str, Any] = {}
         if ranks.rank() == 0:
             rows = [row for row in read_rows(file) if row["step"] <= step]
+            # Version 1 gave the final score a row of its own, in the column of the others.
+            rows = [row for row in rows if "loss" in row or "valid_bpb" not in row]
             # The run goes on, so what was final is no longer.
             self._rewrite([{key: row[key] for key in row if not key.startswith("final_")} for row in rows])
 
@@ -62,7 +65,7 @@ class CSVLog(Logger):
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self.columns = list(dict.fromkeys(["step", *(column for row in rows for column in row)]))
-        self._last: dict[str, Any] = rows[-1] if rows else {}
+        self._last = rows[-1] if rows else {}
         with atomic_file(self.file) as draft:
             draft.write_bytes(b"".join(map(self._line, [{name: name for name in self.columns}, *rows])))
 

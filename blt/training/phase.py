@@ -72,7 +72,7 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
         module, data = _assemble(config, corpora, patched, device)
         scope.enter_context(handlers_restored(*STOP_SIGNALS))
         stop = _fit(module, data, patched, additions, device)
-        if not is_last and stop.agree():
+        if (config.sweep_dir or not is_last) and stop.agree():
             stop.exit(module.global_step)
 
 
@@ -127,11 +127,18 @@ def _restore_or_start(config: RunConfig, checkpoints: Checkpoints, module: Modul
             progress.step <= steps,
             f"{config.run_dir} is at step {progress.step}, beyond the {steps} asked for.",
         )
-        run = Run(config.run_dir)
-        ranks.on_first(lambda: run.note_changes(run.record["config"], config, progress.step))
+        ranks.on_first(lambda: Run(config.run_dir).resume(config, progress.step, stage_one_flops(config)))
+        require(
+            steps > Run(config.run_dir).record.get("continued_at", 0),
+            f"{config.continue_from} has made these {steps} steps already. Raise trainer.max_passes or max_flops.",
+        )
         log.info(f"Resuming {config.run_dir} after step {progress.step}.")
     else:
-        assign(module.model, starting_weights(config, module.model, module.model.device))
+        # A run that init_from names may save between one rank's reading and another's.
+        while not ranks.agree(
+            assign(module.model, starting_weights(config, module.model, module.model.device))
+        ):
+            pass
     return progress or Progress()
 
 
@@ -153,12 +160,13 @@ def _fit(
     bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
     callbacks = [saving, stop, Cadence(config, stop), Throughput(dtype), Passes(), *bar]
     callbacks += [
-        KeepBest(config.run_dir / "best" if settings.keep_best else None),
+        KeepBest(data, is_resumed=progress.step > 0),
         *_watchers(config),
         *added,
         finishing,
     ]
-    rank_zero_only.rank = ranks.rank()  # Lightning sets this only in fit, and loggers act before that.
+    # Lightning sets this only in fit, and loggers act before that.
+    rank_zero_only.rank = ranks.rank()  # type: ignore[attr-defined]
     loggers = open_loggers(config, Run(config.run_dir).record["id"], progress.step)
     loggers += [*(each.build(Logger) for each in config.loggers.values() if each), *additions.loggers]  # type: ignore[type-abstract]
 

@@ -54,7 +54,11 @@ def sharing_key(config: RunConfig) -> str:
     """Jobs of a sweep that agree on this share the phase."""
     trainer = config.trainer
     lengths = (trainer.max_steps, trainer.max_flops, trainer.batch_bytes, trainer.precision)
-    return digest(stable([config.seed, config.data, config.model, config.optimizer]), lengths)[:8]
+    return digest(
+        stable([config.seed, config.data, config.model, config.optimizer]),
+        lengths,
+        *filter(None, [trainer.max_passes]),
+    )[:8]
 
 
 def _train_unless_finished(config: RunConfig, additions: Additions, is_last: bool) -> None:

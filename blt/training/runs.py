@@ -137,6 +137,13 @@ class Run:
         )
         self._write(record | kept | {"stage_one_flops": stage_one_flops}, config)
 
+    def resume(self, config: RunConfig, step: int, stage_one_flops: float | None) -> None:
+        record = self.record
+        write_json(
+            self.folder / "run.json", record | {"stage_one_flops": stage_one_flops}
+        )  # Version 1 lacked it.
+        self.note_changes(record["config"], config, step)
+
     def note_changes(self, before: Mapping[str, Any], config: RunConfig, step: int) -> None:
         """Logs and records how `config`, which applies after `step`, differs from the one before."""
         changed = [

@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -67,6 +68,18 @@ def test_long_names_stay_within_the_picture_and_control_codes_are_escaped():
         drawn, page = figure.get_tightbbox(), figure.bbox_inches.padded(0.01)
         assert page.contains(*drawn.min)
         assert page.contains(*drawn.max)
+
+
+def test_a_run_that_was_resumed_at_another_rate_is_an_arm_of_its_own(trained):
+    for name in ("steady", "changed"):
+        shutil.copytree(trained / "blt", f"runs/{name}")
+    changes = [{"step": 10, "key": "optimizer.lr", "was": 0.1, "now": 0.003}]
+    Path("runs/changed/run.json").write_text(
+        json.dumps(commands.read_json("runs/changed/run.json") | {"changes": changes})
+    )
+    commands.blt("report", "runs=runs", "output=report")
+    arms = [row["arm"] for row in csv.DictReader(Path("report/report.csv").read_text().splitlines())]
+    assert arms == ["base", "earlier=optimizer.lr:0.1@50%"]
 
 
 def test_a_report_draws_unfinished_runs_and_tabulates_the_finished(trained, capsys):

@@ -92,6 +92,7 @@ def test_a_checkpoint_is_a_model_for_every_command(corpus, unbroken, stopped, ca
     assert not same_model("run", unbroken)
     commands.blt("eval", "checkpoint=run", "max_bytes=999", "output=eval.json")
     assert list(read_json("eval.json")["sets"]) == [f"{corpus.name} (held out)"]
+    assert read_json("eval.json")["step"] == 6
     commands.blt("generate", "checkpoint=run/checkpoints/step_2.ckpt", "prompt=a", "max_new_bytes=3")
     commands.blt("patch", "checkpoint=run", "text=some text")
     assert blt.build("init_from=run").model.decoder.head.weight.equal(
@@ -227,6 +228,11 @@ def test_over_fitting_is_named_and_the_best_model_is_kept(capsys):
     assert f"The best was {scores[best]:.3f} at step {best}, and that model is in run/best" in printed
     commands.blt("eval", "checkpoint=run/best", "output=eval.json")
     assert read_json("eval.json")["bpb"] == pytest.approx(scores[best], abs=0.01)
+    assert "30 steps already" in refusal(capsys, "train", "continue_from=run", "run_dir=more")
+    assert (
+        blt.load(blt.train("continue_from=run", "run_dir=more", "trainer.max_passes=31").folder / "best").step
+        == best
+    )
 
 
 def test_averaged_weights_are_the_mean_of_the_steps(corpus):
@@ -411,10 +417,20 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(corpus, stopped, unbro
     with (stopped / "metrics.csv").open("ab") as log:
         log.write(bytes(200_000))
     assert same_model("run", unbroken / "checkpoints/step_4.ckpt")
+    assert (
+        read_json(blt.train("continue_from=run", "run_dir=branch").folder / "run.json")["continued_at"] == 4
+    )
     train(corpus, *options)
     assert "goes back to step_00000004.ckpt" in capsys.readouterr().err
     assert weights("run") == weights(unbroken)
     assert logged("run", "loss") == logged(unbroken, "loss")
+
+
+def test_a_damaged_patcher_is_noticed(stopped):
+    file = stopped / "patcher/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-999] + bytes(999))
+    with pytest.raises(blt.BLTError, match="patcher is damaged"):
+        blt.load("run")
 
 
 def test_a_disk_that_fills_within_torchs_writer_is_called_full(corpus, capsys, monkeypatch):

@@ -2,15 +2,15 @@
 
 import logging
 import math
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 from blt.distributed import ranks
 from blt.distributed.sharding import gather_to_first
-from blt.files import read_json
+from blt.files import digest, read_json
 from blt.formats.folder import describe, named_as_stored, replace_model_folder
+from blt.training.data_module import DataModule
 from blt.training.module import Module
 
 log = logging.getLogger(__name__)
@@ -20,17 +20,21 @@ _RISE = 0.01
 
 
 class KeepBest(Callback):
-    def __init__(self, folder: Path | None) -> None:
-        """With no folder, it only warns."""
-        self.folder, self.has_warned = folder, False
-        self.best: dict[str, float] = {"step": 0, "valid_bpb": math.inf}
-        if folder and ranks.on_first(folder.exists):
-            self.best = ranks.on_first(lambda: read_json(folder / "config.json")["best"])
+    def __init__(self, data: DataModule, is_resumed: bool) -> None:
+        trainer = data.config.trainer
+        self.folder = folder = data.config.run_dir / "best" if trainer.keep_best else None
+        # Scores compare only if they are of the same bytes.
+        self.sample = digest([corpus.valid.digest for corpus in data.corpora.values()], trainer.valid_bytes)
+        self.best: dict[str, Any] = {"step": 0, "valid_bpb": math.inf}
+        self.has_warned = False
+        if is_resumed and folder and ranks.on_first(folder.exists):
+            kept = ranks.on_first(lambda: read_json(folder / "config.json")["best"])
+            self.best = kept if kept["sample"] == self.sample else self.best
 
     def on_validation_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
         score, step = float(trainer.callback_metrics["valid_bpb"]), trainer.global_step
         if score < self.best["valid_bpb"]:
-            self.best, self.has_warned = {"step": step, "valid_bpb": score}, False
+            self.best, self.has_warned = {"step": step, "valid_bpb": score, "sample": self.sample}, False
             self._save(module)
         # After a resume, the best may lie at a later step than this one.
         elif (
