@@ -20,8 +20,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from blt import cli
 from blt.data.config import Source
-from blt.data.discovery import find_files
-from blt.data.readers import read_file
+from blt.data.files.discovery import find_files
+from blt.data.files.reading import read_file
 from blt.formats.export import transformers_form
 from blt.models.blt.model import BLTConfig
 from blt.models.blt.sizes import CrossAttentionConfig

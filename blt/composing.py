@@ -26,7 +26,9 @@ _PATH_KEY = re.compile(
     r"([\w.]+\.)?(path|valid_path|run_dir|cache_dir|checkpoint|output|file|entropy_model|tokenizer|hub|\w+_from)"
     r"|sets\.\w+"
 )
-_PATH_OR_LIST_KEY = re.compile("runs|(watch\\.)?tasks|watch\\.prompts")
+_PATH_OR_LIST_KEY = re.compile(r"runs|(watch\.)?tasks|watch\.prompts|data\.(.+\.)?exclude")
+# Their values are taken as typed, commas included.
+_TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)")
 # Mappings whose keys are the user's to choose.
 _OPEN_KEY = re.compile(r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale)(\..+)?|objective\..+")
 
@@ -137,13 +139,15 @@ def _for_hydra(argument: str) -> str:
         written = f"++{key}"
     is_path = _PATH_KEY.fullmatch(key) or (_PATH_OR_LIST_KEY.fullmatch(key) and not value.startswith("["))
     is_single = "," not in value or Path(value).exists()  # A comma may also be a sweep.
-    if is_path and is_single and value != "null" and value[:1] not in ("'", '"', "$"):
+    is_text = _TEXT_KEY.fullmatch(key) and not re.fullmatch(r"\\\W", value)  # Hydra's own escape stays.
+    if (is_text or (is_path and is_single)) and value != "null" and not value.startswith(("'", '"', "${")):
         value = _quoted(value)
     return f"{written}={value}"
 
 
 def _quoted(value: str) -> str:
-    return "'{}'".format(value.replace("'", "\\'"))
+    """In Hydra's grammar, backslashes are doubled only before a quote."""
+    return "'{}'".format(re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + "\\'" * len(found[2]), value))
 
 
 @contextmanager

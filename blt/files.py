@@ -12,6 +12,8 @@ from typing import Any
 
 from blt.errors import BLTError, first_line
 
+OUTPUTS = Path("outputs")
+
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
@@ -52,15 +54,22 @@ def atomic_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yields an empty folder that becomes `target` if the block succeeds. One writer at a time."""
+def atomic_folder(target: Path, file_by_file: bool = False) -> Iterator[Path]:
+    """Yields an empty folder that becomes `target` if the block succeeds. One writer at a time.
+
+    With `file_by_file`, `target` may exist and be in use. Its files are then replaced, the JSON ones last.
+    """
     draft = target.with_name(f".{target.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
         flush_to_disk(draft)
-        draft.replace(target)
+        if file_by_file and target.exists():
+            for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".json"):
+                file.replace(target / file.name)
+        else:
+            draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

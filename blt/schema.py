@@ -3,14 +3,18 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from blt.errors import BLTError
 from blt.plugins import TARGET, Plugin
 
 T = TypeVar("T")
+# One may be given without the brackets of a list.
+Texts = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 
 
 def parse(cls: type[T], data: object, key: str = "") -> T:

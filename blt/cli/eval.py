@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from blt.cli.console import print_table
+from blt.cli.eval_sets import DataSets, named_sets
 from blt.cli.jobs import run_jobs
-from blt.cli.model_keys import ModelKeys, training_data
+from blt.cli.model_keys import ModelKeys
 from blt.data.building import StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.store import ByteStore
@@ -22,9 +23,8 @@ from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.noise import Noise, Strategy
 from blt.evaluation.tasks import TaskChoice, Tasks
-from blt.files import write_json
-from blt.formats.locating import OUTPUTS, new_run_name
-from blt.formats.opening import open_model
+from blt.files import OUTPUTS, write_json
+from blt.formats.locating import new_run_name
 from blt.inference.language_model import LanguageModel
 from blt.request import Request
 from blt.schema import parse
@@ -119,9 +119,11 @@ def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) ->
     if stores:
         result |= _bits_per_byte(lm, stores, config)
     if tasks:
-        result["tasks"] = tasks.run(lm, None, config.limit)
+        result["tasks"] = tasks.run(lm, None, config.limit, config.seed)
         noises = [Noise(strategy, config.noise_on, config.seed) for strategy in config.noise]
-        result["noised"] = {noise.strategy: tasks.run(lm, noise, config.limit) for noise in noises}
+        result["noised"] = {
+            noise.strategy: tasks.run(lm, noise, config.limit, config.seed) for noise in noises
+        }
     if ranks.rank() == 0:
         _show(result)
         output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"
@@ -132,25 +134,10 @@ def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) ->
 
 def _stores(config: EvalConfig, model: str) -> dict[str, ByteStore]:
     builder, data = StoreBuilder(config.cache_dir.expanduser()), config.data
-    stores = {
-        name: builder.whole(replace(data, path=path, hub=None, max_bytes=None, sources=None))
-        for name, path in (config.sets or {}).items()
-    }
-    if not (data.path or data.valid_path or data.hub or data.sources):
-        if stores or config.tasks:
-            return stores
-        data, held_out = training_data(model) or data, True
-    else:
-        held_out = config.split == "valid" or bool(data.hub or data.sources)
-    for name, source in data.named_sources().items():
-        validates = held_out or source.valid_path
-        label = name if data.sources else source.valid_path or source.path or source.hub or "built-in corpus"
-        label = f"{Path(label).name} (held out)" if validates else Path(label).name
-        # Any length can be scored, but pairs that training skipped are not its held-out data.
-        context = open_model(model, config.trust_code).config.context if source.skip_long_pairs else None
-        fitting = replace(builder, context=context)
-        stores[label] = fitting.validation(source) if validates else fitting.whole(source)
-    return stores
+    stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, model, config.trust_code)
+    if data.path or data.valid_path or data.hub or data.sources:
+        return stores | sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))
+    return stores if stores or config.tasks else sets.of_the_run(data)
 
 
 def _bits_per_byte(lm: LanguageModel, stores: dict[str, ByteStore], config: EvalConfig) -> dict[str, Any]:

@@ -1,30 +1,64 @@
 """`blt prepare`: builds the stores that the same keys would make `blt train` read."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import islice
 
 from blt.cli.console import print_table
 from blt.cli.jobs import single_request
+from blt.data.building import Corpus
+from blt.data.hub import hub_version
+from blt.data.overlap import with_overlaps
 from blt.distributed import launch
 from blt.distributed.spawning import run_on_ranks
-from blt.errors import require
+from blt.errors import require, require_at_most, require_positive
+from blt.legible import legible
+from blt.schema import parse
 from blt.training.corpora import build_corpora
 from blt.training.patch_setup import store_entropies_ahead
 from blt.training.phases import phases_of
 
+_SHOWN_BYTES = 500
+
+
+@dataclass(frozen=True)
+class PrepareConfig:
+    workers: int | None
+    show: int
+    refresh: bool
+
+    def __post_init__(self) -> None:
+        require_positive(self, "workers")
+        require_at_most(self, workers=1024, show=10_000)
+        require(self.show >= 0, "show cannot be negative")
+
 
 def main(arguments: Sequence[str]) -> None:
     request = single_request("prepare", arguments)
-    workers = request.values.pop("workers")
-    require(
-        workers is None or (isinstance(workers, int) and workers > 0), "workers must be a positive number"
+    own = parse(
+        PrepareConfig, {field.name: request.values.pop(field.name) for field in fields(PrepareConfig)}
     )
     request.values["run_dir"] = request.values["run_dir"] or "unused"
     *earlier, last = phases_of(request)
+    for source in last.data.named_sources().values():
+        if own.refresh and source.hub:
+            hub_version(source, last.cache_dir, refresh=True)
+    workers = own.workers or os.cpu_count() or 1
     corpora = build_corpora(last, workers)
     if launch.is_first():
-        rows = [(name, len(corpus.train), len(corpus.valid)) for name, corpus in corpora.items()]
-        print_table(("source", "training positions", "validation positions"), rows)
+        _show(with_overlaps(corpora, last.cache_dir, workers), own.show)
     if last.patcher and not earlier:
-        run_on_ranks(partial(store_entropies_ahead, replace(last, entropies="stored")), last.trainer)
+        run_on_ranks(partial(store_entropies_ahead, replace(last, entropies="stored"), corpora), last.trainer)
+
+
+def _show(corpora: Mapping[str, Corpus], documents: int) -> None:
+    for name, corpus in corpora.items():
+        for number, (data, prompt_bytes) in enumerate(islice(corpus.train.documents(), documents), 1):
+            print(f"{legible(name.encode())}, document {number}: {len(data):,} bytes")
+            parts = {"prompt: ": data[:prompt_bytes], "response: ": data[prompt_bytes:]}
+            for label, part in (parts if corpus.train.has_pairs else {"": data}).items():
+                print(f"  {label}{legible(bytes(part[:_SHOWN_BYTES]))}{'…' * (len(part) > _SHOWN_BYTES)}")
+    rows = [(name, len(corpus.train), len(corpus.valid)) for name, corpus in corpora.items()]
+    print_table(("source", "training positions", "validation positions"), rows)

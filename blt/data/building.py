@@ -1,32 +1,34 @@
-"""Builds the byte store shard by shard. Finished shards are reused, so an interrupted build carries on."""
+"""From a source to its stores. Finished shards are reused, so an interrupted build carries on."""
 
 import logging
-import multiprocessing
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count
 from pathlib import Path
 
-from filelock import FileLock
-
+from blt.data import holding_out
 from blt.data.config import Source, reading_options
-from blt.data.discovery import file_identity, find_files
-from blt.data.hub import HubStream, hub_version
-from blt.data.readers import read_file
-from blt.data.shard import FORMAT_VERSION, ShardOptions, ShardWriter
+from blt.data.files.discovery import FileIdentity, file_identity, find_files, is_excluded
+from blt.data.hub import HubSplit, hub_version, stored_bytes
+from blt.data.recipe import FilesRecipe, Recipe, shard_folder
+from blt.data.report import describe_files, report_reading
+from blt.data.shard import SPLITS, ShardOptions
 from blt.data.store import ByteStore
+from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, require
-from blt.files import atomic_folder, digest, read_json
-from blt.identity import stable
+from blt.files import OUTPUTS
 
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 * 2**20
-_ENOUGH_TO_VALIDATE = 4096
+
+
+@dataclass(frozen=True)
+class Pin:
+    """What a run records of a source, so as to get the same stores again."""
+
+    # Version 1 shards a hub dataset otherwise, and leaves the held-out share as the hash has made it.
+    version: int | None = None
+    revision: str | None = None  # A hub dataset's commit.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Corpus:
     train: ByteStore
     valid: ByteStore
     weight: float = 1.0
+    pin: Pin = Pin()
+    is_new: bool = False  # Whether any of its training shards was built just now.
+    in_version_1: "Corpus | None" = None  # Where that differs.
+    overlap: float | None = None  # The share of `valid` that training holds too, if that has been measured.
 
 
 @dataclass(frozen=True)
@@ -41,134 +47,136 @@ class StoreBuilder:
     cache_dir: Path
     context: int | None = None  # The length that prompt and response pairs must fit in.
     workers: int = 1
+    adds_checksums: bool = False  # To shards of version 1, which takes reading them whole.
 
-    def corpus(self, source: Source) -> Corpus:
+    def corpus(self, source: Source, pin: Pin = Pin()) -> Corpus:
         """The source's training and validation stores, built if need be."""
-        if source.valid_path or source.hub_valid_split:
-            _refuse_shared_files(source)
-            train, valid = self.whole(source), self.validation(source)
-            require(train.digest != valid.digest, "The validation data is the same as the training data.")
-            return Corpus(train, valid, source.weight)
-        shards = self._shards(source, source.valid_fraction)
-        train, valid = ByteStore.open(shards, "train"), ByteStore.open(shards, "valid")
-        expected = source.valid_fraction * (len(train) + len(valid))
-        if len(valid) < min(expected / 10, _ENOUGH_TO_VALIDATE) or len(train) < len(valid) / 2:
-            log.info("Too few documents to hold out by content: holding out the end of the data instead.")
-            everything = self.whole(source) if len(valid) else train
-            train, valid = everything.split_off_tail(source.valid_fraction)
+        if source.names_validation:
+            self._refuse_shared_files(source)
+            corpus = self._read(source, 0.0, pin)
+            corpus = replace(corpus, valid=self.validation(source, corpus.pin))
+            require(
+                corpus.train.digest != corpus.valid.digest,
+                "The validation data is the same as the training data.",
+            )
+            return corpus
+        corpus, fraction, how = (
+            self._read(source, source.valid_fraction, pin),
+            source.valid_fraction,
+            "by content",
+        )
+        if holding_out.is_hopeless(corpus.train, corpus.valid, fraction):
+            everything = self._read(source, 0.0, corpus.pin, quietly=True) if len(corpus.valid) else corpus
+            train, valid = holding_out.split_off_tail(everything.train, fraction)
             require(
                 len(train) and any(valid.documents()),
                 f"{source.label} is too small to hold out a part for validation. Add data, or data.valid_path.",
             )
-        return Corpus(train, valid, source.weight)
-
-    def validation(self, source: Source) -> ByteStore:
-        if source.valid_path:
-            return self.whole(replace(source, path=source.valid_path, hub=None, max_bytes=None))
-        if source.hub_valid_split:
-            return self.whole(replace(source, hub_split=source.hub_valid_split))
-        return self.corpus(source).valid
-
-    def whole(self, source: Source) -> ByteStore:
-        """All of the source, with nothing held out."""
-        return ByteStore.open(self._shards(source, held_out=0.0), "train")
-
-    def _shards(self, source: Source, held_out: float) -> list[Path]:
-        options = ShardOptions(reading_options(source), held_out, self.context if source.has_pairs else None)
-        shards = self._hub_shards(options) if source.hub else self._file_shards(source, options)
-        manifests = [read_json(shard / "manifest.json") for shard in shards]
-        for key, what in (("empty", "empty records"), ("too_long", "pairs longer than the context")):
-            if skipped := sum(manifest[key] for manifest in manifests):
-                log.warning(f"{source.label}: skipped {skipped:,} {what}.")
-        require(
-            any(manifest[split]["bytes"] for manifest in manifests for split in ("train", "valid")),
-            f"{source.label} is empty: it holds no text.",
+            corpus, how = (
+                replace(corpus, train=train, valid=valid),
+                "at the end of the data, since documents are few",
+            )
+        if corpus.pin.version != 1 and (
+            nearer := holding_out.rebalanced(corpus.train, corpus.valid, fraction)
+        ):
+            earlier = replace(corpus, pin=replace(corpus.pin, version=1))
+            corpus = replace(corpus, train=nearer[0], valid=nearer[1], in_version_1=earlier)
+            how = how.replace("by content", "by content and at the end of the data, since documents are few")
+        log.info(
+            f"{source.label}: {len(corpus.valid) / (len(corpus.train) + len(corpus.valid)):.2%} is held out {how}."
         )
-        return shards
+        return corpus
 
-    def _folder(self, options: ShardOptions, *identity: object) -> Path:
-        return self.cache_dir.absolute() / "bytes" / digest(FORMAT_VERSION, stable(options), identity)
+    def validation(self, source: Source, pin: Pin = Pin()) -> ByteStore:
+        if source.valid_path:
+            return self.whole(self._validation_source(source))
+        if source.hub_valid_split:
+            return self.whole(replace(source, hub_split=source.hub_valid_split), pin)
+        return self.corpus(source, pin).valid
 
-    def _file_shards(self, source: Source, options: ShardOptions) -> list[Path]:
-        groups: list[list[tuple[str, int, int, int]]] = []
+    def whole(self, source: Source, pin: Pin = Pin()) -> ByteStore:
+        """All of the source, with nothing held out."""
+        return self._read(source, 0.0, pin).train
+
+    def _read(self, source: Source, held_out: float, pin: Pin, quietly: bool = False) -> Corpus:
+        options = ShardOptions(reading_options(source), held_out, self.context if source.has_pairs else None)
+        if source.hub:
+            version = pin.revision or hub_version(source, self.cache_dir)
+            split = HubSplit(self.cache_dir, options, version, SHARD_BYTES)
+            pin = Pin(
+                pin.version or (1 if split.has_version_1() else 2),
+                version if isinstance(version, str) else None,
+            )
+            recipes, is_new = split.recipes(self.workers, pin.version == 1)
+            origin = f"split {source.hub_split}" + (f" at commit {pin.revision}" if pin.revision else "")
+        else:
+            files, excluded = self._files(source)
+            origin, pin = "" if quietly else describe_files(source, files, excluded), Pin(pin.version or 2)
+            recipes, is_new = self._from_files(source, options, files)
+        for recipe in recipes if self.adds_checksums else ():
+            recipe.add_checksums()
+        shards = [[recipe.shard(split) for recipe in recipes] for split in SPLITS]
+        # The last shard is whole, so that a larger max_bytes can use it too.
+        if (
+            is_cut := source.max_bytes
+            and pin.version != 1
+            and (excess := sum(map(stored_bytes, recipes)) - source.max_bytes) > 0
+        ):
+            last = stored_bytes(recipes[-1])
+            for each in shards:
+                each[-1] = each[-1].first_bytes(each[-1].bytes * (last - excess) / last)
+        if not quietly:
+            cut = [each[-1] for each in shards if is_cut]
+            report_reading(source, origin, [recipe.manifest for recipe in recipes], cut)
+        return Corpus(ByteStore.of(shards[0]), ByteStore.of(shards[1]), source.weight, pin, is_new)
+
+    def _from_files(
+        self, source: Source, options: ShardOptions, files: list[Path]
+    ) -> tuple[list[Recipe], bool]:
+        groups: list[list[FileIdentity]] = []
         size = SHARD_BYTES
-        for file in find_files(source.path):
+        for file in files:
             if size >= SHARD_BYTES:
                 groups.append([])
                 size = 0
             groups[-1].append(identity := file_identity(file))
             size += identity[1]
-        shards = {self._folder(options, group): group for group in groups}
-        missing = [(folder, group) for folder, group in shards.items() if not folder.exists()]
-        build, workers = partial(_build_from_files, options), min(self.workers, len(missing))
-        with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
-            builds = pool.map(build, missing) if workers > 1 else map(build, missing)
-            for _ in progress(builds, f"Storing {source.label}", "shard", len(missing)):
-                pass
-        return list(shards)
+        recipes: list[Recipe] = [
+            FilesRecipe(shard_folder(self.cache_dir, options, group), options, tuple(group))
+            for group in groups
+        ]
+        missing = [recipe for recipe in recipes if not recipe.is_built()]
+        for _ in progress(
+            in_parallel(Recipe.build, missing, self.workers), f"Storing {source.label}", "shard", len(missing)
+        ):
+            pass
+        return recipes, bool(missing)
 
-    def _hub_shards(self, options: ShardOptions) -> list[Path]:
-        source = options.source
-        version, limit = hub_version(source), source.max_bytes or 2**63
-        if isinstance(version, str):
-            log.info(f"{source.hub} is at commit {version}.")
-        # The commit is in the key, so how it was named must not be.
-        options = replace(options, source=replace(source, hub_revision=None))
-        shards, stored, state, stream = [], 0, None, None
-        for index in progress(count(), f"Streaming {source.hub}", "shard"):
-            shards.append(folder := self._folder(options, version, index))
-            with _writing(folder, options) as writer:
-                if writer is None:
-                    stream = None  # Another job has moved on from where this stream stands.
-                else:
-                    if stream is None:
-                        stream = HubStream(source, source.hub_split, version, state)
-                        records = stream.records()
-                    for record in records:
-                        writer.add(record, stream.name)
-                        if writer.size >= min(SHARD_BYTES, limit - stored):
-                            break
-                    more = SHARD_BYTES <= writer.size < limit - stored
-                    writer.finish(continues_from=stream.state() if more else None)
-            manifest = read_json(folder / "manifest.json")
-            stored += manifest["train"]["bytes"] + manifest["valid"]["bytes"]
-            if (state := manifest["continues_from"]) is None:
-                break
-        return shards
+    def _files(self, source: Source) -> tuple[list[Path], int]:
+        """And how many `exclude` has left out."""
+        found = find_files(source.path, (self.cache_dir, OUTPUTS))
+        files = [
+            file for file in found if not any(is_excluded(file, each, source.path) for each in source.exclude)
+        ]
+        require(files, f"data.exclude leaves none of the files of {source.label}.")
+        return files, len(found) - len(files)
 
-
-def _refuse_shared_files(source: Source) -> None:
-    if source.path and source.valid_path:
-        train, valid = (
-            {file.resolve() for file in find_files(path)} for path in (source.path, source.valid_path)
+    def _validation_source(self, source: Source) -> Source:
+        """A pattern that covers all of the validation data is there to keep it out of training."""
+        path, files = source.valid_path, find_files(source.valid_path, (self.cache_dir, OUTPUTS))
+        exclude = tuple(
+            each for each in source.exclude if not all(is_excluded(file, each, path) for file in files)
         )
-        if shared := train & valid:
-            raise BLTError(
-                f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
-                "as some training data. Move it, or narrow data.path with a glob."
+        return replace(source, path=path, hub=None, max_bytes=None, exclude=exclude)
+
+    def _refuse_shared_files(self, source: Source) -> None:
+        if source.path and source.valid_path:
+            train, valid = (
+                {file.resolve() for file in self._files(each)[0]}
+                for each in (source, self._validation_source(source))
             )
-
-
-@contextmanager
-def _writing(folder: Path, options: ShardOptions) -> Iterator[ShardWriter | None]:
-    """A writer for the shard, or None if it exists or another job builds it while this one waits."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if folder.exists():
-            yield None
-        else:
-            with atomic_folder(folder) as draft, ShardWriter(draft, options) as writer:
-                yield writer
-
-
-def _build_from_files(options: ShardOptions, job: tuple[Path, list[tuple[str, int, int, int]]]) -> None:
-    folder, files = job
-    with _writing(folder, options) as writer:
-        if writer is None:
-            return
-        for identity in files:
-            name = identity[0]
-            for record in read_file(Path(name), options.source):
-                writer.add(record, name)
-            require(file_identity(Path(name)) == identity, f"{name} changed while it was being read.")
-        writer.finish()
+            if shared := train & valid:
+                raise BLTError(
+                    f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
+                    "as some training data. Move it, or keep it out of training with data.exclude."
+                )

@@ -1,12 +1,26 @@
 """Where data comes from, and how it is read."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from blt.errors import BLTError, require, require_positive
-from blt.schema import parse
+from blt.schema import Texts, parse
 
 Format = Literal["auto", "text", "raw", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+_Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+# The formats that each key applies to.
+FORMATS_OF_KEY = {
+    "delimiter": ("csv", "tsv"),
+    "quoted": ("csv", "tsv"),
+    "header": ("csv", "tsv"),
+    "rows": ("json", "jsonl"),
+    "skip_lines": ("text", "jsonl", "csv", "tsv"),
+    "encoding": ("text", "json", "jsonl", "csv", "tsv"),
+    **dict.fromkeys(("column", "join", "skip_broken"), ("json", "jsonl", "csv", "tsv", "parquet", "arrow")),
+}
 
 
 @dataclass(frozen=True)
@@ -22,9 +36,9 @@ class Source:
     delimiter: str | None = None
     quoted: bool = True
     skip_lines: int = 0
-    column: str | None = None
-    prompt_column: str | None = None
-    response_column: str | None = None
+    column: _Name | None = None
+    prompt_column: _Name | None = None
+    response_column: _Name | None = None
     skip_long_pairs: bool = False
     max_record_bytes: int = 64 * 2**20
 
@@ -35,6 +49,13 @@ class Source:
     hub_valid_split: str | None = None
     max_bytes: int | None = None
 
+    exclude: Texts = ()
+    separator: _Name | None = None
+    header: bool = True
+    rows: _Name | None = None
+    join: str = "\n"
+    skip_broken: bool = False
+
     def __post_init__(self) -> None:
         require_positive(self, "weight", "max_record_bytes", "max_bytes")
         require(self.path != "" and self.valid_path != "", "path is empty: name a file, a folder or a glob")
@@ -42,15 +63,20 @@ class Source:
         require(self.hub or not self.max_bytes, "max_bytes applies to hub datasets only")
         require(0 < self.valid_fraction <= 0.5, "valid_fraction must be above 0 and at most 0.5")
         require(self.skip_lines >= 0, "skip_lines cannot be negative")
-        require(self.delimiter is None or len(self.delimiter) == 1, "delimiter must be one character")
+        require(
+            self.delimiter is None or len(self.delimiter) == 1,
+            "delimiter must be one character, between a table's cells. To split text at a marker, use separator",
+        )
+        require(self.separator != "" and self.rows != "", "separator and rows cannot be empty")
+        require(self.documents == "file" or not self.separator, "give documents or separator, not both")
         require(
             (self.prompt_column is None) == (self.response_column is None),
             "prompt_column and response_column go together",
         )
         require(not (self.column and self.has_pairs), "give column, or prompt_column and response_column")
         require(
-            self.format != "raw" or (self.documents == "file" and self.encoding is None),
-            "format=raw keeps each file unchanged, so it takes neither documents nor encoding",
+            self.format != "raw" or not (self.splits_text or self.encoding),
+            "format=raw keeps each file unchanged, so it takes no documents, separator or encoding",
         )
         try:
             "a".encode(self.encoding or "utf-8")
@@ -60,13 +86,24 @@ class Source:
     def unused_keys(self) -> dict[str, str]:
         hub_keys = ("hub_config", "hub_revision", "hub_split", "hub_valid_split")
         unused = {} if self.hub else dict.fromkeys(hub_keys, "data.hub is not set")
-        if self.valid_path or self.hub_valid_split:
+        if self.hub and not self.valid_path:
+            file_keys = "format documents separator encoding delimiter quoted header skip_lines rows exclude"
+            unused = dict.fromkeys(file_keys.split(), "a hub dataset says itself how its files are read")
+        if self.names_validation:
             unused["valid_fraction"] = "the validation data is named"
         return unused | ({} if self.has_pairs else {"skip_long_pairs": "data.prompt_column is not set"})
 
     @property
     def label(self) -> str:
         return self.path or self.hub or "the built-in corpus"
+
+    @property
+    def names_validation(self) -> bool:
+        return bool(self.valid_path or self.hub_valid_split)
+
+    @property
+    def splits_text(self) -> bool:
+        return self.documents != "file" or self.separator is not None
 
     @property
     def has_pairs(self) -> bool:
@@ -102,4 +139,6 @@ class DataConfig(Source):
 
 def reading_options(source: Source) -> Source:
     """The source without what cannot change the documents read from a given file."""
-    return replace(source, path=None, valid_path=None, weight=1.0, valid_fraction=Source.valid_fraction)
+    return replace(
+        source, path=None, valid_path=None, exclude=(), weight=1.0, valid_fraction=Source.valid_fraction
+    )

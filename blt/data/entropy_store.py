@@ -1,7 +1,13 @@
-"""Caches the entropy model's output for the blocks that a run reads: one float16 file per block."""
+"""Caches the entropy model's output for the blocks that a run reads: one float16 file per block.
+
+Since version 2, a file ends with a checksum for each of its rows.
+"""
 
 import hashlib
+import logging
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +21,10 @@ from blt.files import atomic_file, digest, write_json
 from blt.identity import stable
 from blt.patching.entropy_pass import EntropyPass
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+_KEY_VERSION = 1  # Not the format's, or a new format would orphan the old stores.
 _STORED = np.dtype("<f2")
 
 
@@ -30,10 +39,10 @@ def weights_digest(module: nn.Module) -> str:
 class EntropyStore:
     def __init__(self, cache_dir: Path, grid: Grid, entropy: EntropyPass) -> None:
         assert entropy.model is not None
-        self.grid = grid
+        self.grid, self.entropy = grid, entropy
         # The rule and the threshold are not here: changing them needs no new pass.
         self.key = {
-            "format_version": FORMAT_VERSION,
+            "format_version": _KEY_VERSION,
             "data": grid.store.digest,
             "context": grid.context,
             "block_rows": grid.order.block_rows,
@@ -45,8 +54,26 @@ class EntropyStore:
 
     def row(self, row: int) -> np.ndarray:
         grid, block = self.grid, row // self.grid.order.block_rows
-        offset = grid.edge(row) - grid.edge(grid.block(block).start)
-        return np.fromfile(self._file(block), _STORED, grid.edge(row + 1) - grid.edge(row), offset=2 * offset)
+        first, size = grid.block(block).start, 2 * (grid.edge(row + 1) - grid.edge(row))
+        places = 2 * (grid.edge(row) - grid.edge(first)), 2 * self.positions(block) + 4 * (row - first)
+        with suppress(FileNotFoundError), self._file(block).open("rb") as file:
+            file.seek(places[0])
+            data = file.read(size)
+            file.seek(places[1])
+            if len(data) == size and file.read(4) in (_checksum(data), b""):
+                return np.frombuffer(data, _STORED)
+        return self._mended(row, block, places)
+
+    @torch.no_grad()
+    def _mended(self, row: int, block: int, places: tuple[int, int]) -> np.ndarray:
+        """Just this row, since it may be a loader that meets the damage, and that has no GPU."""
+        log.error(f"Warning: {self._file(block)} is damaged, and a row of it is being computed again.")
+        values = next(self._rows([row], self.entropy, torch.device("cpu")))
+        with suppress(OSError), self._file(block).open("rb+") as file:  # It may be gone, or read-only.
+            for place, data in zip(places, (values.tobytes(), _checksum(values.tobytes())), strict=True):
+                file.seek(place)
+                file.write(data)
+        return values
 
     def positions(self, block: int) -> int:
         rows = self.grid.block(block)
@@ -63,11 +90,12 @@ class EntropyStore:
         ranks.barrier()
 
     def _compute(self, blocks: list[int], entropy: EntropyPass, device: torch.device) -> None:
-        write_json(self.folder / "manifest.json", self.key)
+        write_json(self.folder / "manifest.json", self.key | {"format_version": FORMAT_VERSION})
         values = self._rows([row for block in blocks for row in self.grid.block(block)], entropy, device)
         for block in ranks.progress(blocks, "Storing entropies", "block"):
+            rows = [next(values).tobytes() for _ in self.grid.block(block)]
             with atomic_file(self._file(block)) as draft:
-                draft.write_bytes(b"".join(next(values).tobytes() for _ in self.grid.block(block)))
+                draft.write_bytes(b"".join([*rows, *map(_checksum, rows)]))
 
     def _rows(self, rows: list[int], entropy: EntropyPass, device: torch.device) -> Iterator[np.ndarray]:
         together = max((8192 if device.type == "cpu" else 65536) // self.grid.context, 1)
@@ -81,5 +109,9 @@ class EntropyStore:
         return self.folder / f"{block // 1000:04d}" / f"{block}.f16"
 
     def _has(self, block: int) -> bool:
-        file = self._file(block)
-        return file.exists() and file.stat().st_size == 2 * self.positions(block)
+        file, size = self._file(block), 2 * self.positions(block)
+        return file.exists() and file.stat().st_size in (size, size + 4 * len(self.grid.block(block)))
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")

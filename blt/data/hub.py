@@ -1,67 +1,219 @@
-"""Streams a dataset from the hub, or from a local dataset folder, through `datasets`."""
+"""Streams a dataset from the hub, or from a local dataset folder, through `datasets`.
 
+Each of its files becomes a chain of shards of fixed sizes, so the shards do not depend on `max_bytes`, on the
+number of workers or on interruptions. A stream is resumed by counting rows: the library's own state is wrong
+in some versions.
+"""
+
+import multiprocessing
 import os
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from blt.data.config import Source
-from blt.data.discovery import file_identity, find_files
-from blt.data.records import Record, RowReader
+from blt.data.files.discovery import file_identity, find_files
+from blt.data.recipe import Recipe, shard_folder
+from blt.data.records import Findings, Record, RowReader
+from blt.data.shard import SPLITS, ShardOptions, ShardWriter
+from blt.data.workers import in_parallel
+from blt.distributed.ranks import progress
 from blt.errors import BLTError, first_line
+from blt.files import digest, read_json, write_json
+
+# A file's shards grow from this size, so that a small max_bytes streams little.
+FIRST_SHARD_BYTES = 2**20
 
 
-def hub_version(source: Source) -> object:
-    """Changes whenever the dataset does: its commit, or for a local folder its files."""
+def hub_version(source: Source, cache_dir: Path, refresh: bool = False) -> object:
+    """The commit, which is looked up once and then kept; or for a local folder, its files."""
     assert source.hub
     if Path(source.hub).is_dir():
-        return [file_identity(file) for file in find_files(source.hub)]
-    if len(source.hub_revision or "") == 40:  # A commit hash needs no lookup, so its store works offline.
+        return [file_identity(file) for file in find_files(source.hub, [cache_dir])]
+    if re.fullmatch("[0-9a-f]{40}", source.hub_revision or ""):
         return source.hub_revision
+    pin = cache_dir / "hub" / f"{digest(source.hub, source.hub_revision)}.json"
+    if refresh or not pin.exists():
+        pin.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(pin.with_suffix(".lock")):
+            if refresh or not pin.exists():
+                write_json(
+                    pin, {"dataset": source.hub, "revision": source.hub_revision, "commit": _commit(source)}
+                )
+    return read_json(pin)["commit"]
+
+
+def _commit(source: Source) -> str | None:
     from huggingface_hub import HfApi
 
     try:
-        return HfApi().dataset_info(source.hub, revision=source.hub_revision).sha
+        return HfApi().dataset_info(str(source.hub), revision=source.hub_revision).sha
     except Exception as error:  # Whatever the HTTP client raises.
         raise BLTError(
             f"Cannot look up the dataset {source.hub}: {first_line(error)}\n"
-            "Check its name. To use a prepared store offline, set data.hub_revision to its commit hash."
+            "Check its name. To train offline, first run `blt prepare` with the same keys where the hub can be reached."
         ) from None
 
 
-class HubStream:
-    """A split's records, from where an earlier stream's `state()` left off."""
+def stored_bytes(recipe: Recipe) -> int:
+    manifest = recipe.manifest
+    return sum(manifest[split]["bytes"] for split in SPLITS)
 
-    def __init__(self, source: Source, split: str, version: object, state: dict[str, Any] | None) -> None:
-        # Otherwise even a local folder is reported to a download counter.
-        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-        import datasets
 
-        self.name = f"{source.hub} ({split})"
-        self.rows = RowReader(source, self.name, "row")
-        self.number = state["rows"] if state else 0
-        revision = version if isinstance(version, str) else None
-        try:
-            self.dataset = datasets.load_dataset(
-                source.hub, source.hub_config, split=split, revision=revision, streaming=True
+@dataclass
+class HubSplit:
+    cache_dir: Path
+    options: ShardOptions
+    version: object
+    shard_bytes: int
+    _dataset: Any = field(default=None, repr=False)
+    _stream: tuple[int | None, int, Iterator[Record]] | None = field(
+        default=None, repr=False
+    )  # File, next row.
+
+    def __post_init__(self) -> None:
+        source = self.options.source
+        self.name, self.limit = f"{source.hub} ({source.hub_split})", source.max_bytes or 2**62
+        self.findings = Findings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_dataset": None, "_stream": None}
+
+    def has_version_1(self) -> bool:
+        return self._folder(None, 0).exists()
+
+    def recipes(self, workers: int, version_1: bool) -> tuple[list[Recipe], bool]:
+        """The built shards that hold `max_bytes`, and whether any had to be built."""
+        recipes: list[Recipe] = []
+        stored, is_new, by_file = 0, False, dict[int | None, int]()
+        for recipe in progress(
+            self._chain(None) if version_1 else self._chains(), f"Streaming {self.name}", "shard"
+        ):
+            if not recipe.is_built():
+                if workers > 1 and not (is_new or version_1):
+                    self._build_ahead(by_file, workers)
+                recipe.build()
+                is_new = True
+            recipes.append(recipe)
+            by_file[recipe.file] = by_file.get(recipe.file, 0) + (size := stored_bytes(recipe))
+            if (stored := stored + size) >= self.limit:
+                break
+        self._dataset = self._stream = None
+        return recipes, is_new
+
+    def _chains(self) -> Iterator["_Piece"]:
+        for file in count():
+            for piece in self._chain(file):
+                yield piece
+            if file + 1 == piece.manifest["files"]:
+                return
+
+    def _chain(self, file: int | None) -> Iterator["_Piece"]:
+        """Build each before asking for the next. Version 1 had one chain for all files, which ended at the limit."""
+        first_row = stored = 0
+        for number in count():
+            size = self.limit - stored if file is None else FIRST_SHARD_BYTES * 8 ** min(number, 8)
+            yield (
+                piece := _Piece(
+                    self._folder(file, number),
+                    self.options,
+                    self,
+                    file,
+                    first_row,
+                    min(size, self.shard_bytes),
+                )
             )
-        except Exception as error:  # The library has no common base class.
-            raise BLTError(f"Cannot open the dataset {self.name}: {first_line(error)}") from None
-        if state:
-            self.dataset.load_state_dict(state["dataset"])
+            if (state := piece.manifest["continues_from"]) is None:
+                return
+            first_row, stored = state["rows"], stored + stored_bytes(piece)
 
-    def records(self) -> Iterator[Record]:
+    def _folder(self, file: int | None, number: int) -> Path:
+        # The commit is in the key, so how it was named must not be.
+        source = replace(self.options.source, hub_revision=None)
+        if file is None:
+            return shard_folder(self.cache_dir, replace(self.options, source=source), self.version, number)
+        source = replace(source, max_bytes=None, hub_valid_split=None)
+        return shard_folder(self.cache_dir, replace(self.options, source=source), self.version, file, number)
+
+    def _build_ahead(self, known: dict[int | None, int], workers: int) -> None:
+        """A worker takes a file, and stops once that and those before it have enough between them."""
+        files = range(self.dataset().num_shards)
+        sizes = multiprocessing.RawArray("q", [known.get(file, 0) for file in files])
+        for _ in progress(
+            in_parallel(partial(self._build_file, sizes), files, workers), f"Streaming {self.name}", "file"
+        ):
+            pass
+
+    def _build_file(self, sizes: Any, file: int) -> None:
+        stored = 0
+        for piece in self._chain(file):
+            if sum(sizes[:file]) + stored >= self.limit:
+                return
+            piece.build()
+            stored += stored_bytes(piece)
+            sizes[file] = max(stored, sizes[file])
+
+    def dataset(self) -> Any:
+        if self._dataset is None:
+            # Otherwise even a local folder is reported to a download counter.
+            os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+            import datasets
+
+            source, revision = self.options.source, self.version if isinstance(self.version, str) else None
+            try:
+                self._dataset = datasets.load_dataset(
+                    source.hub, source.hub_config, split=source.hub_split, revision=revision, streaming=True
+                )
+            except Exception as error:  # The library has no common base class.
+                raise BLTError(f"Cannot open the dataset {self.name}: {first_line(error)}") from None
+        return self._dataset
+
+    def records(self, file: int | None, first_row: int) -> Iterator[Record]:
+        """The stream stays open, for the shard that begins where its reader stops."""
+        if self._stream is None or self._stream[:2] != (file, first_row):
+            self._stream = file, first_row, islice(self._read(file), first_row, None)
+        stream = self._stream[2]
+        for row, record in enumerate(stream, first_row + 1):
+            self._stream = file, row, stream
+            yield record
+
+    def _read(self, file: int | None) -> Iterator[Record]:
+        dataset, number = self.dataset(), 0
+        name = self.name if file is None else f"{self.name}, file {file + 1} of {dataset.num_shards}"
+        rows = RowReader(self.options.source, name, "row", self.findings)
         try:
-            for row in self.dataset:
-                self.number += 1
-                yield self.rows.record(row, self.number)
+            for number, row in enumerate(
+                dataset if file is None else dataset.shard(dataset.num_shards, file), 1
+            ):
+                yield rows.record(row, number)
         except BLTError:
             raise
         except Exception as error:
             raise BLTError(
-                f"Reading {self.name} failed after row {self.number}: {first_line(error)}\n"
+                f"Reading {name} failed after row {number}: {first_line(error)}\n"
                 "Run the command again to carry on from the last finished shard."
             ) from None
 
-    def state(self) -> dict[str, Any]:
-        return {"rows": self.number, "dataset": self.dataset.state_dict()}
+
+@dataclass(frozen=True)
+class _Piece(Recipe):
+    split: HubSplit
+    file: int | None
+    first_row: int
+    size: int
+
+    def write(self, writer: ShardWriter) -> None:
+        split, row = self.split, self.first_row
+        for record in split.records(self.file, row):
+            writer.add(record, split.name)
+            row += 1
+            if writer.size >= self.size:
+                break
+        writer.findings, files = split.findings, split.dataset().num_shards
+        writer.finish(continues_from={"rows": row} if writer.size >= self.size else None, files=files)

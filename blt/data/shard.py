@@ -5,6 +5,7 @@ A shard is a folder with a manifest and, for each of `train` and `valid`:
     .starts   int64: the position at which each document starts, then the total. A document of n bytes
               takes n + 1 positions, so document i starts at byte `starts[i] - i`.
     .prompts  int64, for pairs only: each document's prompt length
+Since version 2, each of these has a .crc beside it, with the checksums of its blocks.
 """
 
 import hashlib
@@ -12,17 +13,19 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from blt.data.checksums import write_sums
 from blt.data.config import Source
-from blt.data.records import Record
-from blt.errors import require
+from blt.data.records import Findings, Record
+from blt.errors import BLTError, require
 from blt.files import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SPLITS = ("train", "valid")
 # A longer document is held out in blocks, so that one large file also gives both splits.
 LARGEST_WHOLE_DOCUMENT = 2**20
 HELD_OUT_BLOCK = 2**14
@@ -70,13 +73,19 @@ class ShardWriter(ExitStack):
         self.folder, self.options = folder, options
         self.train = _Split(folder / "train", options.source.has_pairs, self)
         self.valid = _Split(folder / "valid", options.source.has_pairs, self)
-        self.empty = self.too_long = 0
+        self.findings = Findings()
+        self.records = self.empty = self.too_long = self.broken = 0
+        self.first_broken = ""
 
     @property
     def size(self) -> int:
         return self.train.bytes + self.valid.bytes
 
     def add(self, record: Record, origin: str) -> None:
+        if record.broken:
+            self._skip_broken(record.broken)
+            return
+        self.records += 1
         chunks, head = iter(record.chunks), b""
         for chunk in chunks:
             head += chunk
@@ -98,14 +107,29 @@ class ShardWriter(ExitStack):
             split.write(head)
             split.end_document(record.prompt_bytes)
 
+    def _skip_broken(self, cause: str) -> None:
+        if not self.options.source.skip_broken:
+            # If the first row fails, the cause is more likely a key that is wrong for all.
+            raise BLTError(
+                cause + " To skip and count such records, set data.skip_broken=true." * bool(self.records)
+            )
+        self.broken += 1
+        self.first_broken = self.first_broken or cause
+
     def finish(self, **extra: object) -> None:
         self.close()
+        for file in list(self.folder.iterdir()):
+            write_sums(file)
         manifest = {
             "format_version": FORMAT_VERSION,
             "train": self.train.summary(),
             "valid": self.valid.summary(),
             "empty": self.empty,
             "too_long": self.too_long,
+            "broken": self.broken,
+            "first_broken": self.first_broken,
+            "documents": self.records - self.empty - self.too_long,  # A long one lies in several pieces.
+            **asdict(self.findings),
         }
         write_json(self.folder / "manifest.json", manifest | extra)
 
@@ -124,6 +148,16 @@ class ShardWriter(ExitStack):
             current = split
         assert current is not None
         current.end_document()
+
+
+def content_digest(documents: Iterable[tuple[Any, int]]) -> str:
+    """What the manifest has for a split of these documents, each with its prompt's length."""
+    state, size = hashlib.sha256(), 0
+    for data, prompt_bytes in documents:
+        size += len(data)
+        state.update(data)
+        state.update(_int64(size) + _int64(prompt_bytes))
+    return state.hexdigest()
 
 
 def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,67 +1,135 @@
 """Reads the byte store: memory-mapped shards, seen as one run of positions."""
 
-import mmap
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from blt.batch import Document, Segment
-from blt.data.shard import FORMAT_VERSION
-from blt.errors import require
-from blt.files import check_version, digest, read_json
+from blt.data.checksums import Damage, check_range, mapped, sums_file, sums_size
+from blt.errors import BLTError
+from blt.files import digest
 
+T = TypeVar("T")
 
-# A map holds a file descriptor, and a store may have more shards than a process may have of those.
-@lru_cache(maxsize=512)
-def _mapped(path: Path, dtype: str) -> np.ndarray:
-    with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=dtype)
+_DOCUMENTS_AT_ONCE = 512
+
+# A document, and the positions of it that a range covers.
+_Part = tuple[Document, int, int]
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Positions `start` to `stop` of one split in a shard's folder."""
+
     stem: Path
     documents: int
     bytes: int
-    digest: str
+    content: str  # The digest of the whole split.
+    start: int
+    stop: int
     has_pairs: bool
+    has_sums: bool
+    repair: Callable[[], None] = field(compare=False, repr=False)
 
     @classmethod
-    def open(cls, folder: Path, split: str) -> Self:
-        manifest = read_json(folder / "manifest.json")
-        check_version(manifest, FORMAT_VERSION, folder)
-        stem = folder / split
-        shard = cls(stem, **manifest[split], has_pairs=stem.with_suffix(".prompts").exists())
-        for suffix, size in ((".bytes", shard.bytes), (".starts", 8 * (shard.documents + 1))):
-            file = stem.with_suffix(suffix)
-            require(
-                file.exists() and file.stat().st_size == size,
-                f"The store in {folder} is damaged. Delete that folder, and it will be built again.",
-            )
-        return shard
+    def open(cls, stem: Path, manifest: dict[str, Any], has_pairs: bool, repair: Callable[[], None]) -> Self:
+        documents, size, content = (manifest[stem.name][key] for key in ("documents", "bytes", "digest"))
+        return cls(
+            stem,
+            documents,
+            size,
+            content,
+            0,
+            size + documents,
+            has_pairs,
+            manifest["format_version"] > 1,
+            repair,
+        )
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def digest(self) -> str:
+        is_whole = len(self) == self.bytes + self.documents
+        return self.content if is_whole else digest(self.content, self.start, self.stop)
+
+    @property
+    def files(self) -> dict[Path, int]:
+        """With their sizes, and without their checksums."""
+        sizes = {".bytes": self.bytes, ".starts": 8 * (self.documents + 1)}
+        sizes |= {".prompts": 8 * self.documents} if self.has_pairs else {}
+        return {self.stem.with_suffix(suffix): size for suffix, size in sizes.items()}
+
+    def has_its_sizes(self) -> bool:
+        sums = {sums_file(file): sums_size(size) for file, size in self.files.items() if self.has_sums}
+        return all(
+            file.exists() and file.stat().st_size == size for file, size in (self.files | sums).items()
+        )
 
     @property
     def starts(self) -> np.ndarray:
-        return _mapped(self.stem.with_suffix(".starts"), "<i8")
+        """Of the whole split, which costs reading them all."""
+        return self._repairing(lambda: self._numbers(".starts", 0, self.documents + 1))
 
-    def documents_within(self, start: int, stop: int) -> Iterator[tuple[Document, int, int]]:
-        """The documents that positions `start` to `stop` touch, each with the positions of it they cover."""
-        starts, data = self.starts, _mapped(self.stem.with_suffix(".bytes"), "u1")
-        prompts = _mapped(self.stem.with_suffix(".prompts"), "<i8") if self.has_pairs else None
-        index = int(starts.searchsorted(start, side="right")) - 1
-        while index < self.documents and (first := int(starts[index])) < stop:
-            last = int(starts[index + 1])
-            document = Document(
-                data[first - index : last - index - 1], 0 if prompts is None else int(prompts[index])
+    def first_bytes(self, size: float) -> Self:
+        """As few whole documents as have that many bytes."""
+        starts = self.starts
+        count = bisect_left(range(self.documents), size, key=lambda index: starts[index] - index)
+        return replace(self, stop=int(starts[count]))
+
+    def documents_within(self, start: int, stop: int) -> Iterator[_Part]:
+        start, stop = self.start + start, min(self.start + stop, self.stop)
+        while start < stop:
+            parts = self._repairing(partial(self._parts, start, stop))
+            yield from parts
+            start += sum(last - first for _, first, last in parts)
+
+    def _parts(self, start: int, stop: int) -> list[_Part]:
+        # Damage that misleads the search lies next to where it ends, which is checked.
+        found = mapped(self.stem.with_suffix(".starts"), "<i8").searchsorted(start, side="right")
+        index = min(max(int(found) - 1, 0), self.documents - 1)
+        starts = self._numbers(".starts", index, index + _DOCUMENTS_AT_ONCE + 1)
+        edges = starts[: starts.searchsorted(stop) + 1].tolist()
+        count, file = len(edges) - 1, self.stem.with_suffix(".bytes")
+        prompts = self._numbers(".prompts", index, index + count).tolist() if self.has_pairs else [0] * count
+        if self.has_sums:
+            first, last = (edges[0], edges[-1]) if self.has_pairs else (start, min(stop, edges[-1]))
+            check_range(file, first - index - 1, last - index)
+        data = mapped(file, "u1")
+        return [
+            (
+                Document(data[first - number : last - number - 1], prompt),
+                max(start - first, 0),
+                min(stop, last) - first,
             )
-            yield document, max(start - first, 0), min(stop, last) - first
-            index += 1
+            for number, first, last, prompt in zip(
+                range(index, index + count), edges, edges[1:], prompts, strict=False
+            )
+        ]
+
+    def _numbers(self, suffix: str, start: int, stop: int) -> np.ndarray:
+        file = self.stem.with_suffix(suffix)
+        if self.has_sums:
+            check_range(file, 8 * start, 8 * stop)
+        return mapped(file, "<i8")[start:stop]
+
+    def _repairing(self, read: Callable[[], T]) -> T:
+        try:
+            return read()
+        except Damage:
+            self.repair()
+            mapped.cache_clear()
+        try:
+            return read()
+        except Damage as damage:
+            raise BLTError(f"{damage} is damaged again after it was rebuilt. Check the disk.") from None
 
 
 @dataclass(frozen=True)
@@ -73,9 +141,23 @@ class ByteStore:
     stop: int
 
     @classmethod
-    def open(cls, folders: Sequence[Path], split: str) -> Self:
-        shards = tuple(shard for folder in folders if (shard := Shard.open(folder, split)).documents)
-        return cls(shards, 0, sum(shard.bytes + shard.documents for shard in shards))
+    def of(cls, shards: Sequence[Shard]) -> Self:
+        return cls(tuple(shard for shard in shards if len(shard)), 0, sum(map(len, shards)))
+
+    def __add__(self, other: Self) -> Self:
+        return self.of([*self.trimmed_shards(), *other.trimmed_shards()])
+
+    def trimmed_shards(self) -> list[Shard]:
+        """Without what lies outside the store."""
+        return [
+            replace(
+                shard,
+                start=shard.start + max(self.start - offset, 0),
+                stop=min(shard.start + self.stop - offset, shard.stop),
+            )
+            for shard, offset in zip(self.shards, self._offsets, strict=False)
+            if offset < self.stop and self.start < offset + len(shard)
+        ]
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -91,9 +173,9 @@ class ByteStore:
 
     @cached_property
     def _offsets(self) -> list[int]:
-        return [0, *accumulate(shard.bytes + shard.documents for shard in self.shards)]
+        return [0, *accumulate(map(len, self.shards))]
 
-    def _documents_within(self, start: int, stop: int) -> Iterator[tuple[Document, int, int]]:
+    def _documents_within(self, start: int, stop: int) -> Iterator[_Part]:
         start, stop = self.start + start, min(self.start + stop, self.stop)
         for index in range(bisect_right(self._offsets, start) - 1, len(self.shards)):
             if (offset := self._offsets[index]) >= stop:
@@ -127,13 +209,18 @@ class ByteStore:
 
     def document_starts(self) -> np.ndarray:
         """Where each document starts, then the store's length. Its size grows with the store."""
-        pairs = zip(self.shards, self._offsets, strict=False)
-        starts = np.concatenate([shard.starts[:-1] + offset for shard, offset in pairs]) - self.start
-        return np.append(starts[(starts >= 0) & (starts < len(self))], len(self))
+        starts, offset = [], 0
+        for shard in self.trimmed_shards():
+            own = shard.starts - shard.start
+            starts.append(own[(own >= 0) & (own < len(shard))] + offset)
+            offset += len(shard)
+        return np.concatenate([*starts, [len(self)]])
 
-    def split_off_tail(self, fraction: float) -> tuple[Self, Self]:
-        cut = int(len(self) * (1 - fraction))
-        _, into_document, _ = next(self._documents_within(cut, cut + 1))
-        if self.has_pairs or into_document < min(len(self) * fraction, cut):
-            cut -= into_document
-        return replace(self, stop=self.start + cut), replace(self, start=self.start + cut)
+    def document_around(self, position: int) -> range:
+        """Its positions, which may reach beyond the store's."""
+        document, into, _ = next(self._documents_within(position, position + 1))
+        return range(position - into, position - into + len(document.data) + 1)
+
+    def split_at(self, position: int) -> tuple[Self, Self]:
+        cut = self.start + min(max(position, 0), len(self))
+        return replace(self, stop=cut), replace(self, start=cut)

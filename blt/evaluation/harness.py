@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from blt.batch import Document
 from blt.distributed import ranks
+from blt.errors import BLTError
 from blt.evaluation.noise import Noise
 from blt.inference.language_model import LanguageModel, load
 
@@ -25,6 +27,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         noise: Noise | None = None,
+        seed: int = 0,
     ) -> None:
         super().__init__()
         is_loaded = isinstance(checkpoint, LanguageModel)
@@ -32,21 +35,53 @@ class HarnessModel(LM):  # type: ignore[misc]
             checkpoint if is_loaded else load(str(checkpoint), device=device or "auto", dtype=dtype)
         )
         self.batch_size = int(str(batch_size)) if str(batch_size).isdigit() else max_batch_size or 32
-        self.noise = noise
+        self.noise, self.seed = noise, seed
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         pairs = [request.args for request in requests]
         if self.noise:
             pairs = [(self.noise.prompt(prompt), self.noise.completion(rest)) for prompt, rest in pairs]
-        return _shared_out(pairs, self._score)
+        return self._ask("score", pairs)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        return [
-            value for value, _ in _shared_out([("", request.args[0]) for request in requests], self._score)
-        ]
+        return [value for value, _ in self._ask("score", [("", request.args[0]) for request in requests])]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        return _shared_out([request.args for request in requests], self._generate)
+        noised = self.noise.prompt if self.noise else str
+        return self._ask(
+            "generate", [(noised(each.args[0]), _generation_options(each.args[1])) for each in requests]
+        )
+
+    def led_by_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does `work`, while the others answer their share of its requests. All get its result."""
+        outcome: Any = None
+        if ranks.rank() == 0:
+            try:
+                outcome = work()
+            except BLTError as error:
+                outcome = error
+        while question := ranks.on_first(lambda: None):
+            with suppress(BLTError):  # Rank 0 has it too.
+                self._answer(*question)
+        return ranks.on_first(lambda: cast(T, _raising(outcome)))
+
+    def _ask(self, kind: str, requests: list[Any]) -> list[Any]:
+        return self._answer(*ranks.on_first(lambda: (kind, requests)))
+
+    def _answer(self, kind: str, requests: list[Any]) -> list[Any]:
+        """The batches do not depend on the number of ranks, so neither do the answers."""
+        work = {"score": self._score, "generate": self._generate}[kind]
+        mine, share = _batches(requests)[ranks.rank() :: ranks.world_size()], dict[int, Any]()
+        failure = None
+        try:
+            for batch in ranks.progress(mine, "Answering", "batch"):
+                share |= zip(batch, work([requests[index] for index in batch]), strict=True)
+        except BLTError as error:
+            failure = error
+        answers = {
+            key: value for each in ranks.gathered(failure or share) for key, value in _raising(each).items()
+        }
+        return [answers[index] for index in range(len(requests))]
 
     def _score(self, pairs: list[Any]) -> list[tuple[float, bool]]:
         documents = [Document((prompt + rest).encode(), len(prompt.encode())) for prompt, rest in pairs]
@@ -54,13 +89,12 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _generate(self, requests: list[Any]) -> list[str]:
         alike = defaultdict(list)
-        for index, (_, settings) in enumerate(requests):
-            alike[repr(settings)].append(index)
+        for index, (_, options) in enumerate(requests):
+            alike[repr(options)].append(index)
         answers: dict[int, str] = {}
         for indices in alike.values():
             prompts = [requests[index][0] for index in indices]
-            prompts = [self.noise.prompt(prompt) for prompt in prompts] if self.noise else prompts
-            options = _generation_options(requests[indices[0]][1])
+            options = requests[indices[0]][1] | {"seed": self.seed}
             answers |= zip(
                 indices, self.lm.generate(prompts, batch_size=self.batch_size, **options), strict=True
             )
@@ -80,13 +114,23 @@ def _generation_options(settings: dict[str, Any]) -> dict[str, Any]:
         "temperature": settings.get("temperature", 1.0) if samples else 0,
         "top_k": settings.get("top_k") or None,
         "top_p": settings.get("top_p"),
-        "seed": 0,
     }
 
 
-def _shared_out(items: list[Any], work: Callable[[list[Any]], list[T]]) -> list[T]:
-    """Every rank runs the harness, answers a share of its requests, and gets all the answers."""
-    mine, world = items[ranks.rank() :: ranks.world_size()], ranks.world_size()
-    starts = ranks.progress(range(0, len(mine), _CHUNK), "Answering", "batch")
-    shares = ranks.gathered([answer for start in starts for answer in work(mine[start : start + _CHUNK])])
-    return [shares[index % world][index // world] for index in range(len(items))]
+def _batches(requests: list[Any]) -> list[list[int]]:
+    """Equal requests stay together, since only within one call are they sampled differently."""
+    equal = defaultdict(list)
+    for index, request in enumerate(requests):
+        equal[repr(request)].append(index)
+    batches: list[list[int]] = []
+    for indices in equal.values():
+        if not batches or len(batches[-1]) >= _CHUNK:
+            batches.append([])
+        batches[-1] += indices
+    return batches
+
+
+def _raising(outcome: Any) -> Any:
+    if isinstance(outcome, BLTError):
+        raise outcome
+    return outcome

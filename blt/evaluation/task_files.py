@@ -1,19 +1,27 @@
-"""Local task files as harness tasks: multiple choice and continuations in JSONL, and CUTE's TSV."""
+"""Local task files as harness tasks: four forms in JSONL, and CUTE's TSV."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from blt.data.config import Source
-from blt.data.discovery import content_suffix, find_files
-from blt.data.readers import read_cells, read_json_lines
+from blt.data.files.compression import content_suffix
+from blt.data.files.delimited import cells
+from blt.data.files.discovery import find_files
+from blt.data.files.json_rows import json_lines
+from blt.data.files.opened import DataFile
+from blt.data.records import Findings
 from blt.errors import BLTError, require
 from blt.evaluation.cute import TEMPLATES
+
+Item = dict[str, Any]
+Settings = dict[str, Any]  # Of the harness.
 
 
 class TaskFile(NamedTuple):
     name: str
-    items: list[dict[str, Any]]
-    settings: dict[str, Any]  # Of the harness.
+    items: list[Item]
+    settings: Settings
     chance: float | None = None  # For multiple choice it follows from the items.
 
 
@@ -33,45 +41,123 @@ def _metrics(*names: str) -> list[dict[str, Any]]:
 
 
 def _json_task(path: Path) -> TaskFile:
-    rows = list(read_json_lines(path))
+    file, rows = DataFile(path, Source(), Findings()), []
+    for row in json_lines(file):
+        if isinstance(row, BLTError):
+            raise row
+        rows.append((file.place, row))
     require(rows, f"{path} is empty.")
-    has_choices = isinstance(rows[0][1], dict) and "choices" in rows[0][1]
-    items = [(_choice_item if has_choices else _continuation_item)(row, place) for place, row in rows]
-    settings: dict[str, Any] = {"doc_to_text": "prompt", "doc_to_target": "target"}
-    name = path.name.partition(".")[0]
-    if not has_choices:
-        return TaskFile(
-            name, items, settings | {"output_type": "loglikelihood", "metric_list": _metrics("acc")}, 0.0
-        )
-    settings |= {
-        "output_type": "multiple_choice",
-        "doc_to_choice": "choices",
-        "target_delimiter": "" if all(item["prompt"][-1:].isspace() for item in items) else " ",
-        "metric_list": _metrics("acc", "acc_norm"),
-    }
-    return TaskFile(name, items, settings)
+    place, first = rows[0]
+    form = next((form for key, form in _FORMS.items() if isinstance(first, dict) and key in first), None)
+    if form is None:
+        raise BLTError(f"{place}: expected {'; or '.join(each.fields for each in _FORMS.values())}.")
+    items = []
+    for place, row in rows:
+        try:
+            item = form.item(row)
+            require(item, f"expected {form.fields}.")
+        except BLTError as error:
+            raise BLTError(f"{place}: {error}") from None
+        items.append(item)
+    return TaskFile(path.name.partition(".")[0], items, form.settings(items), form.chance)
 
 
-def _choice_item(row: Any, place: str) -> dict[str, Any]:
+def _choice_item(row: Any) -> Item:
     match row:
         case {"query": str(query), "choices": list(choices), "gold": int(gold)}:
-            require(
-                len(choices) > 1 and all(isinstance(choice, str) and choice for choice in choices),
-                f"{place}: choices must be two or more texts, none empty.",
-            )
-            require(
-                0 <= gold < len(choices), f"{place}: gold is {gold}, but must be 0 to {len(choices) - 1}."
-            )
-            return {"prompt": query, "choices": choices, "target": int(gold)}
-    raise BLTError(f"{place}: expected query (text), choices (a list) and gold (an index).")
+            return {"prompt": query, "choices": choices, "target": _checked_gold(gold, choices, "choices")}
+    return {}
 
 
-def _continuation_item(row: Any, place: str) -> dict[str, Any]:
+def _context_item(row: Any) -> Item:
+    """The harness takes a number in the prompt's place to mean that the choices are contexts."""
+    match row:
+        case {"context_options": list(contexts), "continuation": str(rest), "gold": int(gold)} if rest:
+            gold = _checked_gold(gold, contexts, "context_options")
+            return {"prompt": gold, "choices": contexts, "target": _after(contexts[gold], rest)}
+    return {}
+
+
+def _continuation_item(row: Any) -> Item:
     match row:
         case {"context": str(context), "continuation": str(rest)} if rest:
-            spaced = not context or context[-1].isspace() or rest[0].isspace()
-            return {"prompt": context, "target": rest if spaced else f" {rest}"}
-    raise BLTError(f"{place}: expected context and continuation, or else query, choices and gold.")
+            return {"prompt": context, "target": _after(context, rest)}
+    return {}
+
+
+def _answer_item(row: Any) -> Item:
+    match row:
+        case {"context": str(context), "answer": str() | int() | float() as answer} if str(answer).strip():
+            aliases = row.get("aliases") or []
+            require(isinstance(aliases, list), "aliases must be a list.")
+            answers = [str(each).strip() for each in (answer, *aliases)]
+            return {"prompt": context, "target": _after(context, answers[0]), "answers": answers}
+    return {}
+
+
+def _checked_gold(gold: int, options: list[Any], key: str) -> int:
+    require(
+        len(options) > 1 and all(isinstance(option, str) and option for option in options),
+        f"{key} must be two or more texts, none empty.",
+    )
+    require(0 <= gold < len(options), f"gold is {gold}, but must be 0 to {len(options) - 1}.")
+    return int(gold)
+
+
+def _after(context: str, rest: str) -> str:
+    return rest if not context or context[-1].isspace() or rest[0].isspace() else f" {rest}"
+
+
+def _scoring(output_type: str, *metrics: str, **settings: Any) -> Settings:
+    columns = {"doc_to_text": "prompt", "doc_to_target": "target"}
+    return columns | {"output_type": output_type, "metric_list": _metrics(*metrics)} | settings
+
+
+def _choosing(items: list[Item]) -> Settings:
+    delimiter = "" if all(item["prompt"][-1:].isspace() for item in items) else " "
+    return _scoring("multiple_choice", "acc", "acc_norm", doc_to_choice="choices", target_delimiter=delimiter)
+
+
+def _generating(answers: list[str], until: list[str], **settings: Any) -> Settings:
+    # In tokens of four bytes: room for the longest answer, and for the stop string after it.
+    tokens = (max(len(answer.encode()) for answer in answers) + 2) // 4 + 1
+    options = {"until": until, "do_sample": False, "max_gen_toks": tokens}
+    return _scoring("generate_until", "exact_match", generation_kwargs=options, **settings)
+
+
+def _answering(items: list[Item]) -> Settings:
+    answers = [f" {answer}" for item in items for answer in item["answers"]]
+    until = "\n\n" if any("\n" in answer for answer in answers) else "\n"
+    return _generating(answers, [until], target_delimiter="", process_results=_exact_match)
+
+
+def _exact_match(item: Item, results: list[str]) -> dict[str, float]:
+    return {"exact_match": float(results[0].strip() in item["answers"])}
+
+
+class _Form(NamedTuple):
+    fields: str
+    item: Callable[[Any], Item]  # Empty for a row of another form.
+    settings: Callable[[list[Item]], Settings]
+    chance: float | None = None
+
+
+# By the field that tells each from those after it.
+_FORMS = {
+    "choices": _Form("query (text), choices (a list) and gold (an index)", _choice_item, _choosing),
+    "context_options": _Form(
+        "context_options (a list), continuation and gold (an index)",
+        _context_item,
+        lambda _: _scoring("multiple_choice", "acc", doc_to_choice="choices", target_delimiter=""),
+    ),
+    "continuation": _Form(
+        "context and continuation",
+        _continuation_item,
+        lambda _: _scoring("loglikelihood", "acc", target_delimiter=""),
+        0.0,
+    ),
+    "answer": _Form("context and answer", _answer_item, _answering, 0.0),
+}
 
 
 def _cute_task(path: Path) -> TaskFile:
@@ -79,24 +165,14 @@ def _cute_task(path: Path) -> TaskFile:
     require(name in TEMPLATES, f"{path} is not named as a CUTE task is: {', '.join(TEMPLATES)}.")
     template = TEMPLATES[name]
     header = [f"input{number}" for number in range(1, len(template.examples[0]))] + ["label"]
-    rows = list(read_cells(path, Source(delimiter="\t")))
+    file = DataFile(path, Source(), Findings())
+    rows = [(file.place, row) for row in cells(file, "\t")]
     require(
         len(rows) > 1 and [cell.strip().lower() for cell in rows[0][1]] == header,
         f"{path}: expected the tab-separated header {' '.join(header)}, and rows below it.",
     )
-    for place, cells in rows:
-        require(len(cells) == len(header), f"{place}: {len(cells)} cells, but the header has {len(header)}.")
-    items = [{"prompt": template.prompt(cells[:-1]), "target": cells[-1]} for _, cells in rows[1:]]
-    settings = {
-        "output_type": "generate_until",
-        "doc_to_text": "prompt",
-        "doc_to_target": "target",
-        "generation_kwargs": {
-            "until": ['"\n', "\n"],
-            "do_sample": False,
-            # In tokens of four bytes: room for the longest answer, and for the stop string after it.
-            "max_gen_toks": (max(len(item["target"].encode()) for item in items) + 2) // 4 + 1,
-        },
-        "metric_list": _metrics("exact_match"),
-    }
+    for place, row in rows:
+        require(len(row) == len(header), f"{place}: {len(row)} cells, but the header has {len(header)}.")
+    items = [{"prompt": template.prompt(row[:-1]), "target": row[-1]} for _, row in rows[1:]]
+    settings = _generating([item["target"] for item in items], ['"\n', "\n"])
     return TaskFile(f"cute_{name}", items, settings, template.chance)

@@ -1,18 +1,32 @@
-"""Runs tasks through lm-evaluation-harness, clean or noised."""
+"""Runs tasks through lm-evaluation-harness, clean or noised.
+
+Only the first rank holds the tasks, so that no cache or random state of another can change them.
+"""
 
 import logging
 import os
+import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from blt.errors import BLTError, first_line, require
+import numpy as np
+import torch
+
+from blt.distributed import ranks
+from blt.errors import BLTError, require
+from blt.evaluation.few_shot import OtherItems
 from blt.evaluation.noise import Noise
 from blt.evaluation.task_files import TaskFile, read_task_files
 from blt.inference.language_model import LanguageModel
+
+Scores = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -28,21 +42,23 @@ class Tasks:
     """Loaded up front, so that a bad task is refused before the model is read."""
 
     def __init__(self, choices: Sequence[TaskChoice], run_code: bool) -> None:
+        require(find_spec("lm_eval"), 'Tasks need lm-eval. In the checkout, run: pip install ".[eval]"')
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-        try:
-            from lm_eval.tasks import TaskManager
-        except ImportError:
-            raise BLTError('Tasks need lm-eval. In the checkout, run: pip install ".[eval]"') from None
-        logging.getLogger("lm_eval").setLevel(logging.ERROR)
         if run_code:
             os.environ["HF_ALLOW_CODE_EVAL"] = "1"
-        self.run_code = run_code
+        self.run_code, self.label = run_code, ", ".join(choice.task for choice in choices)
         self.chances: dict[str, float | None] = {}
         self.loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}, "group_map": {}}
+        ranks.on_first(partial(self._load, choices))
+
+    def _load(self, choices: Sequence[TaskChoice]) -> None:
+        from lm_eval.tasks import TaskManager
+
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
         names = [choice.task for choice in choices if not Path(choice.task).exists()]
         for name in names:
             require(
-                "/" not in name and not name.endswith((".jsonl", ".tsv", ".yaml")),
+                "/" not in name and not name.endswith((".jsonl", ".tsv", ".yaml", ".yml")),
                 f"No such task file: {name}",
             )
         # Indexing the harness's own tasks takes several seconds.
@@ -54,31 +70,36 @@ class Tasks:
         for choice in choices:
             self._add(choice)
 
-    def run(self, lm: LanguageModel, noise: Noise | None, limit: int | None) -> dict[str, dict[str, Any]]:
+    def run(self, lm: LanguageModel, noise: Noise | None, limit: int | None, seed: int = 0) -> Scores:
         """Each task's metrics, with its number of items and the score of a random guess."""
-        from lm_eval.evaluator import evaluate
-
         from blt.evaluation.harness import HarnessModel
+
+        model = HarnessModel(lm, noise=noise, seed=seed)
+        return model.led_by_first(partial(self._scores, model, limit))
+
+    def _scores(self, model: Any, limit: int | None) -> Scores:
+        from lm_eval.evaluator import evaluate
 
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(0)
-        report = evaluate(
-            HarnessModel(lm, noise=noise),
-            self.loaded,
-            limit=limit,
-            bootstrap_iters=1000,
-            log_samples=False,
-            confirm_run_unsafe_code=self.run_code,
-        )
-        return {
-            name: {
-                key.removesuffix(",none"): float(value)
-                for key, value in metrics.items()
-                if "," in key and not isinstance(value, str)
+        with _in_the_harness(f"Cannot score {self.label}"):
+            options = {
+                "bootstrap_iters": 1000,
+                "log_samples": False,
+                "confirm_run_unsafe_code": self.run_code,
             }
-            | self._items_and_chance(name)
-            for name, metrics in report["results"].items()
-        }
+            report = evaluate(model, self.loaded, limit=limit, **options)
+            scores = {
+                name: {
+                    key.removesuffix(",none"): float(value)
+                    for key, value in metrics.items()
+                    if "," in key and not isinstance(value, str)
+                }
+                for name, metrics in report["results"].items()
+            }
+        for name, task in self.loaded["tasks"].items():
+            require(scores.get(name), f"No metric of {name} applies to its output_type, {task.OUTPUT_TYPE}.")
+        return {name: metrics | self._items_and_chance(name) for name, metrics in scores.items()}
 
     def _items_and_chance(self, name: str) -> dict[str, Any]:
         if (task := self.loaded["tasks"].get(name)) is None:  # A group.
@@ -91,23 +112,27 @@ class Tasks:
         }
 
     def _add(self, choice: TaskChoice) -> None:
+        from blt.evaluation.task_yaml import load_yaml_task
+
         path = Path(choice.task)
-        files = read_task_files(path) if path.exists() and path.suffix not in (".yaml", ".yml") else []
+        is_yaml = path.is_file() and path.suffix.lower() in (".yaml", ".yml")
+        files = read_task_files(path) if path.exists() and not is_yaml else []
         for file in files:
             require(
                 (choice.num_fewshot or 0) < len(file.items),
                 f"num_fewshot={choice.num_fewshot} needs more items than the {len(file.items)} of {file.name}.",
             )
         self.chances |= {file.name: file.chance for file in files}
-        try:
-            loaded = self.manager.load([_as_task(file) for file in files] or [choice.task])
-        except Exception as error:  # The harness, datasets and the HTTP client share no base class.
-            raise BLTError(f"Cannot load the task {choice.task}: {first_line(error)}") from None
+        with _in_the_harness(f"Cannot load the task {choice.task}"):
+            specs = [_as_task(file) for file in files] or [choice.task]
+            loaded = load_yaml_task(path) if is_yaml else self.manager.load(specs)
         for name, task in loaded["tasks"].items():
             require(name not in self.loaded["tasks"], f"Two tasks are named {name}.")
             self._check_opt_in(name, getattr(task, "UNSAFE_CODE", False))
             shots = task.get_config("num_fewshot") if choice.num_fewshot is None else choice.num_fewshot
             task.set_config("num_fewshot", shots or 0)
+            if shots and hasattr(task, "sampler"):
+                OtherItems(task)
         for key, found in loaded.items():
             self.loaded[key] |= found
 
@@ -116,6 +141,36 @@ class Tasks:
             self.run_code or not runs_code,
             f"{name} runs the code that the model writes. To allow that, in a sandbox, add run_code=true.",
         )
+
+
+@contextmanager
+def _in_the_harness(failure: str) -> Iterator[None]:
+    """Seeded as `simple_evaluate` is, and with whatever a task raises as an error that says what failed."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(0)
+        np.random.seed(1234)
+        torch.default_generator.manual_seed(1234)
+        try:
+            yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The harness, datasets, Jinja and the HTTP client share no base class.
+            raise BLTError(f"{failure}: {_cause(error)}") from None
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _cause(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:400]
+    if isinstance(error, BLTError):
+        return text
+    if isinstance(error, KeyError) and " " not in text:
+        return f"it names a split, column or setting {text} that does not exist."
+    if isinstance(error, IndexError):
+        return f"an answer's number is beyond its choices, or a split or choice is empty ({text})."
+    return f"{type(error).__name__}: {text}" + (f" ({_cause(error.__cause__)})" if error.__cause__ else "")
 
 
 def _as_task(file: TaskFile) -> Any:

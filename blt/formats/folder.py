@@ -1,7 +1,6 @@
 """Our model folder: config.json and model.safetensors, which hold the patcher too."""
 
 import pickle
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,15 +67,9 @@ def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mappi
 
 def replace_model_folder(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """For later weights of the same model. The folder can be loaded at every moment."""
-    if not folder.exists():
-        write_model_folder(folder, description, tensors)
-        return
-    draft = folder.with_name(f".{folder.name}.new")
-    shutil.rmtree(draft, ignore_errors=True)
-    write_model_folder(draft, description, tensors)
-    for name in ("model.safetensors", "config.json"):
-        (draft / name).replace(folder / name)
-    draft.rmdir()
+    with atomic_folder(folder, file_by_file=True) as draft:
+        write_json(draft / "config.json", description)
+        write_tensors(draft, tensors)
 
 
 def write_patcher_folder(folder: Path, patcher: Patcher) -> None:

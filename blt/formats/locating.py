@@ -7,11 +7,10 @@ import uuid
 from pathlib import Path
 
 from blt.errors import BLTError, first_line, require
+from blt.files import OUTPUTS
 from blt.formats.checkpoint import checkpoint_name, checkpoints_in
 
 log = logging.getLogger(__name__)
-
-OUTPUTS = Path("outputs")
 
 
 def new_run_name() -> str:

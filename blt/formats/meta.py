@@ -9,7 +9,7 @@ from blt.batch import VOCAB_SIZE
 from blt.errors import BLTError
 from blt.files import read_json
 from blt.formats.naming import naming
-from blt.formats.settings import Settings
+from blt.formats.settings import Settings, latent_window
 from blt.formats.stored import StoredModel
 from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
 from blt.models.blt.model import BLTConfig
@@ -113,10 +113,12 @@ def _blt_config(settings: Settings) -> BLTConfig:
         keys = (f"n_layers_local_{side}", f"dim_local_{side}", f"n_heads_local_{side}", "n_kv_heads")
         return _stack(settings, *keys) | {"window": settings.get("local_attention_window_len")}
 
+    context = settings["max_encoder_seq_length"] // 2 * 2
+    latent = _stack(settings, "n_layers_global", "dim_global", "n_heads_global", "n_kv_heads_global")
     values = {
-        "context": settings["max_encoder_seq_length"] // 2 * 2,
+        "context": context,
         "encoder": local("encoder"),
-        "latent": _stack(settings, "n_layers_global", "dim_global", "n_heads_global", "n_kv_heads_global"),
+        "latent": latent | {"window": latent_window(settings.get("max_seqlen"), context)},
         "decoder": local("decoder"),
         "ngrams": {
             "sizes": settings.get("encoder_hash_byte_group_size") or (),

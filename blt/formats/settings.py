@@ -30,3 +30,8 @@ class Settings:
                 self.get(key, options[0]) in options,
                 f"{self.origin}{key}={self.get(key)!r} is not supported: only {options[0]!r} is.",
             )
+
+
+def latent_window(trained_patches: int | None, context: int) -> int | None:
+    """A released model's context can hold more patches than it was trained on. It attends no further than those."""
+    return trained_patches if trained_patches and trained_patches < context else None

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-
-from pydantic import BeforeValidator
+from typing import Any, Literal, Self
 
 from blt.data.config import DataConfig
 from blt.distributed.hardware import Hardware
@@ -17,7 +15,7 @@ from blt.patching.base import PatcherConfig
 from blt.patching.calibration import TOLERANCE
 from blt.patching.kinds import parse_patcher
 from blt.plugins import PluginField
-from blt.schema import parse
+from blt.schema import Texts, parse
 
 MOST_STEPS = 10**9
 
@@ -107,18 +105,13 @@ class LoggerConfig:
     group: str | None = None
 
 
-_Texts = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
-
-
 @dataclass(frozen=True)
 class WatchConfig:
     every: int | None = None  # By default, at each validation.
-    prompts: _Texts = ()
+    prompts: Texts = ()
     new_bytes: int = 200
     temperature: float = 0.8
-    tasks: _Texts = ()
+    tasks: Texts = ()
     limit: int | None = 200  # Items per task.
 
     def __post_init__(self) -> None:

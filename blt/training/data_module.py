@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from blt.batch import Batch, Document
 from blt.data.building import Corpus
+from blt.data.overlap import with_overlaps
 from blt.data.rows import Mixture, StepShape
 from blt.distributed.signals import on_stop_signals
 from blt.evaluation.bits_per_byte import this_ranks_batches
@@ -48,7 +49,7 @@ class DataModule(LightningDataModule):
         """With `steps`, one epoch is the whole run. Otherwise it reads as many rows as the data has."""
         super().__init__()
         self.config, self.patcher, self.steps = config, patcher, steps
-        self.corpora = build_corpora(config) if corpora is None else corpora
+        self.corpora = with_overlaps(build_corpora(config), config.cache_dir) if corpora is None else corpora
         self.mixture = mixture or mixture_of(config, self.corpora)
         self._restored_step = 0
         self._epoch: Generator[Batch, None, None] | None = None

@@ -24,9 +24,9 @@ from blt.patching.base import Materials, Patcher
 from blt.patching.calibration import patch_size
 from blt.training.budget import steps_of_run
 from blt.training.config import RunConfig
-from blt.training.corpora import build_corpora, mixture_of
+from blt.training.corpora import mixture_of, with_stage_one
 from blt.training.materials import DataMaterials
-from blt.training.stage_one import find_entropy_model, stage_one_flops
+from blt.training.stage_one import stage_one_flops
 
 log = logging.getLogger(__name__)
 
@@ -188,12 +188,12 @@ def new_patcher(config: RunConfig, materials: Materials) -> Patcher:
     return config.patcher.build(materials) if kept is None else kept
 
 
-def store_entropies_ahead(config: RunConfig) -> None:
+def store_entropies_ahead(config: RunConfig, corpora: dict[str, Corpus]) -> None:
     """Those that the phase would read. No run is left behind."""
-    device, corpora = launch.join(config.trainer), build_corpora(config)
+    device = launch.join(config.trainer)
     with tempfile.TemporaryDirectory(dir=config.cache_dir) as scratch:
         config = replace(config, run_dir=Path(ranks.on_first(lambda: scratch)))
-        config = replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
+        config, corpora = with_stage_one(config, corpora)
         data = set_up_patching(config, corpora, device)
         data.store_entropies(data.steps() * config.rows_per_step)
         ranks.barrier()

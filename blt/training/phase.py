@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 import torch
 from filelock import FileLock, Timeout
@@ -37,7 +36,7 @@ from blt.training.checkpoints import Checkpoints, Progress
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import new_model, place_model, starting_weights
 from blt.training.continuing import take_over
-from blt.training.corpora import build_corpora, mixture_of
+from blt.training.corpora import build_corpora, checked_for_overlap, mixture_of, with_stage_one
 from blt.training.data_module import DataModule
 from blt.training.logs import failures_survived, open_loggers
 from blt.training.module import Module
@@ -45,7 +44,7 @@ from blt.training.optimizer import Optimizer
 from blt.training.patch_setup import PatchedData, set_up_patching
 from blt.training.probing import probe
 from blt.training.runs import LOCK_FILE, Run
-from blt.training.stage_one import find_entropy_model, stage_one_flops
+from blt.training.stage_one import stage_one_flops
 from blt.training.trainer import new_trainer
 
 log = logging.getLogger(__name__)
@@ -64,8 +63,8 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     if device.type == "cpu":
         keep_freed_memory()
     ranks.on_first(lambda: run.check_can_hold(config))
-    corpora = build_corpora(config)
-    config = replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
+    config, corpora = with_stage_one(config, build_corpora(config))
+    corpora = checked_for_overlap(config, corpora)
     with ExitStack() as scope:
         ranks.on_first(lambda: scope.enter_context(_claimed(run, config, corpora)))
         patched = set_up_patching(config, corpora, device) if config.patcher else None
@@ -121,13 +120,16 @@ def _assemble(
     return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, steps)
 
 
-def _restore_or_start(config: RunConfig, checkpoints: Checkpoints, module: Module, steps: int) -> Progress:
+def _restore_or_start(data: DataModule, checkpoints: Checkpoints, module: Module) -> Progress:
+    config, steps = data.config, data.steps_per_epoch
     if progress := checkpoints.restore_newest():
         require(
             progress.step <= steps,
             f"{config.run_dir} is at step {progress.step}, beyond the {steps} asked for.",
         )
-        ranks.on_first(lambda: Run(config.run_dir).resume(config, progress.step, stage_one_flops(config)))
+        ranks.on_first(
+            lambda: Run(config.run_dir).resume(config, data.corpora, progress.step, stage_one_flops(config))
+        )
         require(
             steps > Run(config.run_dir).record.get("continued_at", 0),
             f"{config.continue_from} has made these {steps} steps already. Raise trainer.max_passes or max_flops.",
@@ -150,7 +152,7 @@ def _fit(
     checkpoints = Checkpoints(
         config.run_dir / "checkpoints", module.model, module.optimizer, settings.keep_checkpoints
     )
-    progress = _restore_or_start(config, checkpoints, module, steps)
+    progress = _restore_or_start(data, checkpoints, module)
 
     saving = Saving(checkpoints, settings.checkpoint_every, progress)
     stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)

@@ -5,21 +5,22 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from blt.data.building import Corpus
+from blt.data.building import Corpus, Pin
+from blt.data.config import DataConfig
 from blt.distributed import launch
 from blt.errors import BLTError, require
-from blt.files import atomic_file, check_version, read_json, write_json
+from blt.files import OUTPUTS, atomic_file, check_version, read_json, write_json
 from blt.formats.checkpoint import checkpoints_in
-from blt.formats.locating import OUTPUTS, last_phase, new_run_name
+from blt.formats.locating import last_phase, new_run_name
 from blt.identity import changes
 from blt.inference.language_model import LanguageModel, load
-from blt.schema import plain
+from blt.schema import parse, plain
 from blt.training.config import RunConfig
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,12 @@ def data_identity(corpora: Mapping[str, Corpus]) -> list[list[Any]]:
     return [[corpus.train.digest, corpus.weight] for corpus in corpora.values()]
 
 
+def _described(corpora: Mapping[str, Corpus]) -> list[dict[str, Any]]:
+    return [
+        asdict(each.pin) | {"valid": each.valid.digest, "overlap": each.overlap} for each in corpora.values()
+    ]
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -75,6 +82,26 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         return read_json(self.folder / "metrics.json")
+
+    @property
+    def training_digests(self) -> set[str]:
+        return {digest for digest, _ in self.record["data"]}
+
+    def pins(self, data: DataConfig) -> dict[str, Pin]:
+        """For each source, what gives the stores that this run has had, if it has begun."""
+        sources = data.named_sources()
+        if not self.is_started:
+            return dict.fromkeys(sources, Pin())
+        record = self.record
+        if "sources" not in record:
+            return dict.fromkeys(sources, Pin(version=1))
+        pins, recorded = dict.fromkeys(sources, Pin()), parse(DataConfig, record["config"]["data"], "data")
+        for name, before, pin in zip(
+            sources, recorded.named_sources().values(), record["sources"], strict=False
+        ):
+            is_same = (sources[name].hub, sources[name].hub_revision) == (before.hub, before.hub_revision)
+            pins[name] = Pin(pin["version"], pin["revision"] if is_same else None)
+        return pins
 
     def load(self, **options: Any) -> LanguageModel:
         """Takes the options of `blt.load`."""
@@ -129,6 +156,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             "id": uuid.uuid4().hex[:12],
             "data": data_identity(corpora),
+            "sources": _described(corpora),
         }
         kept = (
             {key: self.record[key] for key in ("id", "changes") if key in self.record}
@@ -137,11 +165,15 @@ class Run:
         )
         self._write(record | kept | {"stage_one_flops": stage_one_flops}, config)
 
-    def resume(self, config: RunConfig, step: int, stage_one_flops: float | None) -> None:
+    def resume(
+        self, config: RunConfig, corpora: Mapping[str, Corpus], step: int, stage_one_flops: float | None
+    ) -> None:
         record = self.record
+        # The first release wrote neither, and the validation data may have changed.
         write_json(
-            self.folder / "run.json", record | {"stage_one_flops": stage_one_flops}
-        )  # Version 1 lacked it.
+            self.folder / "run.json",
+            record | {"stage_one_flops": stage_one_flops, "sources": _described(corpora)},
+        )
         self.note_changes(record["config"], config, step)
 
     def note_changes(self, before: Mapping[str, Any], config: RunConfig, step: int) -> None:

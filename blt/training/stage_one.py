@@ -68,11 +68,14 @@ def _is_the_kept_entropy_model(name: str, config: RunConfig) -> bool:
 
 
 def _newest_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str:
-    data = {name for name, _ in data_identity(corpora)}
+    data = [
+        {corpus.train.digest for corpus in corpora.values()},
+        {(corpus.in_version_1 or corpus).train.digest for corpus in corpora.values()},
+    ]
     found = newest_finished(
         lambda record: (
             record["config"]["stage"] == "entropy_lm"
-            and {name for name, _ in record["data"]} == data
+            and {name for name, _ in record["data"]} in data
             and (config.smoke or not record["config"]["smoke"])
         )
     )

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from blt.data.discovery import find_files
 
 from blt import BLTError
 from blt.data import readers
 from blt.data.building import StoreBuilder
 from blt.data.config import Source
-from blt.data.discovery import find_files
 
 TEXTS = ["007", "NA", "2024-01-02", 'a, "b";\tc', "two\r\nlines\n", " é字\u2028 ", "null"]
 EXPECTED = [text.encode() for text in TEXTS]

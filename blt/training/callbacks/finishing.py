@@ -52,6 +52,7 @@ class Finishing(Callback):
             "parameters": sum(weight.numel() for weight in lm.model.parameters()),
             "train_seconds": totals.seconds,
             **passes(self.data, step),
+            **self._overlaps(),
         }
         description, weights = (
             describe(lm.model, lm.patcher, patch_size),
@@ -84,6 +85,16 @@ class Finishing(Callback):
         module.swap_averages()
         self._exit_if_asked(module.global_step)
         return module.validation_metrics(scores)
+
+    def _overlaps(self) -> dict[str, float | None]:
+        """A mixture's figure weighs the sources as `valid_bpb` does."""
+        corpora = self.data.corpora
+        weighted = [each.weight * each.overlap for each in corpora.values() if each.overlap is not None]
+        overall = sum(weighted) / sum(each.weight for each in corpora.values()) if weighted else None
+        by_source = {
+            f"valid_overlap/{name}": each.overlap for name, each in corpora.items() if len(corpora) > 1
+        }
+        return {"valid_overlap": overall, **by_source}
 
     def _flops(self, module: Module, patch_size: float | None) -> dict[str, Any]:
         figures: dict[str, Any] = dict.fromkeys(("train_flops", "total_flops", "flops_per_byte"))

@@ -1,0 +1,127 @@
+"""Finds the files that a path names."""
+
+import logging
+import os
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from blt.errors import require
+from blt.files import read_json
+
+log = logging.getLogger(__name__)
+
+_NOT_LIBRARY_CODE = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings"}
+# The files by which a run's, a sweep's or a model's folder is known.
+_SIGNS_OF_OUTPUT = (
+    ("run.json", "config.yaml"),
+    ("run.json", ".lock"),
+    ("multirun.yaml",),
+    ("config.json", "model.safetensors"),
+)
+
+FileIdentity = tuple[str, int, int, int]
+
+
+def find_files(path: str | None, own_folders: Sequence[Path] = ()) -> list[Path]:
+    """The files of a file, folder or glob, sorted and each once. With no path, the standard library's source.
+
+    A search does not enter `own_folders`, or the folder of a run.
+    """
+    if path is None:
+        library = _Search(skipped_names=frozenset(_NOT_LIBRARY_CODE))
+        return sorted(
+            file for file in library.files(Path(sysconfig.get_path("stdlib"))) if file.suffix == ".py"
+        )
+    search, named = (
+        _Search(frozenset(each.resolve() for each in own_folders)),
+        Path(path).expanduser().absolute(),
+    )
+    matches = list(search.matches(Path(named.anchor), named.parts[1:]))
+    require(matches, f"No such file or folder: {path}")
+    files: dict[str, Path] = {}
+    found = {file for match in matches for file in search.files(match)}
+    for file in sorted(found, key=lambda file: (file.is_symlink(), file)):
+        require(file.is_file(), f"{file} is not a regular file: is it a pipe, or a broken link?")
+        files.setdefault(os.path.realpath(file), file)
+    require(files, f"There are no files in {path}")
+    return sorted(files.values())
+
+
+@dataclass(frozen=True)
+class _Search:
+    own_folders: frozenset[Path] = frozenset()
+    skipped_names: frozenset[str] = frozenset()
+
+    def matches(self, base: Path, parts: Sequence[str]) -> Iterator[Path]:
+        """Unlike in `glob`, a name that exists is no pattern, and `**` ends where links form a loop."""
+        if not parts:
+            yield base
+        elif parts[0] == "**" and base.is_dir():
+            for folder, _ in self._walk(base, set()) if parts[1:] else [(base, None)]:
+                yield from self.matches(folder, parts[1:])
+        elif os.path.lexists(base / parts[0]):
+            yield from self.matches(base / parts[0], parts[1:])
+        elif base.is_dir() and set(parts[0]) & set("*?["):
+            for entry in self._entries(base, hidden=parts[0].startswith(".")):
+                if fnmatch(entry.name, parts[0]):
+                    yield from self.matches(entry, parts[1:])
+
+    def files(self, match: Path) -> Iterable[Path]:
+        return (
+            [file for _, files in self._walk(match, set()) for file in files] if match.is_dir() else [match]
+        )
+
+    def _walk(self, folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[Path]]]:
+        if (real := folder.resolve()) not in seen:
+            seen.add(real)
+            is_folder = {entry: entry.is_dir() for entry in self._entries(folder)}
+            yield folder, [entry for entry in is_folder if not is_folder[entry]]
+            for entry in filter(is_folder.get, is_folder):
+                yield from self._walk(entry, seen)
+
+    def _entries(self, folder: Path, hidden: bool = False) -> list[Path]:
+        entries = _saved_dataset(folder) or sorted(folder.iterdir())
+        return [each for each in entries if (hidden or each.name[0] != ".") and not self._is_skipped(each)]
+
+    def _is_skipped(self, entry: Path) -> bool:
+        return entry.is_dir() and (
+            entry.name in self.skipped_names
+            or entry.resolve() in self.own_folders
+            or any(all((entry / name).exists() for name in signs) for signs in _SIGNS_OF_OUTPUT)
+        )
+
+
+def _saved_dataset(folder: Path) -> list[Path]:
+    """The data in a folder that `save_to_disk` of the datasets library wrote."""
+    if (folder / "dataset_dict.json").exists():
+        splits = read_json(folder / "dataset_dict.json").get("splits", [])
+        require(
+            "train" in splits or len(splits) == 1,
+            f"{folder} holds the splits {', '.join(splits)}. Name the folder of one.",
+        )
+        if len(splits) > 1:
+            log.info(f"{folder} holds the splits {', '.join(splits)}, and only train is read.")
+        return [folder / ("train" if len(splits) > 1 else splits[0])]
+    if (folder / "dataset_info.json").exists() and (folder / "state.json").exists():
+        return [folder / each["filename"] for each in read_json(folder / "state.json").get("_data_files", [])]
+    return []
+
+
+def is_excluded(file: Path, pattern: str, path: str | None) -> bool:
+    """The pattern may match the file, or a folder between it and the `path` that was searched."""
+    start = Path(path or sysconfig.get_path("stdlib")).expanduser().absolute()
+    places = [file, *(each for each in file.parents if not start.is_relative_to(each))]
+    pattern = str(Path(pattern.removeprefix("**/")).expanduser())
+    return any(
+        str(each).endswith(os.sep + pattern) or each.match(pattern) or each == Path(pattern).absolute()
+        for each in places
+    )
+
+
+def file_identity(file: Path) -> FileIdentity:
+    """Changes whenever the content does: unlike mtime, ctime cannot be set back."""
+    status = file.stat()
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,65 @@
+"""Chooses the reader for a file."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from blt.data.config import Source
+from blt.data.files.compression import content_suffix
+from blt.data.files.delimited import read_delimited
+from blt.data.files.json_rows import read_json_items, read_json_lines
+from blt.data.files.opened import DataFile
+from blt.data.files.plain import read_plain
+from blt.data.records import Findings, Record
+from blt.errors import require
+
+_FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+_CONTAINERS = {".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"}
+_READERS: dict[str, Callable[[DataFile], Iterator[Record]]] = {
+    "text": read_plain,
+    "raw": read_plain,
+    "jsonl": read_json_lines,
+    "json": read_json_items,
+    "csv": partial(read_delimited, ","),
+    "tsv": partial(read_delimited, "\t"),
+    # Loading pyarrow is left to those who need it.
+    "parquet": lambda file: import_module("blt.data.files.tables").read_parquet(file),
+    "arrow": lambda file: import_module("blt.data.files.tables").read_arrow(file),
+}
+
+
+def format_of(path: Path, source: Source) -> str:
+    return _FORMATS.get(content_suffix(path), "text") if source.format == "auto" else source.format
+
+
+def read_file(path: Path, source: Source, findings: Findings | None = None) -> Iterator[Record]:
+    """The file's documents. Use up each one's chunks before asking for the next."""
+    form, suffix = format_of(path, source), content_suffix(path)
+    leave_out = "or leave it out with data.exclude."
+    require(
+        source.format != "auto" or suffix not in _CONTAINERS,
+        f"{path} is a {suffix} file. Extract its text, set data.format=raw to train on its bytes, {leave_out}",
+    )
+    if form in ("text", "raw"):
+        require(
+            not source.has_pairs,
+            f"{path} is read as plain text, which has no prompt column. Set data.format, {leave_out}",
+        )
+        require(
+            not source.column or source.format != "auto" or suffix in (".txt", ".md"),
+            f"{path} would be read as plain text, which has no column. Set data.format, {leave_out}",
+        )
+    else:
+        key = "separator" if source.separator else f"documents={source.documents}"
+        require(not source.splits_text, f"data.{key} splits text files, but {path} is read as {form}.")
+    return _READERS[form](DataFile(path, source, findings or Findings()))

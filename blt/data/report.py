@@ -1,0 +1,104 @@
+"""Tells what was read from a source, and warns of what may not have been meant."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os.path import commonpath
+from pathlib import Path
+from typing import Any
+
+from blt.data.config import FORMATS_OF_KEY, Source
+from blt.data.files.compression import content_suffix
+from blt.data.files.reading import format_of
+from blt.data.records import listing
+from blt.data.shard import SPLITS
+from blt.data.store import Shard
+from blt.errors import require
+
+log = logging.getLogger(__name__)
+
+_SKIPPED = {"empty": "empty records", "too_long": "pairs longer than the context", "broken": "broken records"}
+_TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])")
+
+
+def describe_files(source: Source, files: Sequence[Path], excluded: int) -> str:
+    endings = Counter(content_suffix(file) or "with no ending" for file in files)
+    counts = ", ".join(f"{count:,} {ending}" for ending, count in endings.most_common(8))
+    counts += f", and {len(endings) - 8} more endings" * (len(endings) > 8)
+    if len(endings) > 1:
+        example = next(
+            file
+            for file in files
+            if (content_suffix(file) or "with no ending") == endings.most_common()[-1][0]
+        )
+        log.warning(
+            f"Warning: {source.label} holds a mix of files ({counts}), and all are read as data, {example.name} too. "
+            "data.exclude leaves files out."
+        )
+    _warn_of_other_splits(source, files)
+    _warn_of_idle_keys(source, {format_of(file, source) for file in files})
+    return (
+        f"{len(files):,} file{'s' * (len(files) > 1)} ({counts}{f'; {excluded:,} excluded' * bool(excluded)})"
+    )
+
+
+def _warn_of_other_splits(source: Source, files: Sequence[Path]) -> None:
+    start = len(commonpath(files))
+    names = {file: str(file)[start:].lower() for file in files}
+    others = [
+        file
+        for file, name in names.items()
+        if _HELD_OUT_NAME.search(name) and not _TRAINING_NAME.search(name)
+    ]
+    if others and any(map(_TRAINING_NAME.search, names.values())):
+        log.warning(
+            f"Warning: {others[0]} is named like held-out data, and is read along with the training files. "
+            "data.exclude leaves it out, and data.valid_path validates on it."
+        )
+
+
+def _warn_of_idle_keys(source: Source, formats: set[str]) -> None:
+    for key, applies_to in FORMATS_OF_KEY.items():
+        if getattr(source, key) != getattr(Source, key) and formats.isdisjoint(applies_to):
+            hint = " To split text at a marker, use data.separator." * (key == "delimiter")
+            log.warning(
+                f"Warning: data.{key} has no effect on {source.label}, which is read as {' and '.join(sorted(formats))}.{hint}"
+            )
+
+
+def report_reading(
+    source: Source, origin: str, manifests: Sequence[Mapping[str, Any]], cut: Sequence[Shard]
+) -> None:
+    """`cut` are the shards of which only the start is used. Manifests of version 1 tell less."""
+    size = sum(manifest[split]["bytes"] for manifest in manifests for split in SPLITS)
+    documents = sum(
+        each.get("documents", sum(each[split]["documents"] for split in SPLITS)) for each in manifests
+    )
+    for shard in cut:
+        unused = shard.documents - int(shard.starts.searchsorted(shard.stop))
+        size, documents = (
+            size - (shard.bytes + shard.documents - shard.stop - unused),
+            max(documents - unused, 1),
+        )
+    cause = next(filter(None, (manifest.get("first_broken") for manifest in manifests)), None)
+    require(size or not cause, f"No record of {source.label} can be read. {cause}")
+    require(size, f"{source.label} is empty: it holds no text.")
+
+    columns = list(dict.fromkeys(column for manifest in manifests for column in manifest.get("columns", ())))
+    chosen = f", column{'s' * (len(columns) > 1)} {listing(columns)}" if columns else ""
+    log.info(
+        f"{source.label}: {origin}{chosen}: {documents:,} document{'s' * (documents > 1)}, {size:,} bytes."
+    )
+    if len({column.strip().casefold() for column in columns}) > 1 + source.has_pairs:
+        log.warning(
+            f"Warning: the files of {source.label} differ in their text column. data.column names one for all."
+        )
+    for key, what in _SKIPPED.items():
+        if skipped := sum(manifest.get(key, 0) for manifest in manifests):
+            first = f" The first: {cause}" if key == "broken" else ""
+            log.warning(f"{source.label}: skipped {skipped:,} {what}.{first}")
+    warnings = {kind: text for each in reversed(manifests) for kind, text in each.get("warnings", {}).items()}
+    for text in warnings.values():
+        log.warning(f"Warning: {text}")
