@@ -1,9 +1,12 @@
 """Brings the share of held-out data near to what was asked, where a hash of too few documents has missed it."""
 
+import numpy as np
+
 from blt.data.store import ByteStore
 
 _ENOUGH_TO_VALIDATE = 4096
 _NEAR = (0.7, 1.4)
+_ENOUGH_DOCUMENTS = 5  # Held out, on average.
 
 
 def is_hopeless(train: ByteStore, valid: ByteStore, fraction: float) -> bool:
@@ -21,6 +24,10 @@ def rebalanced(train: ByteStore, valid: ByteStore, fraction: float) -> tuple[Byt
     """The end of one side moves to the other. None if the share is near enough, or cannot be brought nearer."""
     wanted = round(fraction * (len(train) + len(valid)))
     if _NEAR[0] * wanted <= len(valid) <= _NEAR[1] * wanted:
+        return None
+    # Among many documents, a split that survives new ones is worth more. One that dwarfs the rest counts as few.
+    sizes = np.diff((train + valid).document_starts()).astype(float)
+    if fraction * sizes.sum() ** 2 / np.square(sizes).sum() >= _ENOUGH_DOCUMENTS:
         return None
     if len(valid) < wanted:
         kept, moved = _split_near(train, len(train) - wanted + len(valid), wanted // 4)

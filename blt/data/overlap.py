@@ -1,7 +1,7 @@
 """How much of the held-out text also stands in the training data.
 
 A sample of the held-out text is hashed at every offset, and the training data in one pass at every 16th. So any
-shared run of 47 bytes is found, wherever it lies. A passage counts as copied if half of it is in such runs.
+shared run of 47 bytes is found, wherever it lies. A passage counts as copied if three quarters of it are in such runs.
 """
 
 import logging
@@ -25,7 +25,7 @@ from blt.files import digest, read_json, write_json
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-ORDINARY = 0.1  # Licences, quotations and shared helpers stay well below this.
+ORDINARY = 0.125  # Prose repeats next to nothing, and source code about half of this.
 # A run does not read more than this of stores that it has not built itself.
 MOST_AT_START = 2**31
 
@@ -95,7 +95,7 @@ def _measure(corpora: list[Corpus], workers: int) -> list[dict[str, Any]]:
     by_source = zip(*map(probe.copied_shares, found), strict=True)
     return [
         {"all": share, "by_source": each}
-        for share, each in zip(probe.copied_shares(found.any(0)), by_source, strict=True)
+        for share, each in zip(probe.copied_shares(np.asarray(found.any(0))), by_source, strict=True)
     ]
 
 
@@ -116,7 +116,7 @@ def _window_hashes(text: np.ndarray) -> np.ndarray:
 
 
 def _slots(hashes: np.ndarray) -> np.ndarray:
-    return (hashes >> (64 - _FILTER_BITS)).view(np.int64)
+    return np.asarray(hashes >> (64 - _FILTER_BITS)).view(np.int64)
 
 
 class _Probe:
@@ -184,7 +184,7 @@ class _Probe:
 
 def _is_copy(covered: np.ndarray, formula: np.ndarray) -> bool:
     telling = covered if formula.all() else covered[~formula]
-    return bool(2 * np.count_nonzero(telling) > len(telling))
+    return bool(4 * np.count_nonzero(telling) > 3 * len(telling))
 
 
 def _chunks(shard: Shard) -> Iterator[tuple[bytes, np.ndarray]]:

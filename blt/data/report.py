@@ -63,8 +63,9 @@ def _warn_of_idle_keys(source: Source, formats: set[str]) -> None:
     for key, applies_to in FORMATS_OF_KEY.items():
         if getattr(source, key) != getattr(Source, key) and formats.isdisjoint(applies_to):
             hint = " To split text at a marker, use data.separator." * (key == "delimiter")
+            read_as = " and ".join(sorted(formats))
             log.warning(
-                f"Warning: data.{key} has no effect on {source.label}, which is read as {' and '.join(sorted(formats))}.{hint}"
+                f"Warning: data.{key} has no effect on {source.label}, which is read as {read_as}.{hint}"
             )
 
 

@@ -70,7 +70,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _answer(self, kind: str, requests: list[Any]) -> list[Any]:
         """The batches do not depend on the number of ranks, so neither do the answers."""
-        work = {"score": self._score, "generate": self._generate}[kind]
+        work: Callable[[list[Any]], list[Any]] = self._score if kind == "score" else self._generate
         mine, share = _batches(requests)[ranks.rank() :: ranks.world_size()], dict[int, Any]()
         failure = None
         try:

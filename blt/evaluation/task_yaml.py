@@ -60,15 +60,13 @@ def _members(
     """The names that a group refers to, at any depth."""
     for member in config["task"] if isinstance(config.get("task"), list) else ():
         member = member if isinstance(member, dict) else {"task": member}
-        name = member.get("group") or member.get("task")
+        name: Any = member.get("group") or member.get("task")
         require(isinstance(name, str), f"a member of {config['group']} has no name.")
         require(name not in above, f"the group {name} holds itself.")
         if name in index:
             yield name
-            inner = index[name].cfg or {
-                "group": name,
-                "task": sorted(index[name].tags),
-            }  # A tag has no config.
+            # A tag has no config.
+            inner = index[name].cfg or {"group": name, "task": sorted(index[name].tags)}
             yield from _members(inner, index, (*above, name))
         elif isinstance(member.get("task"), list):
             yield from _members(member, index, (*above, name))

@@ -1,5 +1,6 @@
 """Writes a BLT in the layout of the transformers library."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from blt.nn.layers import is_stock
 from blt.patching.base import Patcher
 from blt.patching.entropy import EntropyPatcher
 from blt.vocabulary import byte_characters
+
+log = logging.getLogger(__name__)
 
 _SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<unused>"]
 
@@ -47,6 +50,10 @@ def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, 
     if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
         raise _no_equivalent("its patches do not come from a transformer entropy model")
     _check_equivalent(model.config, patcher, patcher.source.config)
+    if window := model.config.latent.window:
+        log.warning(
+            f"Warning: transformers has no latent window, so beyond {window:,} patches its results differ."
+        )
     tensors = _renamed(model, _rescaled(model), "model.")
     tensors |= _renamed(patcher, patcher.state_dict(), "model.patcher.")
     return _config(model, patcher, patcher.source), tensors
@@ -73,7 +80,6 @@ def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: Trans
         "it normalises queries and keys": any(
             each.qk_norm for each in (encoder, config.latent, decoder, entropy)
         ),
-        "its latent transformer has a window": config.latent.window is not None,
     }
     if reasons := [reason for reason, applies in obstacles.items() if applies]:
         raise _no_equivalent("; ".join(reasons))
@@ -161,7 +167,7 @@ def _config(model: BLT, patcher: EntropyPatcher, source: ByteLM) -> dict[str, An
         "patching_mode": "entropy",
         "patching_threshold": patcher.config.threshold,
         "encoder_config": local(config.encoder, False),
-        "global_config": _stack(config.latent, config.context),
+        "global_config": _stack(config.latent, config.latent.window or config.context),
         "decoder_config": local(config.decoder, cross.decoder == "all"),
         "patcher_config": _stack(source.config, source.config.context)
         | {"sliding_window": source.config.window},

@@ -5,7 +5,7 @@ from typing import Any
 
 from blt.batch import VOCAB_SIZE
 from blt.formats.naming import naming
-from blt.formats.settings import Settings
+from blt.formats.settings import Settings, latent_window
 from blt.formats.stored import StoredModel
 from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
 from blt.models.blt.model import BLTConfig
@@ -69,10 +69,12 @@ def _blt_config(settings: Settings) -> BLTConfig:
         # There, these also shape the cross-attention.
         side.expect(num_attention_heads=heads, num_key_value_heads=(heads, None), cross_attn_k=k)
     window = {"window": settings.get("local_attention_window_len", _RELEASED_WINDOW)}
+    context, latent = encoder["max_position_embeddings"] // 2 * 2, settings.section("global_config")
     values = {
-        "context": encoder["max_position_embeddings"] // 2 * 2,
+        "context": context,
         "encoder": stack_values(encoder, 500_000.0) | window,
-        "latent": stack_values(settings.section("global_config"), 500_000.0),
+        "latent": stack_values(latent, 500_000.0)
+        | {"window": latent_window(latent.get("max_position_embeddings"), context)},
         "decoder": stack_values(decoder, 500_000.0) | window,
         "ngrams": {
             "sizes": settings["encoder_hash_byte_group_size"],

@@ -1,60 +1,28 @@
-import bz2
 import csv
 import gzip
 import io
 import json
-import lzma
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
-from blt.data.discovery import find_files
 
 from blt import BLTError
-from blt.data import readers
-from blt.data.building import StoreBuilder
-from blt.data.config import Source
+from blt.data.files import opened
+from blt.data.files.discovery import find_files
+from tests.data.reading import COMPRESSORS, read, write_arrow, written
 
 TEXTS = ["007", "NA", "2024-01-02", 'a, "b";\tc', "two\r\nlines\n", " é字\u2028 ", "null"]
 EXPECTED = [text.encode() for text in TEXTS]
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
-COMPRESSORS = {
-    "": bytes,
-    ".gz": gzip.compress,
-    ".bz2": bz2.compress,
-    ".xz": lzma.compress,
-    ".zst": zstandard.compress,
-}
-
-
-def read(name, content=None, **options):
-    if content is not None:
-        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [
-        bytes(each.data) for each in StoreBuilder(Path("cache")).whole(Source(name, **options)).documents()
-    ]
+TABLE = pa.Table.from_pylist(ROWS)
 
 
 def delimited(delimiter, line_end="\r\n", header=("id", "text")):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator=line_end).writerows([header, *enumerate(TEXTS)])
     return text.getvalue()
-
-
-def arrow(write):
-    stream = io.BytesIO()
-    write(pa.Table.from_pylist(ROWS), stream)
-    return stream.getvalue()
-
-
-def ipc(opener):
-    def write(table, stream):
-        with opener(stream, table.schema) as writer:
-            writer.write_table(table, max_chunksize=3)
-
-    return arrow(write)
 
 
 JSONL = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -67,9 +35,9 @@ FILES = {
     "a.csv": delimited(",").encode(),
     "excel.CSV": ("\ufeff" + delimited(",", header=("ID", "Text ")) + ",\r\n\r\n").encode(),
     "a.tsv": delimited("\t").encode(),
-    "file.arrow": ipc(pa.ipc.new_file),
-    "stream.arrow": ipc(pa.ipc.new_stream),
-    "a.parquet": arrow(pq.write_table),
+    "file.arrow": written(write_arrow, TABLE, opener=pa.ipc.new_file),
+    "stream.arrow": written(write_arrow, TABLE),
+    "a.parquet": written(pq.write_table, TABLE),
 }
 
 
@@ -81,7 +49,7 @@ def test_every_format_gives_the_cells_as_typed(name, suffix):
 
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_a_json_array_is_read_across_chunks(chunk, monkeypatch):
-    monkeypatch.setattr(readers, "CHUNK", chunk)
+    monkeypatch.setattr(opened, "CHUNK", chunk)
     assert read("a.json", FILES["a.json"]) == EXPECTED
 
 

@@ -11,20 +11,15 @@ import torch
 
 from blt import BLTError
 from blt.data import building, shard
-from blt.data.building import StoreBuilder
 from blt.data.config import Source
 from blt.data.entropy_store import EntropyStore
 from blt.data.rows import Grid, Mixture
 from blt.patching.entropy import EntropyPatcher
 from tests import zoo
 from tests.commands import TEXT
+from tests.data.reading import BUILDER, contents
 
-BUILDER = StoreBuilder(Path("cache"))
 CPU = torch.device("cpu")
-
-
-def contents(store):
-    return [bytes(document.data) for document in store.documents()]
 
 
 def write_files(numbers):
@@ -107,48 +102,6 @@ def test_two_jobs_and_parallel_workers_build_one_right_store(monkeypatch):
     assert len(shards()) == len(stores[0].shards) == 4
 
 
-def test_a_damaged_store_is_an_error():
-    write_files([1])
-    BUILDER.whole(Source("d"))
-    (shards()[0] / "train.bytes").write_bytes(b"x")
-    with pytest.raises(BLTError, match="damaged"):
-        BUILDER.whole(Source("d"))
-
-
-@pytest.fixture
-def dataset():
-    Path("set").mkdir()
-    for split, count in (("train", 300), ("validation", 5)):
-        rows = [json.dumps({"text": f"{split} row {index:03}", "n": index}) for index in range(count)]
-        Path(f"set/{split}.jsonl").write_text("\n".join(rows))
-    return Source(hub="set", hub_valid_split="validation")
-
-
-def test_a_hub_dataset_is_streamed_up_to_max_bytes(dataset):
-    corpus = BUILDER.corpus(replace(dataset, max_bytes=130))
-    assert contents(corpus.train) == [b"train row %03d" % index for index in range(10)]
-    assert len(contents(corpus.valid)) == 5
-    with pytest.raises(BLTError, match="Cannot open the dataset"):
-        BUILDER.corpus(replace(dataset, hub_split="nowhere"))
-
-
-def test_an_interrupted_stream_carries_on_after_its_last_shard(dataset, monkeypatch):
-    monkeypatch.setattr(building, "SHARD_BYTES", 1000)
-    added, add = [], shard.ShardWriter.add
-
-    def add_until_interrupted(self, record, origin):
-        added.append(record)
-        if len(added) == 200:
-            raise KeyboardInterrupt
-        add(self, record, origin)
-
-    monkeypatch.setattr(shard.ShardWriter, "add", add_until_interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        BUILDER.whole(dataset)
-    assert contents(BUILDER.whole(dataset)) == [b"train row %03d" % index for index in range(300)]
-    assert len(added) == 200 + 300 - 2 * 77
-
-
 def test_pairs_are_packed_whole_with_loss_on_the_response(caplog):
     pairs = [{"q": "Q" * (index % 7), "a": "a" * (1 + index % 5)} for index in range(40)] + [
         {"q": "Q" * 30, "a": "a"}
@@ -212,9 +165,3 @@ def test_a_few_stray_bytes_are_not_the_whole_validation_set():
     for number in range(60):
         Path(f"d/{number}.txt").write_text(f"{number}")
     assert len(BUILDER.corpus(Source("d")).valid) > 2000
-
-
-def test_a_hub_store_is_found_again_by_its_commit(dataset, monkeypatch):
-    monkeypatch.setattr(building, "hub_version", lambda _: ["the same commit"])
-    stores = [BUILDER.whole(replace(dataset, hub_revision=name)) for name in (None, "a" * 40)]
-    assert stores[0].shards == stores[1].shards

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import blt
 from blt import BLTError
+from blt.formats.export import transformers_form
 from blt.formats.naming import naming
 from blt.formats.opening import open_model
 from blt.models.construction import initialised
@@ -107,6 +108,24 @@ def test_the_entropy_model_loads_alone_and_a_dtype_moves_no_boundary():
     full = blt.load(RELEASED / "meta")
     torch.testing.assert_close(half.log_probs(zoo.PROSE), full.log_probs(zoo.PROSE), atol=0.3, rtol=0)
     assert len(half.generate(b"The", 9, allow_eos=False)) == 9
+
+
+@pytest.mark.parametrize(
+    ("layout", "key"),
+    [("meta", "args.max_seqlen"), ("transformers", "global_config.max_position_embeddings")],
+)
+def test_attention_stays_within_the_patches_that_a_released_model_was_trained_on(layout, key, caplog):
+    edit(copy(layout) / "config.json", key, 8)
+    limited, unlimited = blt.load("copy"), blt.load(RELEASED / layout)
+    assert (limited.model.config.latent.window, unlimited.model.config.latent.window) == (8, None)
+    within = len(b"".join(limited.patches(zoo.PROSE)[:7]))
+    ours, theirs = limited.log_probs(zoo.PROSE), unlimited.log_probs(zoo.PROSE)
+    torch.testing.assert_close(ours[:within], theirs[:within])
+    assert not ours.allclose(theirs, atol=1e-3)
+    assert (
+        transformers_form(limited.model, limited.patcher)[0]["global_config"]["max_position_embeddings"] == 8
+    )
+    assert "beyond 8 patches" in caplog.text
 
 
 def test_windows_that_the_config_leaves_out_are_512():

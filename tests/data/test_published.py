@@ -1,0 +1,218 @@
+"""Data in the shapes in which people publish it."""
+
+import json
+import logging
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from blt import BLTError
+from blt.data.config import Source
+from blt.data.files import opened
+from blt.data.files.reading import read_file
+from tests import commands
+from tests.data.reading import BUILDER, FAULTS, put, read
+
+NOTES = [row["text"].encode() for row in commands.read_json(FAULTS / "json-wrapped-rows/notes.json")["data"]]
+
+
+@pytest.fixture(autouse=True)
+def _log_facts(caplog):
+    caplog.set_level(logging.INFO, "blt")
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "options"),
+    [
+        ("save-to-disk-folder/saved", None, {}),
+        ("headerless-csv/notes.csv", "data.header=false", {"header": False, "column": "3"}),
+        ("json-wrapped-rows/notes.json", "data.rows", {"rows": "data"}),
+    ],
+)
+def test_each_shape_gives_the_same_documents(path, key, options, caplog):
+    if key:
+        with pytest.raises(BLTError, match=key):
+            read(FAULTS / path)
+    assert read(FAULTS / path, **options) == NOTES
+    assert "40 documents, 1,727 bytes" in caplog.text
+
+
+def test_a_first_row_that_is_named_as_the_column_is_pointed_out(caplog):
+    assert read(FAULTS / "headerless-csv/notes.csv", column=NOTES[0].decode()) == NOTES[1:]
+    assert "data.header=false" in caplog.text
+
+
+def test_of_several_saved_splits_only_train_is_read():
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("test", "train")}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    assert (read("saved"), read("saved/test")) == ([b"train"], [b"test"])
+
+
+def test_a_categorical_column_is_a_rival_of_the_ids():
+    file = FAULTS / "categorical-parquet/notes.parquet"
+    with pytest.raises(BLTError, match=r"Set data\.column"):
+        read(file)
+    name = next(each.name for each in pq.read_schema(file) if pa.types.is_dictionary(each.type))
+    assert read(file, column=name) == [text.encode() for text in pq.read_table(file)[name].to_pylist()]
+
+
+def test_a_list_of_lines_is_joined():
+    file, pairs = FAULTS / "list-of-lines/verses.json", list(zip(NOTES[::2], NOTES[1::2], strict=True))
+    assert read(file, column="lines") == [b"\n".join(pair) for pair in pairs]
+    assert read(file, column="lines", join=" / ") == [b" / ".join(pair) for pair in pairs]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("column", "text"),
+    [("doc.body", b"b"), ("turns.says", b"hi\nho"), ("turns.1.says", b"ho"), ("a.b", b"dot")],
+)
+def test_a_nested_field_can_be_named(name, column, text):
+    row = {"doc": {"body": "b", "id": "x"}, "turns": [{"says": "hi"}, {"says": "ho"}], "a.b": "dot"}
+    put("a.json", json.dumps([row]))
+    put("a.jsonl", json.dumps(row))
+    pq.write_table(pa.Table.from_pylist([row]), "a.parquet")
+    assert read(name, column=column) == [text]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_rows_may_lie_under_several_keys(name):
+    value = {"v": [1], "data": [{"parts": [{"text": "a"}, {"text": "b"}]}, {"parts": [{"text": "c"}]}]}
+    assert read(name, json.dumps(value), rows="data.parts") == [b"a", b"b", b"c"]
+    with pytest.raises(BLTError, match="names 'date', and the keys here are: 'v', 'data'"):
+        read(name, rows="date")
+
+
+@pytest.mark.parametrize("chunk", [1, 5, 2**20])
+@pytest.mark.parametrize("marker", ["|", "<|endoftext|>", "\n---\n"])
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_text_is_split_at_a_marker_of_any_length(chunk, marker, line_end, monkeypatch):
+    monkeypatch.setattr(opened, "CHUNK", chunk)
+    text = (FAULTS / "document-separator/tales.txt").read_bytes().replace(b"\r", b"")
+    text = text.replace(b"|", marker.strip().encode()).replace(b"\n", line_end)
+    expected = [first + line_end * 2 + second for first, second in zip(NOTES[::2], NOTES[1::2], strict=True)]
+    assert [each.removesuffix(line_end) for each in read("a.txt", text, separator=marker)] == expected
+
+
+def test_a_key_that_does_nothing_to_the_file_is_pointed_out(caplog):
+    assert len(read(FAULTS / "document-separator/tales.txt", delimiter="|")) == 1
+    assert "data.delimiter has no effect" in caplog.text
+    assert "data.separator" in caplog.text
+
+
+def test_stray_files_are_counted_and_can_be_left_out(caplog):
+    folder = FAULTS / "stray-files-in-folder/shards"
+    with pytest.raises(BLTError, match=r"extra\.txt is a Git LFS pointer"):
+        read(folder)
+    assert "holds a mix of files (1 .md, 1 .txt, 1 .parquet, 1 .tmp)" in caplog.text
+    with_strays = read(folder, exclude=("extra.txt",))
+    caplog.clear()
+    assert read(folder, exclude=("*.md", "*.txt", "*.tmp")) == read(folder / "*.parquet") != with_strays
+    assert "1 file (1 .parquet; 3 excluded), column 'text'" in caplog.text
+    assert "Warning" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stray", "content", "warning"),
+    [
+        ("plot.png", b"\x89PNG\0", "a mix of files"),
+        ("test.jsonl", '"b"', "named like held-out data"),
+        ("dev/0.jsonl", '"b"', "named like held-out data"),
+    ],
+)
+def test_a_file_beside_the_training_file_is_warned_of(stray, content, warning, caplog):
+    put("d/train.jsonl", '"a"')
+    put(f"d/{stray}", content)
+    assert len(read("d")) == 2
+    assert warning in caplog.text
+    assert read("d", exclude=(Path(stray).parts[0],)) == [b"a"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.parquet", "a.jsonl.gz"])
+def test_a_git_lfs_pointer_is_refused_by_name(name):
+    with pytest.raises(BLTError, match=f"{name} is a Git LFS pointer"):
+        read(name, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+
+
+def test_outputs_and_the_cache_are_never_data(corpus):
+    shutil.copytree(corpus, "text")
+    before = read(".")
+    commands.train(".", "run_dir=somewhere/run", "cache_dir=cache")
+    put("outputs/eval/result.json", "{}")
+    assert read(".") == before
+    assert commands.read_json("somewhere/run/blt/metrics.json")["valid_bpb"] > 0
+
+
+def test_a_name_is_no_pattern_and_a_loop_of_links_gives_each_file_once():
+    put("c[1]/a.txt", "named")
+    put("c1/a.txt", "other")
+    assert read("c[1]/*.txt") == read("c[1]") == [b"named"]
+    Path("c1/loop").symlink_to(".")
+    Path("c1/twin.txt").symlink_to("a.txt")
+    assert read("c1/**/*.txt") == read("c1") == [b"other"]
+
+
+def test_rows_that_a_stray_quote_has_joined_are_warned_of(caplog):
+    text = 'id\ttext\n1\t"Go on\n2\tand on\n3\tto the end"\n'
+    assert len(read("a.tsv", text)) == 1
+    assert "data.quoted=false" in caplog.text
+    assert read("a.tsv", quoted=False) == [b'"Go on', b"and on", b'to the end"']
+
+
+def test_a_carriage_return_ends_a_line():
+    assert read("a.txt", b"a\rb\r\rc\r", documents="line") == [b"a\r", b"b\r\r", b"c\r"]
+    assert read("a.txt", documents="paragraph") == [b"a\rb\r\r", b"c\r"]
+    assert read("a.jsonl", '"a"\r"b"\r') == read("a.csv", "text\ra\rb\r") == [b"a", b"b"]
+
+
+def test_a_tiny_parquet_file_of_huge_rows_is_read_in_bounded_memory():
+    column = pa.DictionaryArray.from_arrays([0] * 256, ["a" * 2**22])
+    pq.write_table(pa.table({"text": column}), "a.parquet", compression="zstd", store_schema=False)
+    assert Path("a.parquet").stat().st_size < 1000
+    before = pa.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        held = [pa.total_allocated_bytes() - before for _ in read_file(Path("a.parquet"), Source())]
+        assert len(held) == 256
+        assert max(held) + tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "broken"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n{"text\n7\n{"text": 7}\n{"x": "y"}\n{"text": "\xff"}\n{"text": "b"}', 5),
+        ("a.csv", b"id,text\n1,a\n2,x,y\n3\n4,\xff\n5,b\n", 3),
+    ],
+)
+def test_broken_records_are_skipped_and_counted_on_request(name, content, broken, caplog):
+    with pytest.raises(BLTError, match=r"line \d"):
+        read(name, content)
+    for _ in range(2):  # The second finds the store built.
+        caplog.clear()
+        assert read(name, skip_broken=True) == [b"a", b"b"]
+        assert f"skipped {broken} broken records. The first: " in caplog.text
+
+
+def test_one_large_file_holds_out_about_what_was_asked(caplog):
+    for number in range(8):
+        put("a.txt", (str(number).encode() + commands.TEXT * 12)[:1_260_000])
+        corpus = BUILDER.corpus(Source("a.txt"))
+        share = len(corpus.valid) / (len(corpus.train) + len(corpus.valid))
+        assert 0.035 <= share <= 0.07
+        assert f"{share:.2%} is held out" in caplog.text
+
+
+def test_prepare_shows_documents_as_they_will_be_trained_on(capsys):
+    put("a.jsonl", "".join(json.dumps({"id": n, "body": f"[b]row\x1b {n}"}) + "\n" for n in range(99)))
+    commands.blt("prepare", "data.path=a.jsonl", "show=2", "workers=1")
+    printed = capsys.readouterr()
+    assert printed.out.count("[b]row") == 2
+    assert "\x1b " not in printed.out
+    assert "1 file (1 .jsonl), column 'body': 99 documents" in printed.err
