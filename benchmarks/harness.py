@@ -32,6 +32,7 @@ from blt.nn.hash_embedding import NgramConfig
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 
 PATCH_SIZE = 4.5
+CPU = torch.device("cpu")
 
 
 def parser(description):

@@ -113,8 +113,10 @@ class FilesRecipe(Recipe):
 
     def write(self, writer: ShardWriter) -> None:
         for identity in self.files:
-            file = Path(identity[0])
+            file, seen = Path(identity[0]), writer.records + writer.broken
             for record in read_file(file, self.options.source, writer.findings):
                 writer.add(record, str(file))
+            if writer.records + writer.broken == seen:
+                writer.findings.warnings.setdefault("no rows", f"{file} holds no rows.")
             require(file_identity(file) == identity, f"{file} changed while it was being read.")
         writer.finish()

@@ -42,7 +42,7 @@ def _metrics(*names: str) -> list[dict[str, Any]]:
 
 def _json_task(path: Path) -> TaskFile:
     file, rows = DataFile(path, Source(), Findings()), []
-    for row in json_lines(file):
+    for row in json_lines(file, "write each item on one line"):
         if isinstance(row, BLTError):
             raise row
         rows.append((file.place, row))
@@ -167,12 +167,14 @@ def _cute_task(path: Path) -> TaskFile:
     header = [f"input{number}" for number in range(1, len(template.examples[0]))] + ["label"]
     file = DataFile(path, Source(), Findings())
     rows = [(file.place, row) for row in cells(file, "\t")]
+    names = [cell.strip().lower() for cell in rows[0][1]] if rows else []
     require(
-        len(rows) > 1 and [cell.strip().lower() for cell in rows[0][1]] == header,
+        len(rows) > 1 and all(names.count(column) == 1 for column in header),
         f"{path}: expected the tab-separated header {' '.join(header)}, and rows below it.",
     )
     for place, row in rows:
-        require(len(row) == len(header), f"{place}: {len(row)} cells, but the header has {len(header)}.")
-    items = [{"prompt": template.prompt(row[:-1]), "target": row[-1]} for _, row in rows[1:]]
+        require(len(row) == len(names), f"{place}: {len(row)} cells, but the header has {len(names)}.")
+    table = [[row[names.index(column)] for column in header] for _, row in rows[1:]]
+    items = [{"prompt": template.prompt(row[:-1]), "target": row[-1]} for row in table]
     settings = _generating([item["target"] for item in items], ['"\n', "\n"])
     return TaskFile(f"cute_{name}", items, settings, template.chance)

@@ -86,6 +86,8 @@ def test_rows_may_lie_under_several_keys(name):
     assert read(name, json.dumps(value), rows="data.parts") == [b"a", b"b", b"c"]
     with pytest.raises(BLTError, match="names 'date', and the keys here are: 'v', 'data'"):
         read(name, rows="date")
+    with pytest.raises(BLTError, match="not valid JSON"):
+        read(name, "```json", rows="data")
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 2**20])
@@ -162,6 +164,14 @@ def test_rows_that_a_stray_quote_has_joined_are_warned_of(caplog):
     assert len(read("a.tsv", text)) == 1
     assert "data.quoted=false" in caplog.text
     assert read("a.tsv", quoted=False) == [b'"Go on', b"and on", b'to the end"']
+
+
+def test_a_space_after_the_delimiter_and_a_file_with_no_rows_are_warned_of(caplog):
+    put("d/a.csv", "id, text\n1, a\n")
+    put("d/b.csv", "")
+    assert read("d") == [b" a"]
+    assert "a space after the delimiter" in caplog.text
+    assert "b.csv holds no rows" in caplog.text
 
 
 def test_a_carriage_return_ends_a_line():

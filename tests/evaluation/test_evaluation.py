@@ -158,7 +158,8 @@ def test_each_noise_does_what_the_paper_says():
 @pytest.mark.parametrize("label", ["No", "Yes", "four", "fives"])
 def test_cute_leaves_room_for_the_right_answer_and_its_stop(label):
     Path("tasks/cute").mkdir(parents=True)
-    Path("tasks/cute/spell_inverse.tsv").write_text(f"input1\tlabel\nx\t{label}\n")
+    Path("tasks/cute/spell_inverse.tsv").write_text(f"label\tid\tinput1\n{label}\t7\tx\n")
     (task,) = read_task_files(Path("tasks"))
+    assert task.items[0]["target"] == label
     options = _generation_options(task.settings["generation_kwargs"])
     assert options["max_new_bytes"] >= len(label + options["stop"][0])

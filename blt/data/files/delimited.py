@@ -36,6 +36,10 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
     indices = [names.index(column.name) for column in columns]
     if has_header and not all(len(column.name) < 40 for column in columns):
         file.warn("header", f"{place} is taken for a header. If it is a row of data, set data.header=false.")
+    if has_header and columns[0].name.startswith(" "):
+        file.warn(
+            "space", f"{place} has a space after the delimiter. In the rows, such a space is kept as text."
+        )
     for row in chain(first, rows):
         if len(row) < len(names) or any(row[len(names) :]):
             yield Record(

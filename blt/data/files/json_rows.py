@@ -13,7 +13,7 @@ from blt.errors import BLTError, require
 _NOT_BLANK = re.compile(r"\S")
 
 
-def json_lines(file: DataFile) -> Iterator[Any]:
+def json_lines(file: DataFile, remedy: str) -> Iterator[Any]:
     """Each line's value, or the BLTError that says why it has none."""
     with file.text() as text:
         for line in file.lines(text, may_skip=True):
@@ -23,13 +23,13 @@ def json_lines(file: DataFile) -> Iterator[Any]:
                 try:
                     yield json.loads(line)
                 except (ValueError, RecursionError) as error:
-                    spans = " If its values span lines, set data.format=json." * (line.strip() in ("{", "["))
+                    spans = f" If its values span lines, {remedy}." * (line.strip() in ("{", "["))
                     yield BLTError(_not_json(file, error, line) + spans)
 
 
 def read_json_lines(file: DataFile) -> Iterator[Record]:
     rows, keys = file.rows(), _keys(file)
-    for value in json_lines(file):
+    for value in json_lines(file, "set data.format=json"):
         try:
             found = (
                 list(_rows_under(file, value, keys)) if keys and not isinstance(value, BLTError) else [value]
@@ -101,8 +101,11 @@ class _Parser:
                 self.peek()
                 yield self.file.line, self._value()
                 continue
+            if self.peek() != "{":
+                self._value()  # It may be no JSON at all.
+                raise _no_key(self.file, keys[0], [])
             names = []
-            for _ in self._members("}") if self.peek() == "{" else ():
+            for _ in self._members("}"):
                 names.append(self._value())
                 self._take(":")
                 if names[-1] == keys[0]:
