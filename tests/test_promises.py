@@ -96,7 +96,7 @@ def test_a_run_that_the_release_stopped_resumes_from_its_stores_to_the_same_end(
     expected = read_json("expected.json")
     # A store's key holds its files' paths and times, which no checkout keeps.
     monkeypatch.setattr(building, "file_identity", lambda file: (file.name, file.stat().st_size, 1, 1))
-    monkeypatch.setattr(building, "ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
+    monkeypatch.setattr("blt.data.recipe.ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
     monkeypatch.setattr(EntropyStore, "_compute", lambda *_: pytest.fail("rebuilt an entropy store"))
     if new_fields:
         add_fields(monkeypatch)

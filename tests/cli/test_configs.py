@@ -101,4 +101,8 @@ def test_the_commands_in_the_docs(verb, rest):
         r"\$\(\(.*\)\)", "500", rest.replace("--config-dir examples", f"--config-dir={ROOT}/examples")
     )
     arguments = [each for each in shlex.split(rest, comments=True) if not each.startswith(needs_files)]
-    check(arguments, verb, own_keys=("workers", "nodes", "flops_per_second", "bytes_per_second", "output"))
+    check(
+        arguments,
+        verb,
+        own_keys=("workers", "show", "refresh", "nodes", "flops_per_second", "bytes_per_second", "output"),
+    )

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ from blt.data.entropy_store import EntropyStore
 from blt.data.files.reading import read_file
 from blt.data.rows import Grid
 from tests import zoo
-from tests.commands import TEXT
+from tests.commands import TEXT, read_json
 from tests.data.reading import BUILDER, COMPRESSORS, FAULTS, contents, put, read, write_arrow, written
 
 TEXTS = [TEXT[start : start + 40].decode() for start in range(0, 480, 40)]
@@ -172,12 +173,36 @@ def test_a_damaged_store_is_noticed_and_rebuilt(file, damage, caplog):
     assert "is damaged, and is being built again" in caplog.text
 
 
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_preparing_checks_a_store_of_version_1_and_gives_it_checksums(is_damaged, caplog):
+    expected = read("a.txt", TEXT[:60_000], documents="line")
+    (manifest,) = Path("cache/bytes").glob("*/manifest.json")
+    sums = {file: file.read_bytes() for file in manifest.parent.glob("*.crc")}
+    for file in sums:
+        file.unlink()
+    kept = {
+        key: value
+        for key, value in read_json(manifest).items()
+        if key in ("train", "valid", "empty", "too_long")
+    }
+    manifest.write_text(json.dumps(kept | {"format_version": 1}))
+    assert read("a.txt", documents="line") == expected
+    assert not any(map(Path.exists, sums))
+    if is_damaged:
+        spoil(manifest.with_name("train.bytes"), 40_000)
+    assert (
+        contents(replace(BUILDER, adds_checksums=True).whole(Source("a.txt", documents="line"))) == expected
+    )
+    assert {file: file.read_bytes() for file in sums} == sums
+    assert ("is damaged" in caplog.text) == is_damaged
+
+
 def test_only_what_is_read_is_checked(caplog):
     read("a.txt", TEXT[:90_000])
     spoil(next(Path("cache/bytes").glob("*/train.bytes")), 80_000)
     store = BUILDER.whole(Source("a.txt"))
     assert contents(store.split_at(1000)[0]) == [TEXT[:1000]]
-    assert not caplog.text
+    assert "damaged" not in caplog.text
     put("a.txt", "other text")
     with pytest.raises(BLTError, match="changed"):
         contents(store)

@@ -94,7 +94,10 @@ def test_a_run_of_format_version_1_resumes_to_the_same_end():
 
 
 def test_a_byte_store_of_format_version_1_opens():
-    from blt.data.store import ByteStore
+    from blt.data.store import ByteStore, Shard
 
-    store = ByteStore.open([VERSION_1 / "shard"], "train")
+    folder = VERSION_1 / "shard"
+    store = ByteStore.of(
+        [Shard.open(folder / "train", read_json(folder / "manifest.json"), False, pytest.fail)]
+    )
     assert [bytes(each.data) for each in store.documents()] == [(VERSION_1 / "data.txt").read_bytes()]
