@@ -76,6 +76,9 @@ class DataSets:
         # The first release recorded only the content of the training data, and the name of the other.
         assert self.run is not None
         if source.names_validation:
+            log.warning(
+                "Warning: this run recorded only the name of its validation data, so a change would go unnoticed."
+            )
             recorded = training_data(self.model)
             names = (
                 [(each.valid_path, each.hub) for each in recorded.named_sources().values()]

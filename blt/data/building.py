@@ -9,7 +9,7 @@ from blt.data.config import Source, reading_options
 from blt.data.files.discovery import FileIdentity, file_identity, find_files, is_excluded
 from blt.data.hub import HubSplit, hub_version, stored_bytes
 from blt.data.recipe import FilesRecipe, Recipe, shard_folder
-from blt.data.report import describe_files, report_reading
+from blt.data.report import describe_files, report_reading, warn_of_old_readers
 from blt.data.shard import SPLITS, ShardOptions
 from blt.data.store import ByteStore
 from blt.data.workers import in_parallel
@@ -51,6 +51,7 @@ class StoreBuilder:
 
     def corpus(self, source: Source, pin: Pin = Pin()) -> Corpus:
         """The source's training and validation stores, built if need be."""
+        self._warn_of_idle_patterns(source)
         if source.names_validation:
             self._refuse_shared_files(source)
             corpus = self._read(source, 0.0, pin)
@@ -113,6 +114,7 @@ class StoreBuilder:
             files, excluded = self._files(source)
             origin, pin = "" if quietly else describe_files(source, files, excluded), Pin(pin.version or 2)
             recipes, is_new = self._from_files(source, options, files)
+            warn_of_old_readers(source, () if quietly else recipes, files)
         for recipe in recipes if self.adds_checksums else ():
             recipe.add_checksums()
         shards = [[recipe.shard(split) for recipe in recipes] for split in SPLITS]
@@ -160,6 +162,14 @@ class StoreBuilder:
         ]
         require(files, f"data.exclude leaves none of the files of {source.label}.")
         return files, len(found) - len(files)
+
+    def _warn_of_idle_patterns(self, source: Source) -> None:
+        if source.exclude and not source.hub:
+            paths = {source.path, source.valid_path or source.path}
+            found = [(file, path) for path in paths for file in find_files(path, (self.cache_dir, OUTPUTS))]
+            for pattern in source.exclude:
+                if not any(is_excluded(file, pattern, path) for file, path in found):
+                    log.warning(f"Warning: {pattern!r} in data.exclude matches no file of {source.label}.")
 
     def _validation_source(self, source: Source) -> Source:
         """A pattern that covers all of the validation data is there to keep it out of training."""

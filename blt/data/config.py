@@ -50,7 +50,7 @@ class Source:
     max_bytes: int | None = None
 
     exclude: Texts = ()
-    separator: _Name | None = None
+    separator: str | None = None
     header: bool = True
     rows: _Name | None = None
     join: str = "\n"

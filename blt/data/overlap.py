@@ -31,7 +31,7 @@ MOST_AT_START = 2**31
 
 _SAMPLE_BYTES, _SAMPLE_PIECE, _PASSAGE = 2**17, 2**11, 256
 _WINDOW, _STRIDE = 32, 16
-_SHORT = _WINDOW + _STRIDE  # A shorter document may hold no window of the pass, so it is compared whole.
+_SHORT = _PASSAGE  # The windows of the pass miss much of a shorter document, so it is compared whole too.
 _FORMULA = 3  # A window that the sample itself has this often is a template or padding, and proves nothing.
 _CHUNK = 2**18
 _FILTER_BITS = 22
@@ -100,10 +100,8 @@ def _measure(corpora: list[Corpus], workers: int) -> list[dict[str, Any]]:
 
 
 def _plain(data: bytes) -> np.ndarray:
-    """The same whatever its line ends, wrapping and case."""
-    plain: np.ndarray = np.maximum(np.frombuffer(data.replace(b"\r", b""), np.uint8), 32)
-    plain |= 32
-    return plain
+    """The same whatever its line ends, wrapping and ASCII case."""
+    return np.asarray(np.frombuffer(data.replace(b"\r", b"").replace(b"\n", b" "), np.uint8) | 32)
 
 
 def _window_hashes(text: np.ndarray) -> np.ndarray:

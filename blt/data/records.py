@@ -58,6 +58,7 @@ class RowReader:
         self.source, self.origin, self.unit, self.findings = source, origin, unit, findings
         self.columns: list[Column] = []
         self._is_the_only_text = False  # The choice then holds only while no other column has text.
+        self._is_named = False  # And here while no other column has such a name.
 
     def place(self, number: int) -> str:
         return f"{self.origin}, {self.unit} {number}"
@@ -72,6 +73,7 @@ class RowReader:
             if len(candidates := named or textual) != 1:
                 raise (BLTError if candidates else _Broken)(_unclear(place, names))
             self.columns, self._is_the_only_text = [Column(candidates[0])], not named
+            self._is_named = bool(named)
         self.findings.columns += [
             str(each) for each in self.columns if str(each) not in self.findings.columns
         ]
@@ -96,6 +98,8 @@ class RowReader:
         if self._is_the_only_text and any(
             name != chosen and isinstance(value, _MORE_THAN_A_NUMBER) for name, value in row.items()
         ):
+            raise BLTError(_unclear(self.place(number), {chosen: None, **row}))
+        if self._is_named and any(name in row and name != chosen for name in _TEXT_NAMES):
             raise BLTError(_unclear(self.place(number), {chosen: None, **row}))
         try:
             return [row[column.name] for column in self.columns]
@@ -125,7 +129,8 @@ class RowReader:
         if isinstance(cell, bytes) or cell is None:
             return cell or b""
         if isinstance(cell, list):
-            return self.source.join.encode().join(self._bytes(item, column) for item in cell)
+            items = [self._bytes(item, column) for item in cell]
+            return self.source.join.encode().join(items) if any(items) else b""
         if isinstance(cell, dict):
             raise _Broken(
                 f"{str(column)!r} holds objects with the fields {listing(cell)}. Name one, as in "

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from blt.data.config import FORMATS_OF_KEY, Source
-from blt.data.files.compression import content_suffix
+from blt.data.files.compression import content_suffix, is_compressed
 from blt.data.files.reading import format_of
+from blt.data.recipe import Recipe
 from blt.data.records import listing
 from blt.data.shard import SPLITS
 from blt.data.store import Shard
@@ -20,10 +21,14 @@ log = logging.getLogger(__name__)
 
 _SKIPPED = {"empty": "empty records", "too_long": "pairs longer than the context", "broken": "broken records"}
 _TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval|heldout|holdout)(set)?(?![a-z])")
 
 
 def describe_files(source: Source, files: Sequence[Path], excluded: int) -> str:
+    if "\\n" in source.join:
+        log.warning(
+            "Warning: data.join holds a backslash and an n. A line end must be a real one, as in $'\\n'."
+        )
     endings = Counter(content_suffix(file) or "with no ending" for file in files)
     counts = ", ".join(f"{count:,} {ending}" for ending, count in endings.most_common(8))
     counts += f", and {len(endings) - 8} more endings" * (len(endings) > 8)
@@ -52,7 +57,10 @@ def _warn_of_other_splits(source: Source, files: Sequence[Path]) -> None:
         for file, name in names.items()
         if _HELD_OUT_NAME.search(name) and not _TRAINING_NAME.search(name)
     ]
-    if others and any(map(_TRAINING_NAME.search, names.values())):
+    if not any(map(_TRAINING_NAME.search, names.values())):
+        # Then only a bare name tells, since source code and prose use these words too.
+        others = [file for file in others if _HELD_OUT_NAME.fullmatch(names[file][1:].partition(".")[0])]
+    if others:
         log.warning(
             f"Warning: {others[0]} is named like held-out data, and is read along with the training files. "
             "data.exclude leaves it out, and data.valid_path validates on it."
@@ -67,6 +75,15 @@ def _warn_of_idle_keys(source: Source, formats: set[str]) -> None:
             log.warning(
                 f"Warning: data.{key} has no effect on {source.label}, which is read as {read_as}.{hint}"
             )
+
+
+def warn_of_old_readers(source: Source, recipes: Sequence[Recipe], files: Sequence[Path]) -> None:
+    old = [recipe.folder for recipe in recipes if "columns" not in recipe.manifest]
+    if old and any(is_compressed(file) or format_of(file, source) not in ("text", "raw") for file in files):
+        log.warning(
+            f"Warning: {source.label} was stored by an earlier release, which could miss damage to an archive or take "
+            f"the wrong column. To have it read again for a new run, delete {old[0].parent}."
+        )
 
 
 def report_reading(

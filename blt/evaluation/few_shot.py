@@ -42,9 +42,14 @@ class OtherItems:
         return [(each, self._question(each, self.task.fewshot_cfg)) for each in self.sampler.df]
 
     def _question(self, item: dict[str, Any], templates: Any) -> object:
-        """The same for a copy that has another id, or its choices in another order."""
+        """The question and its answer: the same for a copy with another id, case or wrong choices."""
         text = self.task.doc_to_text(item, templates.doc_to_text)
-        if templates.doc_to_choice:
-            choices = sorted(map(str, self.task.doc_to_choice(item, templates.doc_to_choice)))
-            return choices if self.task.multiple_input else (text, choices)
-        return text, self.task.doc_to_target(item, templates.doc_to_target)
+        target = self.task.doc_to_target(item, templates.doc_to_target)
+        choices = self.task.doc_to_choice(item, templates.doc_to_choice) if templates.doc_to_choice else []
+        # Either may be the number of a choice.
+        return [
+            str(choices[each] if isinstance(each, int) and each in range(len(choices)) else each)
+            .strip()
+            .casefold()
+            for each in (text, target)
+        ]

@@ -1,5 +1,6 @@
 """A task or a group in the harness's YAML form, with the checks that the harness leaves out."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from blt.data.records import listing
 from blt.errors import require
+
+log = logging.getLogger(__name__)
 
 _OWN_DATA = {"dataset_path", "custom_dataset", "class"}
 
@@ -103,10 +106,10 @@ def _check_items(name: str, task: Any) -> None:
     has_choices = task.OUTPUT_TYPE == "multiple_choice"
     for key in ("doc_to_text",) if has_choices else ("doc_to_text", "doc_to_target"):
         value = task.get_config(key)
-        require(
-            not (isinstance(value, str) and value.isidentifier()) or value in task.features,
-            f"{key} of {name} is {value!r}, and the columns are {listing(task.features)}.",
-        )
+        if isinstance(value, str) and value.isidentifier() and value not in task.features:
+            log.warning(
+                f"Warning: {key} of {name} is the plain word {value!r}. The columns are {listing(task.features)}."
+            )
     for number, item in enumerate(
         task.eval_docs if has_choices and not task.config.process_results else (), 1
     ):

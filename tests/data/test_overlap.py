@@ -74,6 +74,17 @@ def test_short_rows_are_compared_whole_and_a_template_is_no_copy():
     assert share("Below is an instruction that describes a task. Write a response to it: {}", 300) == 0
 
 
+def test_documents_of_a_line_are_found_whole():
+    put("train.txt", prose(0))
+    put("valid.txt", prose(0, 100))
+    assert shares(data=Source("train.txt", "valid.txt", documents="line"))["data"] == 1
+
+
+def test_raw_data_of_few_values_is_no_copy_of_itself():
+    put("a.bin", bytes(random.Random(0).choices(range(4), k=200_000)))
+    assert shares(data=Source("a.bin", format="raw"))["data"] == 0
+
+
 def test_the_built_in_corpus_is_not_warned_of(caplog):
     assert shares(data=Source())["data"] < overlap.ORDINARY
     assert "too good" not in caplog.text

@@ -16,7 +16,7 @@ from blt.data.config import Source
 from blt.data.files import opened
 from blt.data.files.reading import read_file
 from tests import commands
-from tests.data.reading import BUILDER, FAULTS, put, read
+from tests.data.reading import BUILDER, FAULTS, contents, put, read
 
 NOTES = [row["text"].encode() for row in commands.read_json(FAULTS / "json-wrapped-rows/notes.json")["data"]]
 
@@ -50,7 +50,11 @@ def test_a_first_row_that_is_named_as_the_column_is_pointed_out(caplog):
 def test_of_several_saved_splits_only_train_is_read():
     splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("test", "train")}
     datasets.DatasetDict(splits).save_to_disk("saved")
-    assert (read("saved"), read("saved/test")) == ([b"train"], [b"test"])
+    assert (read("saved"), read("saved/test"), read("saved/te*/*.arrow")) == (
+        [b"train"],
+        [b"test"],
+        [b"test"],
+    )
 
 
 def test_a_categorical_column_is_a_rival_of_the_ids():
@@ -92,7 +96,7 @@ def test_rows_may_lie_under_several_keys(name):
 
 @pytest.mark.parametrize("chunk", [1, 5, 2**20])
 @pytest.mark.parametrize("marker", ["|", "<|endoftext|>", "\n---\n"])
-@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
 def test_text_is_split_at_a_marker_of_any_length(chunk, marker, line_end, monkeypatch):
     monkeypatch.setattr(opened, "CHUNK", chunk)
     text = (FAULTS / "document-separator/tales.txt").read_bytes().replace(b"\r", b"")
@@ -147,7 +151,10 @@ def test_outputs_and_the_cache_are_never_data(corpus):
     commands.train(".", "run_dir=somewhere/run", "cache_dir=cache")
     put("outputs/eval/result.json", "{}")
     assert read(".") == before
-    assert commands.read_json("somewhere/run/blt/metrics.json")["valid_bpb"] > 0
+    assert read("somewhere/run/*/metrics.csv", format="text") == [
+        Path("somewhere/run/blt/metrics.csv").read_bytes(),
+        Path("somewhere/run/entropy_lm/metrics.csv").read_bytes(),
+    ]
 
 
 def test_a_name_is_no_pattern_and_a_loop_of_links_gives_each_file_once():
@@ -164,6 +171,42 @@ def test_rows_that_a_stray_quote_has_joined_are_warned_of(caplog):
     assert len(read("a.tsv", text)) == 1
     assert "data.quoted=false" in caplog.text
     assert read("a.tsv", quoted=False) == [b'"Go on', b"and on", b'to the end"']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "warning"),
+    [
+        ("a.tsv", 'id\ttext\r1\t"a\r\r2\tb"\r', {}, "data.quoted=false"),
+        ("a.csv", 'id,text\n1,"he said, hi\n2,b\n3,c"\n', {}, "data.quoted=false"),
+        ("a.json", '{"data": ["a", "b"]}', {}, "set data.rows"),
+        ("a.jsonl", '{"text": ["a", "b"]}', {"join": "\\n"}, "a backslash and an n"),
+        ("a.jsonl", '{"text": ["", null]}\n"a"', {}, "skipped 1 empty"),
+        ("a.txt", "\ufeff<e>\na", {"separator": "<e>"}, "skipped 1 empty"),
+    ],
+)
+def test_one_document_that_may_not_be_meant_is_pointed_out(name, content, options, warning, caplog):
+    assert len(read(name, content, **options)) == 1
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_text_beside_content_is_a_question_in_any_order(order):
+    with pytest.raises(BLTError, match=r"data\.column"):
+        read("a.jsonl", "\n".join(['{"content": "a"}', '{"content": "b", "text": "c"}'][::order]))
+
+
+def test_excluding_sees_through_links_and_warns_of_a_pattern_that_matches_nothing(caplog):
+    put("d/shard.txt", "a" * 100)
+    put("d/test.txt", "b" * 100)
+    put("d/old/c.txt", "c")
+    Path("d/latest").symlink_to("old")
+    Path("d/broken").symlink_to("nowhere")
+    with pytest.raises(BLTError, match="a broken link"):
+        read("d")
+    corpus = BUILDER.corpus(Source("d", exclude=("old", "broken", "test")))
+    assert set(b"".join(contents(corpus.train + corpus.valid))) == set(b"ab")
+    assert "'test' in data.exclude matches no file" in caplog.text
+    assert "test.txt is named like held-out data" in caplog.text
 
 
 def test_a_space_after_the_delimiter_and_a_file_with_no_rows_are_warned_of(caplog):

@@ -1,6 +1,7 @@
 """Task files as people write them, and scores that do not depend on the ranks."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -47,11 +48,28 @@ def test_no_prompt_holds_its_own_answer(setting):
         run(file, 4)
 
 
-def test_a_copy_of_the_item_is_no_example():
-    rows = [{"id": n, "context": f"Q{n // 2}?", "answer": str(n // 2)} for n in range(8)]
-    Path("twice.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    _, asked = run("twice.jsonl", 5, lambda *_: "")
-    assert [prompt.count(prompt[-3:]) for prompt, _ in asked] == [1] * 8
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda question, copy: {"context": question, "answer": "aA"[copy]},
+        lambda question, copy: {"query": question, "choices": [["a", "b"], ["c", "a"]][copy], "gold": copy},
+        lambda question, _: {"context_options": ["he", "she"], "continuation": question, "gold": 0},
+    ],
+)
+def test_a_copy_of_the_item_is_no_example(row):
+    Path("twice.jsonl").write_text("\n".join(json.dumps(row(f"Q{n // 2}?", n % 2)) for n in range(8)))
+    _, asked = run("twice.jsonl", 6, lambda kind, _: "" if kind == "generate" else (0.0, False))
+    for prompt, rest in asked:
+        *examples, own = re.findall(r"Q\d", f"{prompt}{rest}")
+        assert (len(examples), own in examples) == (6, False)
+    assert len(asked) >= 8
+
+
+def test_a_mistyped_column_is_pointed_out(caplog):
+    file = Path(shutil.copytree(FAULTS / "yaml-fewshot-leak", "task")) / "quiz.yaml"
+    file.write_text(file.read_text().replace("{{q}}", "question"))
+    run(file)
+    assert "the plain word 'question'. The columns are 'q', 'c', 'g'" in caplog.text
 
 
 def test_a_group_runs_with_its_members_settings():
@@ -91,7 +109,6 @@ def test_answers_are_scored_by_exact_match():
         ("test_split: test", "test_split: dev", "'dev' that does not exist"),
         ("multiple_choice", "choose", "output_type"),
         ("{{q}}", "{{question}}", "'question' is undefined"),
-        ('"{{q}}"', "question", "the columns are 'q', 'c', 'g'"),
         ("doc_to_choice: c", "", "needs doc_to_choice"),
         ("doc_to_target: g", "doc_to_target: q", "none of its 2 choices"),
         ("doc_to_target: g", "doc_to_target: 5", "choices"),

@@ -47,7 +47,7 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
                 f"{len(names)}. A cell that holds {delimiter!r} needs quotes.\n{_HINT}"
             )
             continue
-        if any("\n" in cell and _holds_rows(cell, delimiter, len(names)) for cell in row):
+        if any(("\n" in cell or "\r" in cell) and _holds_rows(cell, delimiter, len(names)) for cell in row):
             file.warn(
                 "quotes",
                 f"{file.place}: a quoted cell ends here that looks like several rows. "
@@ -58,10 +58,10 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
 
 def _holds_rows(cell: str, delimiter: str, columns: int) -> bool:
     """Whether its lines would have been whole rows, had a quote not joined them."""
-    return (columns > 1 or delimiter == "\t") and (
-        # Prose has commas too, but with a space after them.
-        cell.count(delimiter) == cell.count("\n") * (columns - 1) and (delimiter != "," or ", " not in cell)
-    )
+    line_ends = len(re.findall("[\r\n]+", cell))
+    # Prose has commas too, but with a space after them.
+    delimiters = cell.replace(", ", "").count(delimiter)
+    return (columns > 1 or delimiter == "\t") and delimiters == line_ends * (columns - 1)
 
 
 def cells(file: DataFile, delimiter: str) -> Iterator[list[str]]:

@@ -43,8 +43,9 @@ def find_files(path: str | None, own_folders: Sequence[Path] = ()) -> list[Path]
     require(matches, f"No such file or folder: {path}")
     files: dict[str, Path] = {}
     found = {file for match in matches for file in search.files(match)}
-    for file in sorted(found, key=lambda file: (file.is_symlink(), file)):
-        require(file.is_file(), f"{file} is not a regular file: is it a pipe, or a broken link?")
+    for file in sorted(
+        found, key=lambda file: (os.path.realpath(file) != str(file), file.is_symlink(), file)
+    ):
         files.setdefault(os.path.realpath(file), file)
     require(files, f"There are no files in {path}")
     return sorted(files.values())
@@ -65,8 +66,9 @@ class _Search:
         elif os.path.lexists(base / parts[0]):
             yield from self.matches(base / parts[0], parts[1:])
         elif base.is_dir() and set(parts[0]) & set("*?["):
-            for entry in self._entries(base, hidden=parts[0].startswith(".")):
-                if fnmatch(entry.name, parts[0]):
+            for entry in self._visible(base.iterdir(), hidden=parts[0].startswith(".")):
+                # A pattern that goes on into a run's folder means something in it.
+                if fnmatch(entry.name, parts[0]) and (parts[1:] or not _is_output(entry)):
                     yield from self.matches(entry, parts[1:])
 
     def files(self, match: Path) -> Iterable[Path]:
@@ -77,21 +79,26 @@ class _Search:
     def _walk(self, folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[Path]]]:
         if (real := folder.resolve()) not in seen:
             seen.add(real)
-            is_folder = {entry: entry.is_dir() for entry in self._entries(folder)}
+            entries = self._visible(_saved_dataset(folder) or folder.iterdir())
+            is_folder = {entry: entry.is_dir() for entry in entries if not _is_output(entry)}
             yield folder, [entry for entry in is_folder if not is_folder[entry]]
-            for entry in filter(is_folder.get, is_folder):
+            for entry in sorted(filter(is_folder.get, is_folder), key=Path.is_symlink):
                 yield from self._walk(entry, seen)
 
-    def _entries(self, folder: Path, hidden: bool = False) -> list[Path]:
-        entries = _saved_dataset(folder) or sorted(folder.iterdir())
-        return [each for each in entries if (hidden or each.name[0] != ".") and not self._is_skipped(each)]
+    def _visible(self, entries: Iterable[Path], hidden: bool = False) -> list[Path]:
+        return sorted(
+            each for each in entries if (hidden or each.name[0] != ".") and not self._is_skipped(each)
+        )
 
     def _is_skipped(self, entry: Path) -> bool:
-        return entry.is_dir() and (
-            entry.name in self.skipped_names
-            or entry.resolve() in self.own_folders
-            or any(all((entry / name).exists() for name in signs) for signs in _SIGNS_OF_OUTPUT)
-        )
+        return entry.is_dir() and (entry.name in self.skipped_names or entry.resolve() in self.own_folders)
+
+
+def _is_output(entry: Path) -> bool:
+    if entry.is_dir() and any(all((entry / name).exists() for name in signs) for signs in _SIGNS_OF_OUTPUT):
+        log.info(f"{entry} holds a run or a model, and is not read as data.")
+        return True
+    return False
 
 
 def _saved_dataset(folder: Path) -> list[Path]:
@@ -123,5 +130,6 @@ def is_excluded(file: Path, pattern: str, path: str | None) -> bool:
 
 def file_identity(file: Path) -> FileIdentity:
     """Changes whenever the content does: unlike mtime, ctime cannot be set back."""
+    require(file.is_file(), f"{file} is not a regular file: is it a pipe, or a broken link?")
     status = file.stat()
     return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -52,6 +52,10 @@ def read_json_items(file: DataFile) -> Iterator[Record]:
                     yield rows.record(row, line)
                 except BLTError as error:
                     raise BLTError(f"{error}{_wrapping_hint(row)}") from None
+                if not (is_array or keys) and (
+                    hint := _wrapping_hint(row, [each.name for each in rows.columns])
+                ):
+                    file.warn("wrapped", f"{file.path}: a list is joined into one document.{hint}")
             require(
                 not (is_array and parser.peek()), f"{file.place}: not valid JSON: more follows the array."
             )
@@ -77,8 +81,8 @@ def _no_key(file: DataFile, key: str, names: list[str]) -> BLTError:
     )
 
 
-def _wrapping_hint(row: Any) -> str:
-    lists = [key for key, value in row.items() if isinstance(value, list)] if isinstance(row, dict) else []
+def _wrapping_hint(row: Any, keys: Sequence[str] = ()) -> str:
+    lists = [key for key in keys or row if isinstance(row.get(key), list)] if isinstance(row, dict) else []
     return f" If each item of {lists[0]!r:.60} is a document, set data.rows to that key." if lists else ""
 
 

@@ -1,6 +1,7 @@
 """Plain text: whole, or split at lines, paragraphs or a marker. Latin-1 both ways leaves every byte as it is."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import IO
 
@@ -8,6 +9,8 @@ from blt.data.files import opened
 from blt.data.files.opened import DataFile
 from blt.data.records import Record, over_the_limit
 from blt.errors import BLTError, require
+
+_LINE_END = rb"(?:\r\n?+|\n)"
 
 
 def read_plain(file: DataFile) -> Iterator[Record]:
@@ -60,7 +63,7 @@ def _at_lines(file: DataFile, text: IO[str]) -> Iterator[Record]:
 def _at_marker(file: DataFile, chunks: Iterator[bytes], marker: str) -> Iterator[Record]:
     """The marker is dropped, with a line end that follows it."""
     lines = marker.encode(errors="surrogateescape").split(b"\n")
-    pattern = re.compile(rb"\r?\n".join(map(re.escape, lines)) + rb"(?:\r?\n)?" * bool(lines[-1]))
+    pattern = re.compile(_LINE_END.join(map(re.escape, lines)) + (_LINE_END + b"?") * bool(lines[-1]))
     rest, has_marker, has_ended = b"", False, False
     while not has_ended:
         rest += (chunk := next(chunks, b""))
@@ -70,7 +73,7 @@ def _at_marker(file: DataFile, chunks: Iterator[bytes], marker: str) -> Iterator
                 break  # Its line end may be yet to come.
             document, start, has_marker = rest[start : found.start()], found.end(), True
             _check_size(file, document)
-            yield Record() if document.isspace() else Record((document,))
+            yield Record((document,)) if document.removeprefix(BOM_UTF8).strip() else Record()
         rest = rest[start:]
         _check_size(file, rest)
     if not has_marker:

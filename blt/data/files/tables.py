@@ -43,7 +43,11 @@ def _records(file: DataFile, batches: Callable[[IO[bytes], _Choose], Iterator[An
                     column.validate(full=True)
                 for cells in zip(*columns, strict=True):
                     number += 1
-                    yield rows.of_cells([cell.as_py() for cell in cells], number)
+                    yield rows.of_cells([cell.as_py(maps_as_pydicts="lossy") for cell in cells], number)
+    except OverflowError as error:
+        raise BLTError(
+            f"{file.path}, row {number}: a field beside the text cannot be read: {error}"
+        ) from None
     except (pa.ArrowException, UnicodeError, *ARCHIVE_ERRORS) as error:
         raise BLTError(
             f"{file.path} is truncated or damaged after row {number}: {first_line(error)}"
