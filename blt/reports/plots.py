@@ -45,7 +45,7 @@ def curves_figure(results: Sequence[Result], arms: Sequence[str]) -> Figure:
     ]
     figure = _figure(labels)
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
-    styles = dict(zip(dict.fromkeys(labels), cycle(product(("-", "--", ":"), range(10)))))
+    styles = dict(zip(sorted(set(labels)), cycle(product(("-", "--", ":"), range(10)))))
     shown, later = set(), []
     for result, label in zip(results, labels, strict=True):
         line, colour = styles[label]
