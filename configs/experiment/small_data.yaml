@@ -6,15 +6,18 @@ defaults:
 
 model:
   context: 256
-  encoder: {width: 96, heads: 3, window: 32, dropout: 0.1, qk_norm: true, zero_start: true}
+  encoder: {width: 96, heads: 3, window: 8, dropout: 0.1, qk_norm: true, zero_start: true}
   latent: {layers: 1, width: 96, heads: 3}
-  decoder: {window: null}
+  decoder: {window: 256}
   cross_attention: {encoder: none, decoder: none}
-  ngrams: {sizes: [2, 3, 4], rows: 30011, dropout: 0.5, zero_start: true}
+  ngrams: {sizes: [2, 3, 4], rows: 30011, dropout: 0.6, zero_start: true}
 optimizer:
-  weight_decay: 0.1
-  embedding_weight_decay: 0.05
-  average_steps: 100
+  muon_lr: 0.01
+  embedding_lr_scale: 4.0
+  weight_decay: 0.2
+  embedding_weight_decay: 0.3
+  final_lr_fraction: 0.3
+  average_steps: 200
 trainer:
   max_passes: 9
   checkpoint_every: 500
