@@ -1,8 +1,11 @@
 """What training minimises."""
 
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import ClassVar
 
+import torch.nn.functional as F
 from torch import nn
 
 from blt.batch import Batch
@@ -30,6 +33,26 @@ class Objective(nn.Module):
         if next(self.parameters(), None) is not None:
             raise UnknownCost(f"{type(self).__name__}.flops_per_byte")
         return 0.0
+
+
+class Tempered(Objective):
+    """Leaves the model less sure than its training text would make it, as if it were read at `temperature`."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        require(
+            isinstance(temperature, int | float) and 0 < temperature < math.inf,
+            f"objective.temperature must be a number above 0, not {temperature!r}.",
+        )
+        self.temperature = temperature
+
+    def forward(self, output: Output, batch: Batch) -> dict[str, Term]:
+        # The sharpened logits fit the text, so the model's own come out softer by the same factor.
+        losses = F.cross_entropy(output.logits.float() * self.temperature, batch.targets, reduction="none")
+        return super().forward(replace(output, losses=losses), batch)
+
+
+BUILT_IN_OBJECTIVES = {"blt.objective.Tempered"}
 
 
 def check_frozen(objective: Objective) -> None:

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 import blt
+from blt.batch import Segment
 from blt.models.construction import initialised
+from blt.objective import Tempered
 from blt.plugins import Plugin
 from tests import commands, own_parts, zoo
 from tests.commands import logged, read_json, refusal, start, stop_at, train, training, wait, weights
@@ -178,6 +180,26 @@ def test_an_entropy_rule_gets_stage_one_and_its_entropies(corpus, trained):
     check_cache_against_full_pass(blt.load("run", trust_code=True), [7], 20)
 
 
+def test_a_tempered_model_is_the_one_that_fits_the_text_read_at_that_temperature():
+    batch = blt.Batch.pack([Segment.of(b"aaab", stop=4)])
+    logits = torch.zeros(260, requires_grad=True)
+    optimizer = torch.optim.Adam([logits], lr=0.1)
+    for _ in range(300):
+        optimizer.zero_grad()
+        Tempered(2)(blt.Output(logits.expand(4, -1)), batch)["next_byte"].total.backward()
+        optimizer.step()
+    a, b = logits.detach().softmax(0)[batch.targets[-2:]]
+    assert a / b == pytest.approx(3**0.5, rel=0.01)
+
+
+def test_a_built_in_objective_needs_no_trust_and_can_be_left_out(corpus):
+    train(corpus, *SPACE, "objective=tempered")
+    commands.blt("train", "continue_from=run", "run_dir=longer", "trainer.max_steps=6")
+    assert "Tempered" in Path("longer/blt/config.yaml").read_text()
+    assert commands.phases("experiment=small_data")[-1].objective
+    assert not commands.phases("experiment=small_data", "~objective")[-1].objective
+
+
 def test_an_objective_reads_the_models_states(corpus):
     train(corpus, *SPACE, "+objective._target_=tests.own_parts.SmallStates", "trainer.log_every=1")
     assert logged("run", "loss/size")[1] == pytest.approx(32, rel=0.01)  # After a norm, 1 for each channel.
@@ -199,6 +221,7 @@ def test_an_objective_reads_the_models_states(corpus):
         (["+callbacks.a.every=1"], "_target_ is missing"),
         (["+loggers.a._target_=examples.callback.CountDocuments"], "must subclass lightning.Logger"),
         (["+objective._target_=tests.own_parts.WithTrainedWeight"], "neither trained nor saved"),
+        (["objective=tempered", "objective.temperature=0"], "must be a number above 0"),
         (["patcher=custom", "patcher._target_=tests.own_parts.ForgetsItsFit"], "in buffers"),
     ],
 )

@@ -13,6 +13,7 @@ from blt.errors import require
 from blt.files import atomic_folder, read_json, write_json
 from blt.formats.checkpoint import DamagedCheckpoint, checkpoints_in, damaged_files, read_progress, step_of
 from blt.formats.locating import locate, run_folder_of
+from blt.objective import BUILT_IN_OBJECTIVES
 from blt.plugins import targets_in
 from blt.request import Request
 from blt.training.config import RunConfig
@@ -57,8 +58,8 @@ def with_inherited_values(request: Request) -> Request:
             values[key] = _overlaid(recorded[key], request.values[key], key, request)
     values["inherited_seed"] = recorded.get("inherited_seed")
     values["trainer"] = request.values["trainer"] | values["trainer"]
-    named = {*targets_in(request.values)}
-    code = {*targets_in(values), (values["patcher"] or {}).get("target")} - named - {None}
+    trusted = {*targets_in(request.values), *BUILT_IN_OBJECTIVES}
+    code = {*targets_in(values), (values["patcher"] or {}).get("target")} - trusted - {None}
     require(
         values["trust_code"] or not code,
         f"{run.folder} needs the code {', '.join(sorted(map(str, code)))}. If you trust it, add trust_code=true.",

@@ -3,6 +3,7 @@
 defaults:
   - override /patcher: space
   - override /optimizer: muon
+  - override /objective: tempered
 
 model:
   context: 256
