@@ -15,9 +15,9 @@ model:
 optimizer:
   muon_lr: 0.01
   embedding_lr_scale: 4.0
-  weight_decay: 0.2
+  weight_decay: 0.1
   embedding_weight_decay: 0.3
-  final_lr_fraction: 0.3
+  final_lr_fraction: 0.2
   average_steps: 200
 trainer:
   max_passes: 9
