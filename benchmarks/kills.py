@@ -91,9 +91,10 @@ class Job:
         for process in self.started:
             process.join(PATIENCE)
         _, alive = psutil.wait_procs(processes, PATIENCE)
-        assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], (
-            "a process outlived the job"
-        )
+        survivors = [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+        for each in survivors:
+            each.kill()
+        assert not survivors, "a process outlived the job"
         return [process.exitcode for process in self.started]
 
 
@@ -127,14 +128,15 @@ def main() -> None:
                 if len(sent) == arguments.signals or (folder / "run/blt/metrics.json").exists():
                     break
                 # Starting its own ranks takes the command ten times as long.
-                own_ranks = ranks == 2 and rng.random() < 0.15
+                # Until the ranks have met, only a launcher can tell one that another has gone.
+                own_ranks = ranks == 2 and (marker == "." or rng.random() < 0.15)
                 job, (number, whom) = Job(folder, ranks, own_ranks), rng.choice(ways)
                 before = last_change(folder)
                 while job.is_running() and not (
                     (folder / marker).exists() and (marker == "." or last_change(folder) > before)
                 ):
                     time.sleep(0.002)
-                time.sleep(rng.uniform(0, 1 if marker == "." else 0.08))
+                time.sleep(rng.uniform(0, (10 if own_ranks else 1) if marker == "." else 0.08))
                 processes = []
                 with suppress(psutil.NoSuchProcess):
                     processes = job.processes()
@@ -161,6 +163,7 @@ def main() -> None:
                         "ranks": f"2, {how}" if ranks == 2 else "1",
                     }
                 )
+                print(len(sent), *sent[-1].values(), sep=", ", file=sys.stderr)
             same.append(finished_weights(folder, ranks) == unbroken[ranks])
     results = {key: dict(Counter(each[key] for each in sent)) for key in sent[0]}
     totals = {
