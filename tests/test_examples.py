@@ -50,6 +50,7 @@ FIRST_THREE = {"convolution": "train_flops", "auxiliary_loss": "loss/guess", "ca
 
 
 @pytest.mark.parametrize("name", FIRST_THREE)
+@pytest.mark.slow
 def test_it_ignores_accumulation_resumes_exactly_loads_and_generates_what_it_scores(
     corpus, name, monkeypatch
 ):
@@ -124,6 +125,7 @@ def test_a_patcher_with_fitted_state_takes_one_file_and_one_yaml(corpus):
     assert_generates_what_it_scores(lm)
 
 
+@pytest.mark.slow
 def test_an_objective_takes_one_file_and_one_yaml_and_its_teacher_is_never_saved(corpus, trained):
     commands.train(corpus, *SHORT, *arguments_of("objective"), f"objective.teacher={trained}")
     commands.train(corpus, *SHORT, "run_dir=plain")
@@ -144,6 +146,7 @@ def test_a_plain_torch_loop_learns(capsys):
     assert blt.load("model").loss(commands.TEXT[:500]) < 4
 
 
+@pytest.mark.slow
 def test_a_stock_trainer_learns(corpus):
     from examples import stock_trainer
 

@@ -39,6 +39,7 @@ def test_parameters_and_buffers_have_their_constructors_values_by_the_seed():
         assert one.state_dict()[name].equal(value * (2 if name == "decoder.head.weight" else 1))
 
 
+@pytest.mark.slow
 def test_stock_layers_train_resume_and_load_whole(corpus, monkeypatch, capsys):
     options = (*SPACE, STOCK, "seed=3", "optimizer=muon")
     train(corpus, *options, "run_dir=unbroken")
@@ -144,6 +145,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("draft", [0, 3])
+@pytest.mark.slow
 def test_generation_follows_a_changed_forward_pass_and_says_when_it_has_no_cache(change, draft, caplog):
     stock, prompt = zoo.lm("space"), zoo.PROSE[:30]
     lm = blt.LanguageModel(deepcopy(stock.model), stock.patcher)
@@ -192,6 +194,7 @@ def test_a_tempered_model_is_the_one_that_fits_the_text_read_at_that_temperature
     assert a / b == pytest.approx(3**0.5, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_built_in_objective_needs_no_trust_and_can_be_left_out(corpus):
     train(corpus, *SPACE, "objective=tempered")
     commands.blt("train", "continue_from=run", "run_dir=longer", "trainer.max_steps=6")

@@ -53,6 +53,7 @@ def test_a_released_command_has_its_keys_and_their_defaults(verb):
 
 
 @pytest.mark.parametrize("preset", RELEASED["presets"])
+@pytest.mark.slow
 def test_a_released_preset_has_its_keys_and_means_the_same(preset):
     request = compose("train", [preset, "run_dir=run"])
     assert set(RELEASED["preset_keys"].get(preset, ())) <= dict(flatten(request.values)).keys()

@@ -84,6 +84,7 @@ def documented_commands():
 
 
 @pytest.mark.parametrize(("verb", "rest"), list(documented_commands()))
+@pytest.mark.slow
 def test_the_commands_in_the_docs(verb, rest):
     # These need a download or a file of the reader's, and other tests cover them.
     needs_files = (

@@ -92,6 +92,7 @@ def test_released_ways_of_writing_a_config_still_work():
 
 
 @pytest.mark.parametrize("flag", ["--config-path", "--config-dir"])
+@pytest.mark.slow
 def test_a_runs_own_config_repeats_the_run(trained, flag):
     commands.blt("train", flag, trained / "blt", "--config-name", "config")
     (again,) = Path("outputs/blt").iterdir()
@@ -99,6 +100,7 @@ def test_a_runs_own_config_repeats_the_run(trained, flag):
     assert [path.name for path in Path("outputs").iterdir()] == ["blt"]
 
 
+@pytest.mark.slow
 def test_a_budget_keeps_its_steps_when_the_project_moves(corpus, trained, monkeypatch, capsys):
     shutil.copytree(trained / "entropy_lm", "project/one")
     monkeypatch.chdir("project")
@@ -112,6 +114,7 @@ def test_a_budget_keeps_its_steps_when_the_project_moves(corpus, trained, monkey
     assert planned in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_blt_that_lends_its_entropy_model_charges_only_that(corpus, trained):
     for name in ("entropy_lm", "blt"):
         train(
@@ -138,6 +141,7 @@ def test_a_blt_that_lends_its_entropy_model_charges_only_that(corpus, trained):
         "entropy.max_flops=1e25",
     ],
 )
+@pytest.mark.slow
 def test_an_absurd_size_is_refused_with_its_limit(corpus, capsys, change):
     assert "at most" in refusal(capsys, *training(corpus, change))
     assert not Path("run").exists()

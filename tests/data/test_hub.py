@@ -120,6 +120,7 @@ def test_a_store_is_found_again_by_its_commit(server):
     assert stores[0].shards == stores[1].shards == stores[2].shards
 
 
+@pytest.mark.slow
 def test_after_prepare_nothing_calls_the_hub_and_a_run_keeps_to_its_commit(server, monkeypatch, capsys):
     first, keys = server.head, (f"data.hub={NAME}", "patcher=space")
     commands.blt("prepare", *commands.QUICK, *keys, "workers=1")

@@ -24,6 +24,7 @@ def as_lists(value):
     )
 
 
+@pytest.mark.slow
 def test_it_returns_what_x_transformers_returns():
     rng = random.Random(0)
     for case in range(400):

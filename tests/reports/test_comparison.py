@@ -53,6 +53,7 @@ def test_a_sweep_is_plotted_against_its_value():
     assert [list(each[0].get_xdata()) for each in axes.containers] == [[0.01, 0.1, 1]] * 2
 
 
+@pytest.mark.slow
 def test_long_names_stay_within_the_picture_and_control_codes_are_escaped():
     values = [f"/a/very/long/{'path/' * 30}{name}\x1b[2J" for name in "ab"]
     results = [

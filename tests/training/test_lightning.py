@@ -119,6 +119,7 @@ def test_a_stock_trainer_trains_as_the_command_does(corpus):
 
 
 @pytest.mark.parametrize("length", [{"max_steps": 7}, {"max_epochs": 2, "accumulate_grad_batches": 2}])
+@pytest.mark.slow
 def test_a_stock_trainers_checkpoints_resume_exactly_and_load(length):
     Path("text").write_bytes(commands.TEXT[:4200])  # Four steps an epoch.
     lm, trainer = fit(

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -193,6 +194,7 @@ def test_continuing_a_middle_checkpoint_ends_as_the_unbroken_run(corpus, unbroke
     assert run.metrics["total_flops"] == read_json(unbroken / "metrics.json")["total_flops"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_on_from_its_place_in_the_data(corpus, monkeypatch, capsys):
     flat = (*SPACE, "optimizer.final_lr_fraction=1", "optimizer.warmup_steps=0")
     train(corpus, *flat, "trainer.max_steps=6", "run_dir=long")
@@ -210,6 +212,7 @@ def test_a_finished_run_trains_on_from_its_place_in_the_data(corpus, monkeypatch
     assert {"step": 3, "key": "trainer.max_steps", "was": 3, "now": 6} in read_json("run/run.json")["changes"]
 
 
+@pytest.mark.slow
 def test_over_fitting_is_named_and_the_best_model_is_kept(capsys):
     Path("a.txt").write_bytes(commands.TEXT[:1023])
     Path("b.txt").write_bytes(commands.TEXT[50_000:51_000])
@@ -324,6 +327,7 @@ def test_each_source_of_a_mixture_is_measured_and_a_far_patch_size_is_named(caps
 
 
 @pytest.mark.parametrize("moment", ["last step", "final validation", "model", "metrics"])
+@pytest.mark.slow
 def test_a_signal_at_the_very_end_of_stage_one_stops_the_job_resumably(corpus, moment):
     from blt.training.callbacks import finishing
 
@@ -376,7 +380,8 @@ def test_a_signal_to_the_trainer_and_wandbs_service_still_saves(corpus):
     children = psutil.Process(job.pid).children(recursive=True)
     assert children
     for each in (*children, job):
-        each.terminate()
+        with suppress(psutil.NoSuchProcess):  # A child may end by itself, or with the one before it.
+            each.terminate()
     assert job.wait(120) == 143
     assert len(list(Path("run/checkpoints").glob("step_*"))) == 1
 
@@ -410,6 +415,7 @@ def test_both_stages_resume_after_the_data_has_moved(corpus, trained):
 
 
 @pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", "progress.json"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(corpus, stopped, unbroken, options, file, capsys):
     with (path := stopped / "checkpoints/step_00000006.ckpt" / file).open("rb+") as damaged:
         damaged.seek(path.stat().st_size // 2)

@@ -55,6 +55,7 @@ def test_a_finished_run_holds_what_the_interface_promises(trained):
     assert list(logged(trained / "blt", "valid_bpb")) == [10, 20]
 
 
+@pytest.mark.slow
 def test_stage_two_finds_stage_one_but_never_a_smoke_run_or_other_data(corpus, capsys):
     assert "stage=entropy_lm" in refusal(capsys, *training(corpus, "stage=blt"))
     for name in ("old", "new"):
@@ -98,6 +99,7 @@ def test_another_rule_or_patch_size_runs_no_model_over_the_training_data(corpus,
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_each_override_trains_saves_loads_scores_and_generates(corpus, options):
     train(corpus, "entropy.max_steps=8", "trainer.max_steps=8", *options)
     lm = blt.load("run", trust_code=True)
@@ -132,6 +134,7 @@ def test_training_and_validation_give_one_batch_the_same_loss():
 @pytest.mark.parametrize(
     "options", [[], ["optimizer=muon", "optimizer.sparse_hash_updates=true", "trainer.micro_batch_bytes=384"]]
 )
+@pytest.mark.slow
 def test_stopping_and_resuming_twice_gives_the_weights_and_logs_of_an_unbroken_run(
     corpus, trained, options, monkeypatch
 ):
@@ -165,6 +168,7 @@ def test_the_folder_that_a_stopped_run_names_resumes_it(corpus, capsys, monkeypa
     assert "Resuming run/blt after step 2" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_model_or_data_is_refused_by_key(corpus, capsys, monkeypatch):
     shutil.copytree(corpus, "data")
     at_step(monkeypatch, [2], terminate)
@@ -196,6 +200,7 @@ def full_disk(_):
         (full_disk, "No space"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_names_its_cause_and_leaves_checkpoints_whole(corpus, capsys, action, message):
     options = (*SPACE, "trainer.checkpoint_every=2", "trainer.keep_checkpoints=1")
     with pytest.MonkeyPatch.context() as patch:
@@ -274,6 +279,7 @@ def test_audio_trains_with_no_tokenizer_and_generates_audio():
     assert blt.load("run").generate(period * 2, 32, temperature=0) == period * 2
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_pairs_gives_the_responses_and_keeps_the_patcher(trained):
     answers = {"France?": "Paris", "Peru?": "Lima", "Kenya?": "Nairobi"}
     for name, repeats in (("pairs", 30), ("valid", 1)):
