@@ -14,8 +14,8 @@ from blt.errors import first_line, require
 log = logging.getLogger(__name__)
 
 _MOST_CPU_RANKS = max(os.cpu_count() or 1, 64)
-# Ranks wait for each other at the end of the entropy pass, and while rank 0 writes the model.
-_PATIENCE = timedelta(hours=1)
+# Ranks wait for each other while one of them fits a tokenizer or writes to a slow disk.
+PATIENCE = timedelta(hours=1)
 
 
 def slurm_job() -> str | None:
@@ -132,7 +132,7 @@ def join(hardware: Hardware) -> torch.device:
         torch.cuda.set_device(device)
     if is_launched() and not dist.is_initialized():
         on_gpu = device.type == "cuda"
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo", timeout=_PATIENCE, device_id=device if on_gpu else None
-        )
+        # What the hosts tell each other goes by gloo, and so never waits for a GPU.
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, timeout=PATIENCE, device_id=device if on_gpu else None)
     return device

@@ -2,11 +2,10 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 
 import torch
-from filelock import FileLock, Timeout
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
@@ -16,8 +15,7 @@ from blt.data.building import Corpus
 from blt.distributed import launch, ranks
 from blt.distributed.sharding import assign
 from blt.distributed.signals import STOP_SIGNALS, handlers_restored
-from blt.errors import BLTError, require
-from blt.formats.checkpoint import checkpoints_in
+from blt.errors import require
 from blt.inference.language_model import LanguageModel
 from blt.models.construction import is_built_in, seeded
 from blt.objective import Objective
@@ -33,9 +31,9 @@ from blt.training.callbacks.saving import Saving
 from blt.training.callbacks.stopping import StopOnSignal
 from blt.training.callbacks.throughput import Throughput
 from blt.training.checkpoints import Checkpoints, Progress
+from blt.training.claiming import claimed
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import new_model, place_model, starting_weights
-from blt.training.continuing import take_over
 from blt.training.corpora import build_corpora, checked_for_overlap, mixture_of, with_stage_one
 from blt.training.data_module import DataModule
 from blt.training.logs import failures_survived, open_loggers
@@ -43,7 +41,7 @@ from blt.training.module import Module
 from blt.training.optimizer import Optimizer
 from blt.training.patch_setup import PatchedData, set_up_patching
 from blt.training.probing import probe
-from blt.training.runs import LOCK_FILE, Run
+from blt.training.runs import Run
 from blt.training.stage_one import stage_one_flops
 from blt.training.trainer import new_trainer
 
@@ -66,33 +64,13 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     config, corpora = with_stage_one(config, build_corpora(config))
     corpora = checked_for_overlap(config, corpora)
     with ExitStack() as scope:
-        ranks.on_first(lambda: scope.enter_context(_claimed(run, config, corpora)))
+        ranks.on_first(lambda: scope.enter_context(claimed(run, config, corpora)))
         patched = set_up_patching(config, corpora, device) if config.patcher else None
         module, data = _assemble(config, corpora, patched, device)
         scope.enter_context(handlers_restored(*STOP_SIGNALS))
         stop = _fit(module, data, patched, additions, device)
         if (config.sweep_dir or not is_last) and stop.agree():
             stop.exit(module.global_step)
-
-
-@contextmanager
-def _claimed(run: Run, config: RunConfig, corpora: Mapping[str, Corpus]) -> Iterator[None]:
-    run.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(run.folder / LOCK_FILE).acquire(blocking=False)
-    except Timeout:
-        raise BLTError(
-            f"Another job is training in {run.folder}. Stop it, or name another run_dir."
-        ) from None
-    with lock:
-        if run.is_started:
-            run.check_same_data(config, corpora)
-        # A resume writes nothing until it is sure to go on.
-        if not checkpoints_in(run.folder):
-            run.start(config, corpora, stage_one_flops(config))
-            if config.continue_from:
-                take_over(run, config)
-        yield
 
 
 def _assemble(
