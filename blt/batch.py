@@ -5,7 +5,7 @@ A batch is flat: its segments lie end to end along one axis of `n` positions, wi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -59,6 +59,19 @@ class Segment:
 
     def __len__(self) -> int:
         return len(self.ids) - 1
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Its values, without waiting for the device if they are a batch's ids that nothing has changed since."""
+    version, make = vars(tensor).get("on_host", (None, None))
+    return make() if make and version == tensor._version else tensor.cpu()  # type: ignore[no-any-return]
+
+
+def _known_on_host(tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
+    # Tensors made in inference mode do not count their changes.
+    if not (torch.compiler.is_compiling() or tensor.is_inference()):
+        vars(tensor)["on_host"] = tensor._version, make
+    return tensor
 
 
 class _HoldsTensors:
@@ -198,6 +211,22 @@ class Batch(_HoldsTensors):
     def filler(cls) -> Self:
         """Counts for nothing, but lets a rank with no rows take part in collectives."""
         return replace(cls.of_inputs([[BOS]]), is_filler=True)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        moved = super().to(device, non_blocking)
+        if self.inputs.is_cpu and moved.inputs is not self.inputs:
+            _known_on_host(moved.inputs, self.inputs.clone)
+        return moved
+
+    def recent_ids(self, count: int) -> Tensor:
+        """[n, count]: each position's last inputs, oldest first."""
+        recent = self.segments.recent(self.inputs, count)
+        return _known_on_host(recent, partial(self._recent_ids_on_host, count))
+
+    def _recent_ids_on_host(self, count: int) -> Tensor:
+        """A filler has none, or sparse updates would count its rows as touched."""
+        recent = Segments.of(self.segments.lengths).recent(on_host(self.inputs), count)
+        return recent[:0] if self.is_filler else recent
 
     def with_entropies(self, entropies: Tensor) -> Self:
         return replace(self, entropies=entropies)

@@ -26,7 +26,7 @@ run_code: false # allow tasks that run the code the model writes
 
 cache_dir: ${oc.env:BLT_CACHE_DIR,.cache/blt}
 trainer:
-  devices: 1 # each holds the whole model, and scores a share
+  devices: 1 # each scores a share; trainer=fsdp also shards the model over them
 
 hydra:
   output_subdir: null

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from blt.cli.console import print_table
 from blt.cli.eval_sets import DataSets, named_sets
 from blt.cli.jobs import run_jobs
@@ -17,6 +19,7 @@ from blt.data.config import DataConfig
 from blt.data.store import ByteStore
 from blt.distributed import launch, ranks
 from blt.distributed.hardware import Hardware
+from blt.distributed.mesh import Mesh
 from blt.distributed.sharding import fingerprint
 from blt.distributed.spawning import run_on_ranks
 from blt.errors import require, require_positive
@@ -26,10 +29,13 @@ from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.files import OUTPUTS, write_json
 from blt.formats.locating import new_run_name
 from blt.inference.language_model import LanguageModel
+from blt.inference.sharded import load_sharded
 from blt.request import Request
 from blt.schema import parse
 
 log = logging.getLogger(__name__)
+
+_HARDWARE_KEYS = {"devices", "accelerator", "strategy", "replicate_nodes", "shard_tables"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +70,7 @@ class EvalConfig(ModelKeys):
             "micro_batch_bytes": "use batch_bytes",
             "batch_bytes": "use batch_bytes",
         }
-        ignored = self.trainer.keys() - {"devices", "accelerator", "strategy"}
+        ignored = self.trainer.keys() - _HARDWARE_KEYS
         unused = {f"trainer.{key}": hints.get(key, "it is for training") for key in ignored}
         if not self.tasks:
             unused |= dict.fromkeys(("num_fewshot", "limit", "run_code"), "no task is named")
@@ -73,7 +79,8 @@ class EvalConfig(ModelKeys):
     @property
     def hardware(self) -> Hardware:
         accelerator = "cpu" if self.device == "cpu" else self.trainer.get("accelerator", "auto")
-        return parse(Hardware, {"devices": self.trainer["devices"], "accelerator": accelerator}, "trainer")
+        chosen = {key: value for key, value in self.trainer.items() if key in _HARDWARE_KEYS}
+        return parse(Hardware, chosen | {"accelerator": accelerator}, "trainer")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -92,10 +99,6 @@ def job(request: Request, sweep_folder: Path | None) -> None:
     for key in ("tasks", "noise"):
         values[key] = [values[key]] if isinstance(values[key], str) else values[key]
     config = parse(EvalConfig, values)
-    if config.trainer.get("strategy") == "fsdp":
-        log.info(
-            "Evaluation shares out the data, and each device holds the whole model: dtype=bfloat16 halves it."
-        )
     request.warn_of_unused(config.unused_keys())
     run_on_ranks(
         partial(evaluate, replace(config, checkpoint=config.model_name()), request.overrides, also),
@@ -110,10 +113,7 @@ def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) ->
     ]
     tasks = Tasks(choices, config.run_code) if choices else None
     stores = _stores(config, name)
-    place = str(device) if config.device == "auto" or ranks.world_size() > 1 else None
-    # A run that is still training may save between one rank's reading and another's.
-    while not ranks.agree(fingerprint((lm := config.load(name, place)).model.parameters())):
-        pass
+    lm = _load(config, name, device)
 
     result: dict[str, Any] = {"checkpoint": name, "step": lm.step, "overrides": list(overrides)}
     if stores:
@@ -130,6 +130,16 @@ def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) ->
         for file in filter(None, (output, also)):
             write_json(file.expanduser(), result)
         log.info(f"Written to {output}")
+
+
+def _load(config: EvalConfig, name: str, device: torch.device) -> LanguageModel:
+    if config.hardware.strategy == "fsdp" and (mesh := Mesh.joined(config.hardware, device)):
+        return config.with_threshold(load_sharded(name, mesh, config.dtype, config.trust_code))
+    place = str(device) if config.device == "auto" or ranks.world_size() > 1 else None
+    # A run that is still training may save between one rank's reading and another's.
+    while not ranks.agree(fingerprint((lm := config.load(name, place)).model.parameters())):
+        pass
+    return lm
 
 
 def _stores(config: EvalConfig, model: str) -> dict[str, ByteStore]:

@@ -33,6 +33,9 @@ class ModelKeys:
 
     def load(self, name: str, device: str | None = None) -> LanguageModel:
         lm = load(name, device=device or self.device, dtype=self.dtype, trust_code=self.trust_code)
+        return self.with_threshold(lm)
+
+    def with_threshold(self, lm: LanguageModel) -> LanguageModel:
         return lm if self.threshold is None else lm.with_threshold(self.threshold)
 
 

@@ -5,14 +5,18 @@ Since version 2, a file ends with a checksum for each of its rows.
 
 import hashlib
 import logging
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from blt.batch import Batch
 from blt.data.rows import Grid
@@ -25,6 +29,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 _KEY_VERSION = 1  # Not the format's, or a new format would orphan the old stores.
+_SECONDS_A_ROUND = 60.0
 _STORED = np.dtype("<f2")
 
 
@@ -49,7 +54,7 @@ class EntropyStore:
             "model": stable(entropy.model.config),
             "weights": weights_digest(entropy.model),
             "reset_at_newline": entropy.reset_at_newline,
-        }
+        } | ({"precision": "bf16"} if entropy.in_bf16 else {})
         self.folder = cache_dir.absolute() / "entropies" / digest(self.key)
 
     def row(self, row: int) -> np.ndarray:
@@ -68,7 +73,7 @@ class EntropyStore:
     def _mended(self, row: int, block: int, places: tuple[int, int]) -> np.ndarray:
         """Just this row, since it may be a loader that meets the damage, and that has no GPU."""
         log.error(f"Warning: {self._file(block)} is damaged, and a row of it is being computed again.")
-        values = next(self._rows([row], self.entropy, torch.device("cpu")))
+        values = next(self._rows(iter([row]), self.entropy, torch.device("cpu")))
         with suppress(OSError), self._file(block).open("rb+") as file:  # It may be gone, or read-only.
             for place, data in zip(places, (values.tobytes(), _checksum(values.tobytes())), strict=True):
                 file.seek(place)
@@ -80,27 +85,36 @@ class EntropyStore:
         return self.grid.edge(rows.stop) - self.grid.edge(rows.start)
 
     def fill(self, blocks: list[int], entropy: EntropyPass, device: torch.device) -> None:
-        """Compute those of `blocks` that are missing, shared among the ranks.
+        """Compute those of `blocks` that are missing. After each round, what is left is shared out again.
 
         Each file appears by a rename, and two jobs would write the same values, so no lock is needed.
         """
-        mine = [block for block in blocks[ranks.rank() :: ranks.world_size()] if not self._has(block)]
-        if mine:
-            self._compute(mine, entropy, device)
-        ranks.barrier()
+        rank, world = ranks.rank(), ranks.world_size()
+        shares = ranks.gathered([block for block in blocks[rank::world] if not self._has(block)])
+        missing = [block for share in shares for block in share]
+        with ranks.progress_bar("Storing entropies", "block", len(missing)) as bar:
+            while missing:
+                done = ranks.gathered(self._compute(missing[rank::world], entropy, device, bar))
+                missing = [block for at, block in enumerate(missing) if at // world >= done[at % world]]
+                bar.update(sum(done) - done[rank])
 
-    def _compute(self, blocks: list[int], entropy: EntropyPass, device: torch.device) -> None:
+    def _compute(self, blocks: list[int], entropy: EntropyPass, device: torch.device, bar: "tqdm[Any]") -> int:
+        """For one round. Returns how many it has written."""
+        deadline = time.monotonic() + _SECONDS_A_ROUND
         write_json(self.folder / "manifest.json", self.key | {"format_version": FORMAT_VERSION})
-        values = self._rows([row for block in blocks for row in self.grid.block(block)], entropy, device)
-        for block in ranks.progress(blocks, "Storing entropies", "block"):
+        values = self._rows((row for block in blocks for row in self.grid.block(block)), entropy, device)
+        for done, block in enumerate(blocks, 1):
             rows = [next(values).tobytes() for _ in self.grid.block(block)]
             with atomic_file(self._file(block)) as draft:
                 draft.write_bytes(b"".join([*rows, *map(_checksum, rows)]))
+            bar.update()
+            if time.monotonic() > deadline:
+                return done
+        return len(blocks)
 
-    def _rows(self, rows: list[int], entropy: EntropyPass, device: torch.device) -> Iterator[np.ndarray]:
+    def _rows(self, rows: Iterator[int], entropy: EntropyPass, device: torch.device) -> Iterator[np.ndarray]:
         together = max((8192 if device.type == "cpu" else 65536) // self.grid.context, 1)
-        for start in range(0, len(rows), together):
-            segments = [self.grid.segments(row) for row in rows[start : start + together]]
+        while segments := [self.grid.segments(row) for row in islice(rows, together)]:
             batch = Batch.pack([segment for row in segments for segment in row]).to(device)
             entropies = entropy(batch).half().cpu()
             yield from (part.numpy() for part in entropies.split([sum(map(len, row)) for row in segments]))

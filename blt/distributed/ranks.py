@@ -7,9 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from blt.errors import BLTError
+from blt.errors import BLTError, first_line
 
 T = TypeVar("T")
+Group = dist.ProcessGroup | None  # Of all ranks, for a thread that must not use the default one.
 
 
 def rank() -> int:
@@ -29,16 +30,16 @@ def summed(tensor: Tensor) -> Tensor:
     """The sum over ranks."""
     if world_size() == 1:
         return tensor
-    total = tensor.to("cuda" if dist.get_backend() == "nccl" else "cpu", copy=True)
+    total = tensor.to("cuda" if dist.get_backend() == "nccl" else tensor.device, copy=True)
     dist.all_reduce(total)
     return total.to(tensor.device)
 
 
-def gathered(value: T) -> list[T]:
+def gathered(value: T, group: Group = None) -> list[T]:
     """Every rank's value, in the order of the ranks."""
     values = [value] * world_size()
     if world_size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
     return values
 
 
@@ -46,17 +47,20 @@ def agree(value: object) -> bool:
     return all(each == value for each in gathered(value))
 
 
-def on_first(work: Callable[[], T]) -> T:
-    """Do `work` on rank 0, and give every rank its result or its complaint."""
+def on_first(work: Callable[[], T], group: Group = None) -> T:
+    """Do `work` on rank 0, and give every rank its result or its failure."""
     if world_size() == 1:
         return work()
     outcome: list[Any] = [None]
     if rank() == 0:
         try:
             outcome = [work()]
-        except BLTError as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome)
+        except Exception as error:
+            # Only its words are sent, since not every exception survives pickling.
+            kind = type(error) if isinstance(error, BLTError) else BLTError
+            dist.broadcast_object_list([kind(str(error) or first_line(error))], group=group)
+            raise
+    dist.broadcast_object_list(outcome, group=group)
     if isinstance(outcome[0], BLTError):
         outcome[0].relayed = rank() != 0
         raise outcome[0]
@@ -64,11 +68,15 @@ def on_first(work: Callable[[], T]) -> T:
     return result
 
 
-def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:
-    """A progress bar on rank 0, for work that lasts long enough to need one."""
+def progress_bar(label: str, unit: str, total: int | None, items: Iterable[Any] | None = None) -> "tqdm[Any]":
+    """On rank 0, for work that lasts long enough to need one."""
     return tqdm(
         items, label, total, unit=unit, disable=rank() != 0, delay=1, mininterval=1, leave=total is not None
     )
+
+
+def progress(items: Iterable[T], label: str, unit: str, total: int | None = None) -> Iterable[T]:
+    return progress_bar(label, unit, total, items)
 
 
 def take_from_first(tensors: Iterable[Tensor]) -> None:

@@ -1,66 +1,14 @@
-"""FSDP2, applied to a model from outside, and helpers that treat sharded and plain tensors alike."""
+"""Helpers that treat sharded and plain tensors alike. A sharded tensor is cut into runs of whole rows."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from blt.distributed import ranks
-
-
-def shard(
-    model: nn.Module, units: Iterable[nn.Module], device: torch.device, dtype: torch.dtype, replicas: int
-) -> None:
-    """Each of `units` is gathered on its own. FSDP cannot shard a scalar, so every rank keeps those."""
-    world = ranks.world_size()
-    if replicas > 1:
-        mesh = init_device_mesh(
-            device.type, (replicas, world // replicas), mesh_dim_names=("replicate", "shard")
-        )
-    else:
-        mesh = init_device_mesh(device.type, (world,))
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    scalars = {weight for weight in model.parameters() if not weight.ndim}
-    for unit in units:
-        fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
-    # What is left is small, and stays in fp32 as it would without sharding.
-    fully_shard(model, mesh=mesh, ignored_params=scalars)
-
-
-def allow_unused_weights(model: nn.Module) -> None:
-    """Otherwise a weight that only some ranks use would put their collectives out of step."""
-    if allow := getattr(
-        model, "set_reduce_scatter_unused_params", None
-    ):  # Not in all supported versions of torch.
-        allow(True)
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return isinstance(model, FSDPModule)
-
-
-def average_unsharded_gradients(model: nn.Module) -> None:
-    for weight in model.parameters() if is_sharded(model) else ():
-        if weight.requires_grad and not isinstance(weight, DTensor):
-            grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            weight.grad = ranks.summed(grad) / ranks.world_size()
-
-
-def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """Of sharded and plain tensors together."""
-    groups = ([each for each in tensors if isinstance(each, DTensor) == sharded] for sharded in (True, False))
-    norms = [whole(nn.utils.get_total_norm(group, foreach=True)) for group in groups if group]
-    return norms[0] if len(norms) == 1 else torch.hypot(*norms)
-
-
-def reshard(model: nn.Module) -> None:
-    """The outermost weights stay gathered after a forward pass with no backward pass."""
-    if isinstance(model, FSDPModule):
-        model.reshard()
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -71,37 +19,60 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def shard_like(like: Tensor, value: Tensor) -> Tensor:
-    """This rank's part of `value`, which every rank holds whole."""
-    if isinstance(like, DTensor):
-        return distribute_tensor(
-            value.contiguous(), like.device_mesh, like.placements, src_data_rank=None
-        ).to_local()
-    return value
+def rows_of_shard(rows: int, shards: int, shard: int) -> slice:
+    """As DTensor cuts them: the last shards may be short, or empty."""
+    size = -(-rows // shards)
+    return slice(min(shard * size, rows), min((shard + 1) * size, rows))
+
+
+def held_rows(tensor: Tensor) -> slice:
+    """Those of the whole tensor that `local` gives."""
+    if not isinstance(tensor, DTensor):
+        return slice(0, None)
+    mesh, last = tensor.device_mesh, tensor.device_mesh.ndim - 1
+    return rows_of_shard(len(tensor), mesh.size(last), mesh.get_local_rank(last))
+
+
+def shard_count(tensor: Tensor) -> int:
+    return tensor.device_mesh.shape[-1] if isinstance(tensor, DTensor) else 1
+
+
+def is_first_copy(tensor: Tensor) -> bool:
+    """Whether no earlier rank holds the rows that this one does."""
+    return ranks.rank() < shard_count(tensor)
+
+
+def total_norm(parts: Mapping[Tensor, Tensor]) -> Tensor:
+    """Over all ranks. `parts` has, for each weight, this rank's values of something sharded like it."""
+    by_shards = defaultdict(list)
+    for weight, values in parts.items():
+        by_shards[shard_count(weight)].append(values)
+    norms = {shards: nn.utils.get_total_norm(group, foreach=True) for shards, group in by_shards.items()}
+    plain = norms.pop(1, None)
+    if plain is not None and not norms:
+        return plain
+    # Each shard lies on world / shards ranks.
+    squares = [norm.square() * (shards / ranks.world_size()) for shards, norm in norms.items()]
+    sharded = ranks.summed(torch.stack(squares).sum()).sqrt()
+    return sharded if plain is None else torch.hypot(sharded, plain)
 
 
 @torch.no_grad()
 def assign(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> int:
-    """Fill weights one at a time, so that no rank ever holds them all. Returns a fingerprint of them."""
+    """Fill weights one at a time, each from its whole value or from this rank's rows of it.
+
+    Returns a fingerprint of the whole values.
+    """
     held, samples = model.state_dict(), {}
     for name, value in weights:
         weight = held[name]
-        local(weight).copy_(shard_like(weight, value))
-        samples[name] = fingerprint([value])
+        if value.shape == weight.shape:
+            samples[name] = fingerprint([value])
+            value = value[held_rows(weight)] if value.ndim else value
+        local(weight).copy_(value)
     return hash(tuple(samples.values()))
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
     """Enough to tell the weights of one training step from those of another."""
     return zlib.crc32(repr([each.detach().flatten()[:16].tolist() for each in tensors]).encode())
-
-
-@torch.no_grad()
-def gather_to_first(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """All of them, in the main memory of rank 0. The other ranks get nothing."""
-    weights = {}
-    for name, weight in tensors.items():
-        value = whole(weight).detach()
-        if ranks.rank() == 0:
-            weights[name] = value.cpu()
-    return weights

@@ -13,6 +13,7 @@ from blt.distributed import ranks
 from blt.errors import BLTError
 from blt.evaluation.noise import Noise
 from blt.inference.language_model import LanguageModel, load
+from blt.inference.sharded import in_lockstep
 
 T = TypeVar("T")
 _CHUNK = 64
@@ -73,11 +74,12 @@ class HarnessModel(LM):  # type: ignore[misc]
         work: Callable[[list[Any]], list[Any]] = self._score if kind == "score" else self._generate
         mine, share = _batches(requests)[ranks.rank() :: ranks.world_size()], dict[int, Any]()
         failure = None
-        try:
-            for batch in ranks.progress(mine, "Answering", "batch"):
-                share |= zip(batch, work([requests[index] for index in batch]), strict=True)
-        except BLTError as error:
-            failure = error
+        with in_lockstep(self.lm):
+            try:
+                for batch in ranks.progress(mine, "Answering", "batch"):
+                    share |= zip(batch, work([requests[index] for index in batch]), strict=True)
+            except BLTError as error:
+                failure = error
         answers = {
             key: value for each in ranks.gathered(failure or share) for key, value in _raising(each).items()
         }

@@ -65,16 +65,9 @@ def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mappi
         write_tensors(draft, tensors)
 
 
-def replace_model_folder(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """For later weights of the same model. The folder can be loaded at every moment."""
-    with atomic_folder(folder, file_by_file=True) as draft:
-        write_json(draft / "config.json", description)
-        write_tensors(draft, tensors)
-
-
-def write_patcher_folder(folder: Path, patcher: Patcher) -> None:
+def write_patcher_folder(folder: Path, patcher: Patcher, **notes: Any) -> None:
     """A patcher alone, as a run keeps it for resuming."""
-    description = {"format_version": FORMAT_VERSION} | _describe_patcher(patcher)
+    description = {"format_version": FORMAT_VERSION} | _describe_patcher(patcher) | notes
     write_model_folder(folder, description, named_as_stored({}, patcher))
     write_json(
         folder / "config.json", description | {"checksums": checksums_of([folder / "model.safetensors"])}

@@ -142,32 +142,42 @@ class Weights:
     def stored_names(self) -> set[str]:
         return {piece.name for pieces in self.pieces.values() for piece in pieces}
 
-    def items(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """If the files are replaced meanwhile, all come again, and the later values are the right ones."""
-        self.files.was_replaced()
-        yield from self._read_all(device, dtype)
-        while self.files.was_replaced():
-            yield from self._read_all(device, dtype)
+    def items(
+        self, device: torch.device, dtype: torch.dtype, rows: Mapping[str, slice] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Of the weights named in `rows`, only those rows.
 
-    def _read_all(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        for name, like in self.expected.items():
-            value = torch.empty_like(like, device=device, dtype=dtype if like.is_floating_point() else None)
-            if not value.ndim or not value.numel():
-                yield name, value.copy_(self.files.read(self.pieces[name][0].name))
-                continue
-            parts = value.split([piece.rows or len(value) for piece in self.pieces[name]])
-            step = max(_VALUES_A_MAPPING // value[0].numel(), 1)
-            for piece, part in zip(self.pieces[name], parts, strict=True):
-                for first, rows in zip(range(piece.start, 2**62, step), part.split(step), strict=False):
-                    rows.copy_(self.files.read(piece.name, slice(first, first + len(rows))))
-                    require(
-                        not rows.is_floating_point()
-                        or not rows.sum(dtype=torch.float32).isnan()
-                        or not rows.isnan().any(),
-                        f"{self.files.folder}: {piece.name} holds NaN, so the model is damaged or has diverged.",
-                    )
-            yield name, value
-        self.files.close()
+        If the files are replaced meanwhile, all come again, and the later values are the right ones.
+        """
+        self.files.was_replaced()
+        while True:
+            for name in self.expected:
+                yield name, self._read(name, (rows or {}).get(name, slice(None)), device, dtype)
+            self.files.close()
+            if not self.files.was_replaced():
+                return
+
+    def _read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+        like = self.expected[name]
+        dtype = dtype if like.is_floating_point() else like.dtype
+        if not like.ndim or not like.numel():
+            value = torch.empty(like.shape, device=device, dtype=dtype)
+            return value.copy_(self.files.read(self.pieces[name][0].name))
+        start, stop, _ = rows.indices(len(like))
+        value = torch.empty(stop - start, *like.shape[1:], device=device, dtype=dtype)
+        step, end = max(_VALUES_A_MAPPING * len(like) // like.numel(), 1), 0
+        for piece in self.pieces[name]:
+            begin, end = end, end + (piece.rows or len(like))
+            for first in range(max(begin, start), min(end, stop), step):
+                part, stored = value[first - start : min(first + step, end) - start], piece.start + first - begin
+                part.copy_(self.files.read(piece.name, slice(stored, stored + len(part))))
+                require(
+                    not part.is_floating_point()
+                    or not part.sum(dtype=torch.float32).isnan()
+                    or not part.isnan().any(),
+                    f"{self.files.folder}: {piece.name} holds NaN, so the model is damaged or has diverged.",
+                )
+        return value
 
 
 def refuse_extra_tensors(*weights: Weights) -> None:

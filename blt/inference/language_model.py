@@ -146,6 +146,10 @@ class LanguageModel:
     def save(self, folder: str | Path) -> None:
         """Write a model folder."""
         tensors = named_as_stored(stored_tensors(self.model), self.patcher)
+        require(
+            all(type(value) is Tensor for value in tensors.values()),
+            "This model is sharded over a run's ranks, so one of them cannot save it. Load the run's checkpoint.",
+        )
         write_model_folder(Path(folder), describe(self.model, self.patcher, self.patch_size), tensors)
 
     def prepare(self, batch: Batch) -> Batch:
@@ -182,13 +186,18 @@ def load(
 
     `trust_code` allows importing the classes that a model folder names: a user's model, mixer or patcher.
     """
-    dtype = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise BLTError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype}")
+    dtype = floating_type(dtype)
     stored, device = open_model(path, trust_code), usable_device(device)
     return LanguageModel(
         stored.load_model(device, dtype), stored.load_patcher(device), stored.patch_size, stored.step
     )
+
+
+def floating_type(name: str | torch.dtype) -> torch.dtype:
+    dtype = _DTYPES.get(name) if isinstance(name, str) else name
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise BLTError(f"dtype must be one of {', '.join(_DTYPES)}, not {name}")
+    return dtype
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -187,6 +187,8 @@ class Model(nn.Module, ABC):
             return f"{cls.__name__} has no new_cache"
         if not still_applies(self, "new_cache", to="forward"):
             return f"{cls.__name__} changes forward and not new_cache"
+        if hasattr(self, "unshard"):  # FSDP gathers weights around `forward`, which a cache does not call.
+            return "the model is sharded"
         if self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self):
             return "the model has a hook"
         if not cls.new_cache.__module__.startswith("blt."):

@@ -1,5 +1,6 @@
 """Embeddings of hashed byte n-grams."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -65,15 +66,20 @@ class HashEmbedding(TensorModule):
         self.hash_tables = nn.ModuleList(
             embedding(config.rows, width, config.zero_start) for _ in range(config.tables)
         )
+        # Set where the tables are sharded: from recent ids to each table's rows.
+        self.remote_rows: Callable[[Tensor], Iterable[Tensor]] | None = None
 
     def forward(self, recent: Tensor) -> Tensor:
         """[n, longest] recent ids to [n, width]."""
         x = self.ids(recent[:, -1])
         if not self.config.tables:
             return x
-        for table, rows in zip(self.hash_tables, ngram_hashes(recent, self.config), strict=True):
-            found = table(rows)
+        for found in (self.remote_rows or self._own_rows)(recent):
             if self.training and self.config.dropout:
                 found = found * F.dropout(found.new_ones(len(found), 1), self.config.dropout)
             x = x + found
         return x / (self.config.tables + 1) if self.config.average else x
+
+    def _own_rows(self, recent: Tensor) -> Iterable[Tensor]:
+        hashes = ngram_hashes(recent, self.config)
+        return (table(rows) for table, rows in zip(self.hash_tables, hashes, strict=True))

@@ -1,7 +1,7 @@
 """Layers with weights: torch's own linear and embedding layers, with the paper's first values."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, ClassVar, TypeVar
@@ -13,6 +13,9 @@ from blt.nn.fused import rms_norm
 from blt.plugins import is_ours
 
 M = TypeVar("M", bound=nn.Module)
+
+# A large table is drawn in blocks of rows, so that a rank draws little more than its own.
+_VALUES_A_DRAW = 2**24
 
 if TYPE_CHECKING:
 
@@ -70,20 +73,32 @@ def is_stock(module: nn.Module) -> bool:
     return made_here and not (hooked or altered) and getattr(module, "bias", None) is None
 
 
-def first_weight(layer: nn.Module, seed: int | None = None, name: str = "") -> Tensor:
+def first_weight(
+    layer: nn.Module, seed: int | None = None, name: str = "", rows: slice = slice(None)
+) -> Tensor:
     """With a seed, it depends on that and the layer's name alone, so not on the device or the sharding."""
-    shape, std = layer.get_parameter("weight").shape, vars(layer)["init_std"]
-    if not std:
-        return torch.full(shape, float(std is None), device="cpu")  # A norm's gain, or a start at zero.
-    key = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    generator = None if seed is None else torch.Generator().manual_seed(int.from_bytes(key[:7]))
-    return nn.init.trunc_normal_(torch.empty(shape, device="cpu"), 0, std, -3 * std, 3 * std, generator)
+    (length, *rest), std = layer.get_parameter("weight").shape, vars(layer)["init_std"]
+    start, stop, _ = rows.indices(length)
+    # A norm's gain, or a start at zero.
+    weight = torch.full((stop - start, *rest), float(std is None), device="cpu")
+    size = max(_VALUES_A_DRAW // rest[0], 1) if isinstance(layer, Embedding) else length
+    for first in range(start // size * size, stop, size) if std else ():
+        key = hashlib.sha256((f"{seed} {name}" + f" {first}" * (first > 0)).encode()).digest()
+        generator = None if seed is None else torch.Generator().manual_seed(int.from_bytes(key[:7]))
+        drawn = torch.empty(min(size, length - first), *rest, device="cpu")
+        nn.init.trunc_normal_(drawn, 0, std, -3 * std, 3 * std, generator)
+        weight[max(first - start, 0) : first + size - start] = drawn[max(start - first, 0) : stop - first]
+    return weight
 
 
-def first_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+def first_weights(
+    model: nn.Module, seed: int, rows: Mapping[str, slice] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Of the weights named in `rows`, only those rows."""
     for name, module in model.named_modules():
         if hasattr(module, "init_std"):
-            yield f"{name}.weight", first_weight(module, seed, name)
+            key = f"{name}.weight"
+            yield key, first_weight(module, seed, name, (rows or {}).get(key, slice(None)))
 
 
 def _at_random(layer: nn.Module) -> Tensor | None:

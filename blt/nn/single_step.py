@@ -27,6 +27,7 @@ def numpy_can_step(module: nn.Module, cache: StackCache) -> bool:
     return (
         weight.is_cpu
         and weight.dtype == torch.float32
+        and all(type(each.data) is torch.Tensor for each in module.parameters())  # None is sharded.
         and all(is_stock(each) for child in module.children() for each in child.modules())
         and all(
             isinstance(state, KeysAndValues) and mixer.config.width <= _WIDEST

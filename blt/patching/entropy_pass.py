@@ -50,6 +50,7 @@ def entropy_source(model: Model) -> EntropySource:
 class EntropyPass:
     source: EntropySource
     reset_at_newline: bool = False
+    in_bf16: bool = False  # For a run's data, on a GPU. Scoring and generation always use fp32.
 
     @property
     def model(self) -> Model | None:
@@ -64,11 +65,11 @@ class EntropyPass:
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
-        """[n], in fp32 whatever precision the model around it trains in."""
+        """[n], whatever precision the model around it trains in."""
         segments = self.segments(batch)
         if isinstance(self.source, EntropyTable):
             return self.source.lookup(batch.inputs, segments)
-        with torch.autocast(batch.inputs.device.type, enabled=False):
+        with torch.autocast(batch.inputs.device.type, torch.bfloat16, enabled=self.in_bf16):
             output = self.source(replace(batch, segments=segments))
             return entropy_of(getattr(output, "logits", output))
 

@@ -1,9 +1,9 @@
 """Checkpoints for resuming. Each rank writes its own shards, and any number of ranks can read them."""
 
+import io
 import logging
 import shutil
 import uuid
-import warnings
 from collections import ChainMap
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
 from blt.distributed import ranks
+from blt.distributed.sharding import is_first_copy
 from blt.errors import BLTError, first_line
 from blt.files import flush_to_disk, write_error, write_json
 from blt.formats.checkpoint import (
@@ -27,6 +28,7 @@ from blt.formats.checkpoint import (
     damaged_files,
     read_progress,
 )
+from blt.training.background import BackgroundWriter, State
 from blt.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
@@ -40,28 +42,40 @@ class Progress:
     callbacks: dict[str, Any] = field(default_factory=dict)  # Their states, by state_key.
 
 
-@dataclass(frozen=True)
 class Checkpoints:
-    folder: Path
-    model: nn.Module
-    optimizer: Optimizer
-    keep: int
+    def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizer, keep: int) -> None:
+        self.folder, self.model, self.optimizer, self.keep = folder, model, optimizer, keep
+        mesh = optimizer.mesh
+        self.writer = BackgroundWriter(mesh.topology.per_node if mesh else 1)
+        self.group = mesh.background_group if mesh else None
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, in_background: bool = False) -> None:
+        self.writer.wait()
+        write = partial(self._write, progress, ranks.on_first(lambda: _serialised(progress.callbacks)))
+        # What all ranks hold alike need be copied and written by one only.
+        state = {name: value for name, value in self._state().items() if is_first_copy(value)}
+        if in_background and self.writer.has_room(state):
+            self.writer.start(write, state)
+        else:
+            write(state)
+
+    def _write(self, progress: Progress, callback_states: bytes | None, state: State) -> None:
         """The folder takes its name only once every rank's part is on disk."""
         draft, target = self.folder / ".partial", self.folder / checkpoint_name(progress.step)
-        ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
+        ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True), self.group)
         try:
-            self._transfer(dcp.save, draft)
+            dcp.save(dict(state), checkpoint_id=draft, process_group=self.group)
         except dcp.CheckpointException as error:
-            ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
+            ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True), self.group)
             raise write_error(target, _cause(error)) from None
-        shards = ranks.gathered(checksums_of(draft.glob(f"__{ranks.rank()}_*.distcp")))
+        shards = ranks.gathered(checksums_of(draft.glob(f"__{ranks.rank()}_*.distcp")), self.group)
 
         def publish() -> None:
             values: dict[str, Any] = vars(progress) | {"format_version": FORMAT_VERSION}
-            if states := values.pop("callbacks"):
-                _save_callback_states(states, draft / "callbacks.pt")
+            del values["callbacks"]
+            if callback_states:
+                (draft / "callbacks.pt").write_bytes(callback_states)
+                flush_to_disk(draft / "callbacks.pt")
             others = checksums_of(file for file in draft.iterdir() if file.suffix != ".distcp")
             write_json(draft / "progress.json", values | {"checksums": dict(ChainMap(others, *shards))})
             draft.rename(target)
@@ -72,7 +86,7 @@ class Checkpoints:
             for old in self.folder.glob(".deleted-*"):
                 shutil.rmtree(old, ignore_errors=True)
 
-        ranks.on_first(publish)
+        ranks.on_first(publish, self.group)
 
     def restore_newest(self) -> Progress | None:
         """Load weights and optimizer state in place, from the newest checkpoint that is whole, if there is any."""
@@ -102,7 +116,7 @@ class Checkpoints:
         if names := [name for each in ranks.gathered(damaged_files(checkpoint, mine)) for name in each]:
             raise DamagedCheckpoint(f"{checkpoint} is damaged: {names[0]} does not match its checksum.")
         try:
-            self._transfer(dcp.load, checkpoint)
+            dcp.load(self._state(), checkpoint_id=checkpoint)
         except dcp.CheckpointException as error:
             # With matching checksums the fault is not in the files, and an earlier checkpoint would not help.
             kind = BLTError if "checksums" in values else DamagedCheckpoint
@@ -111,12 +125,9 @@ class Checkpoints:
         callbacks = torch.load(states, "cpu", weights_only=True) if states.exists() else {}
         return Progress(values["step"], values["totals"], values.get("stopped_early", False), callbacks)
 
-    def _transfer(self, move: Any, folder: Path) -> None:
+    def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.model.state_dict(prefix="model.")
-        state |= {f"optimizer.{name}": value for name, value in self.optimizer.named_state()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            move(state, checkpoint_id=folder)
+        return state | {f"optimizer.{name}": value for name, value in self.optimizer.named_state()}
 
 
 def _cause(error: Any) -> BaseException:
@@ -124,11 +135,14 @@ def _cause(error: Any) -> BaseException:
     return cause
 
 
-def _save_callback_states(states: dict[str, Any], file: Path) -> None:
-    torch.save(states, file)
-    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+def _serialised(states: dict[str, Any]) -> bytes | None:
+    """At once, since the callbacks go on changing them."""
+    if not states:
+        return None
+    torch.save(states, stream := io.BytesIO())
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(stream.getvalue())):
         raise BLTError(
             f"A callback's state_dict holds a {unsafe[0]}, which a resume would not load. "
             "Keep it to numbers, strings, tensors, lists and dicts."
         )
-    flush_to_disk(file)
+    return stream.getvalue()

@@ -89,7 +89,8 @@ class TrainerConfig(Hardware):
         require((self.max_flops or 0) <= 1e28, f"max_flops can be at most 1e28, not {self.max_flops}")
 
     def unused_keys(self) -> dict[str, str]:
-        unused = {} if self.strategy == "fsdp" else {"replicate_nodes": "trainer.strategy is not fsdp"}
+        of_fsdp = dict.fromkeys(("replicate_nodes", "reduce_gradients"), "trainer.strategy is not fsdp")
+        unused = {} if self.strategy == "fsdp" else of_fsdp
         if self.max_flops or self.max_passes:
             unused["max_steps"] = f"{'max_flops' if self.max_flops else 'max_passes'} sets the length"
         return unused | (
@@ -143,6 +144,7 @@ class RunConfig:
     callbacks: dict[str, PluginField | None] = field(default_factory=dict)
     loggers: dict[str, PluginField | None] = field(default_factory=dict)
     entropies: Literal["stored", "live"] = "stored"
+    entropy_precision: Literal["auto", "fp32", "bf16"] = "auto"  # By default, that of training.
     calibration_tolerance: float = TOLERANCE
     entropy_model: str | None = None
     init_from: str | None = None
@@ -177,7 +179,7 @@ class RunConfig:
             f"{name}.{key}": why for name, part in parts.items() for key, why in part.unused_keys().items()
         }
         if not (self.patcher and self.patcher.needs_entropy_model):
-            keys = ("entropy_model", "entropies", "calibration_tolerance")
+            keys = ("entropy_model", "entropies", "entropy_precision", "calibration_tolerance")
             unused |= dict.fromkeys(keys, "nothing here patches by entropy")
         return unused | ({} if self.patcher else {"patcher": "this model takes no patcher"})
 

@@ -7,8 +7,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from blt.distributed import launch, ranks
-from blt.distributed.sharding import allow_unused_weights, shard
+from blt.distributed import fsdp, launch, ranks
+from blt.distributed.mesh import Mesh, Topology
+from blt.distributed.tables import shard_tables, shardable, table_rows
 from blt.errors import require
 from blt.formats.llama import Llama
 from blt.formats.opening import open_model
@@ -22,28 +23,24 @@ from blt.training.acceleration import checkpoint_activations, compile_layers, us
 from blt.training.budget import steps_within
 from blt.training.config import RunConfig
 from blt.training.optimizer import prepare_weights
-from blt.training.planning import state_bytes
+from blt.training.planning.memory import state_bytes
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 
 
-def shard_count(config: RunConfig) -> int:
-    if config.trainer.strategy != "fsdp":
-        return 1
-    return (launch.local_ranks if config.trainer.replicate_nodes else launch.all_ranks)(config.trainer)
-
-
 def check_fits(config: RunConfig) -> None:
     """Refuse what cannot work on this hardware, before any data is read."""
     device = torch.device(launch.device_type(config.trainer))
-    require(
-        launch.all_ranks(config.trainer) == 1 or not config.optimizer.sparse_hash_updates,
-        "optimizer.sparse_hash_updates works on one device only.",
-    )
-    model = skeleton(config.model)
+    model, topology = skeleton(config.model), Topology.of_this_job(config.trainer)
     prepare_weights(model, config.optimizer)
+    sharded = {table for each in shardable(model, topology) for table in each.hash_tables}
+    require(
+        topology.ranks == 1 or all(each in sharded for each in model.modules() if getattr(each, "sparse", False)),
+        "On several ranks, optimizer.sparse_hash_updates needs trainer.shard_tables=true, and tables that are "
+        "unchanged and have a row for each rank.",
+    )
     _attention_backends(config, model, device)
     if config.objective:
         config.objective.checked_class(Objective)
@@ -53,7 +50,7 @@ def check_fits(config: RunConfig) -> None:
     memory = (
         torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
     )
-    needed = state_bytes(model, config.optimizer) / shard_count(config)
+    needed = state_bytes(model, config.optimizer, topology)
     require(
         needed < memory,
         f"The model's weights, gradients and optimizer state take {needed / 1e9:,.1f} GB, and the device has "
@@ -73,19 +70,22 @@ def new_model(config: RunConfig) -> Model:
     return (skeleton if is_built_in(config.model) else initialised)(config.model, config.model_seed)
 
 
-def place_model(model: Model, config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
+def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mesh | None) -> None:
     """Shard it and give it memory. `starting_weights` then has the values that it lacks."""
     hardware, is_empty = config.trainer, is_built_in(config.model)
+    dtype = launch.compute_dtype(hardware, device)
     prepare_weights(model, config.optimizer)
     use_attention(model, hardware.attention)
     if hardware.compile:
         compile_layers(model)
     if hardware.activation_checkpointing:
         checkpoint_activations(model)
-    if hardware.strategy == "fsdp" and ranks.world_size() > 1:
-        shard(model, model.shard_units(), device, dtype, replicas=ranks.world_size() // shard_count(config))
+    if mesh:
+        shard_tables(model, mesh)
+    if mesh and hardware.strategy == "fsdp":
+        fsdp.shard(model, model.shard_units(), mesh, dtype)
         if not is_empty:
-            allow_unused_weights(model)
+            fsdp.allow_unused_weights(model)
     log.info(
         f"{config.model._target_ or config.model.kind}: {sum(weight.numel() for weight in model.parameters()):,} "
         f"parameters on {ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}, "
@@ -95,10 +95,11 @@ def place_model(model: Model, config: RunConfig, device: torch.device, dtype: to
 
 
 def starting_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    rows = table_rows(model)
     if config.init_from:
-        yield from open_model(config.init_from, config.trust_code).weights.items(device, torch.float32)
+        yield from open_model(config.init_from, config.trust_code).weights.items(device, torch.float32, rows)
         return
     if is_built_in(config.model):
-        yield from ((name, value.to(device)) for name, value in first_weights(model, config.seed))
+        yield from ((name, value.to(device)) for name, value in first_weights(model, config.seed, rows))
     if config.latent_from:
         yield from Llama.open(config.latent_from).latent_weights(device)

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from blt.batch import Batch
-from blt.distributed import ranks
-from blt.distributed.sharding import average_unsharded_gradients, is_sharded, reshard
+from blt.distributed import fsdp, ranks
+from blt.distributed.sharding import whole
+from blt.distributed.tables import table_rows
 from blt.errors import require
 from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
 from blt.files import digest
@@ -25,6 +27,7 @@ from blt.models.base import Output, Term
 from blt.models.construction import seeded
 from blt.nn.costs import UnknownCost
 from blt.objective import Objective, check_frozen
+from blt.patching.entropy_pass import EntropyPass
 from blt.training.budget import training_flops_per_byte
 from blt.training.data_module import DataModule
 from blt.training.optimizer import Optimizer, lr_factor
@@ -52,6 +55,10 @@ class Module(LightningModule):
             self.tally = Tally(None)
         self.has_stepped = False  # Whether the latest batch ended a step, and did not merely accumulate.
         self.has_patches = False
+        self.mesh = optimizer.mesh
+        self.live_entropies: EntropyPass | None = None  # In training's precision, where none are stored.
+        # DDP reads this. Sharded tables see to their own gradients.
+        self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name in table_rows(self.model)]
         self._step_counts: Sums | None = None
         self._validation: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -91,6 +98,12 @@ class Module(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             return batch.to(self.device) if batch.patches else self.lm.prepare(batch)
 
+    def _for_training(self, batch: Batch) -> Batch:
+        if self.live_entropies:
+            batch = batch.to(self.device)
+            batch = batch.with_entropies(self.live_entropies(batch))
+        return self._patched(batch)
+
     def on_fit_start(self) -> None:
         self._move_patcher_and_objective()
 
@@ -106,7 +119,10 @@ class Module(LightningModule):
         self.has_stepped = False
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        batch, turn = self._patched(batch), batch_idx % self.trainer.accumulate_grad_batches
+        batch, turn = self._for_training(batch), batch_idx % self.trainer.accumulate_grad_batches
+        if self.mesh:
+            ends_step = turn == self.trainer.accumulate_grad_batches - 1
+            fsdp.plan_reduction(self.model, self.mesh, ends_step)
         output, terms = self._terms(batch, turn)
         self.tally.add_pass(batch, output, terms)
         self.has_patches = bool(output.layouts)
@@ -138,7 +154,7 @@ class Module(LightningModule):
         if self.data and passes > 1:
             buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
             for turn in range(1, passes):
-                batch = self._patched(self.data.batches[self.global_step * passes + turn])
+                batch = self._for_training(self.data.batches[self.global_step * passes + turn])
                 counts.append(counts_of(self._terms(batch, turn)[1], batch))
             for buffer, value in buffers.items():
                 buffer.data.copy_(value)
@@ -155,7 +171,7 @@ class Module(LightningModule):
         return self.data.config.bytes_per_step if self.data else self.model.config.context
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        average_unsharded_gradients(self.model)
+        fsdp.average_unsharded_gradients(self.model)
         sums = self.tally.sum_step()
         # Only now is the number of real targets known.
         norm = self.optimizer.scale_and_clip((self._full_step / sums["targets"].clamp(min=1)).float())
@@ -186,7 +202,7 @@ class Module(LightningModule):
 
     def swap_averages(self) -> None:
         """With `optimizer.average_steps`, it is the averaged weights that are scored and kept."""
-        reshard(self.model)
+        fsdp.reshard(self.model)
         if self.global_step:
             self.optimizer.swap_averages()
 
@@ -222,10 +238,12 @@ class Module(LightningModule):
         """Adds what a model folder holds to a checkpoint of Lightning's, so that `blt.load` opens it."""
         lm, totals = self.lm, self.tally.read()
         checkpoint["blt_totals"] = asdict(totals)
-        if not is_sharded(self.model):
+        if not fsdp.is_sharded(self.model):
             checkpoint["blt_model"] = describe(lm.model, lm.patcher, totals.patch_size or lm.patch_size)
             # These share their memory with the state_dict, and so are not written twice.
             checkpoint["blt_tensors"] = named_as_stored(self.trained_tensors(), lm.patcher)
+            # Under DDP, Lightning writes what rank 0 holds, so the tables must be gathered for it.
+            checkpoint |= apply_to_collection(checkpoint, Tensor, whole)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.tally.totals = Totals(**checkpoint["blt_totals"])

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from blt.distributed.sharding import local, shard_like, total_norm, whole
+from blt.distributed.mesh import Mesh
+from blt.distributed.sharding import held_rows, local, total_norm
+from blt.distributed.sharing import on_one_rank_each
 from blt.errors import require
 from blt.models.base import Model
 from blt.training.config import OptimizerConfig
@@ -79,8 +81,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Optimizer(torch.optim.Optimizer):
     """Its state exists from the start and is keyed by name, so it loads in place under any sharding."""
 
-    def __init__(self, model: Model, config: OptimizerConfig) -> None:
-        self.config = config
+    def __init__(self, model: Model, config: OptimizerConfig, mesh: Mesh | None = None) -> None:
+        self.config, self.mesh = config, mesh
         self.names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
         groups = defaultdict(list)
         for weight, name in self.names.items():
@@ -136,12 +138,15 @@ class Optimizer(torch.optim.Optimizer):
         for weight in self.names:
             if weight.grad is not None and weight.grad.is_sparse:
                 weight.grad = weight.grad.coalesce()
-        grads = [weight.grad for weight in self.names if weight.grad is not None]
-        grads = [grad.values() if grad.is_sparse else grad for grad in grads]
+        grads: dict[Tensor, Tensor] = {
+            weight: grad.values() if grad.is_sparse else local(grad)
+            for weight in self.names
+            if (grad := weight.grad) is not None
+        }
         norm = total_norm(grads) * scale
         if self.config.clip:
             scale = scale * (self.config.clip / (norm + 1e-6)).clamp(max=1)
-        torch._foreach_mul_([local(grad) for grad in grads], scale)
+        torch._foreach_mul_(list(grads.values()), scale)
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -185,7 +190,8 @@ class Optimizer(torch.optim.Optimizer):
         """AdamW on the rows that the batch touched. The others keep their values and moments."""
         for weight in group["params"]:
             grad, state = weight.grad.coalesce(), self.state[weight]
-            rows, tables = grad.indices()[0], (weight, state["mean"], state["square"])
+            rows = grad.indices()[0] - held_rows(weight).start
+            tables = [local(each) for each in (weight, state["mean"], state["square"])]
             values, mean, square = (table.index_select(0, rows) for table in tables)
             self._adamw(group, [[values], [grad.values()], [mean], [square]], [state["step"]])
             for table, updated in zip(tables, (values, mean, square), strict=True):
@@ -197,14 +203,17 @@ class Optimizer(torch.optim.Optimizer):
             alike[weight.shape].append(weight)
         for (rows, columns), weights in alike.items():
             # Small matrices go through the iteration together.
-            size = max(2**24 // (rows * columns), 1)
+            size = max(2**24 // (rows * columns), 1) * (self.mesh.topology.ranks if self.mesh else 1)
             for start in range(0, len(weights), size):
-                chunk, directions = weights[start : start + size], []
-                for weight in chunk:
-                    mean = self.state[weight]["mean"].lerp_(weight.grad, 1 - _MUON_MOMENTUM)
-                    directions.append(whole(weight.grad.lerp(mean, _MUON_MOMENTUM)))
-                for weight, update in zip(chunk, orthogonalize(torch.stack(directions)), strict=True):
+                chunk = weights[start : start + size]
+                updates = self._orthogonalized(torch.stack([self._direction(each) for each in chunk]), rows)
+                for weight, update in zip(chunk, updates, strict=True):
                     local(weight).mul_(1 - group["lr"] * group["weight_decay"])
-                    local(weight).sub_(
-                        shard_like(weight, update), alpha=group["lr"] * max(rows / columns, 1) ** 0.5
-                    )
+                    local(weight).sub_(update, alpha=group["lr"] * max(rows / columns, 1) ** 0.5)
+
+    def _direction(self, weight: Any) -> Tensor:
+        grad = local(weight.grad)
+        return grad.lerp(local(self.state[weight]["mean"]).lerp_(grad, 1 - _MUON_MOMENTUM), _MUON_MOMENTUM)
+
+    def _orthogonalized(self, parts: Tensor, rows: int) -> Tensor:
+        return on_one_rank_each(orthogonalize, parts, rows, self.mesh) if self.mesh else orthogonalize(parts)

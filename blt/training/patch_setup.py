@@ -16,12 +16,14 @@ from blt.data.entropy_store import EntropyStore
 from blt.data.rows import Mixture
 from blt.distributed import launch, ranks
 from blt.errors import require
+from blt.files import read_json
 from blt.formats.folder import load_patcher_folder, write_patcher_folder
 from blt.formats.opening import open_model
 from blt.models.construction import seeded
 from blt.nn.costs import UnknownCost
 from blt.patching.base import Materials, Patcher
 from blt.patching.calibration import patch_size
+from blt.patching.entropy_pass import EntropyPass
 from blt.training.budget import steps_of_run
 from blt.training.config import RunConfig
 from blt.training.corpora import mixture_of, with_stage_one
@@ -40,10 +42,10 @@ _FAR = 1.5  # A source's patch size over that of all, or the inverse.
 class PatchedData:
     """A run's rows, with its patcher and the entropies that the patcher reads."""
 
-    def __init__(self, config: RunConfig, mixture: Mixture, patcher: Patcher, device: torch.device) -> None:
-        self.config, self.device = config, device
+    def __init__(self, config: RunConfig, mixture: Mixture, patcher: Patcher, device: torch.device, in_bf16: bool = False) -> None:
+        self.config, self.device, self.in_bf16 = config, device, in_bf16
         self.use(patcher)
-        entropy = patcher.entropy_pass()
+        entropy = self._pass_of(patcher)
         self.runs_a_model = bool(entropy and entropy.model)
         is_stored = self.runs_a_model and config.entropies == "stored"
         self.stores = [
@@ -60,6 +62,15 @@ class PatchedData:
         self.on_device = patcher if self.device == CPU else deepcopy(patcher).to(self.device)
 
     @property
+    def entropy(self) -> EntropyPass | None:
+        """On the device, in the run's precision."""
+        return self._pass_of(self.on_device)
+
+    def _pass_of(self, patcher: Patcher) -> EntropyPass | None:
+        entropy = patcher.entropy_pass()
+        return entropy and replace(entropy, in_bf16=self.in_bf16)
+
+    @property
     def for_loader(self) -> Patcher | None:
         """None if patching needs a model run, which is left to the training device."""
         return None if self.runs_a_model and not self.stores else self.on_host
@@ -67,11 +78,18 @@ class PatchedData:
     @cached_property
     def sample(self) -> Batch:
         self.store_entropies(self.sample_rows)
-        sample, entropy = self.mixture.batch(range(self.sample_rows)), self.on_device.entropy_pass()
-        if entropy is None or self.stores:
-            return sample
+        sample = self.mixture.batch(range(self.sample_rows))
+        return sample if self.entropy is None or self.stores else self._with_entropies(sample, self.entropy)
+
+    def _with_entropies(self, sample: Batch, entropy: EntropyPass) -> Batch:
         rows = (self.mixture.batch(range(row, row + 1)).to(self.device) for row in range(self.sample_rows))
         return sample.with_entropies(torch.cat([entropy(row).cpu() for row in rows]))
+
+    def moved_share(self) -> float:
+        """On the sample: the positions where only this run or only fp32 ends a patch, over fp32's patches."""
+        assert self.entropy is not None
+        exact = self.on_host(self._with_entropies(self.sample, replace(self.entropy, in_bf16=False)))
+        return float((self.on_host(self.sample) != exact).sum() / exact.sum())
 
     @cached_property
     def patch_size(self) -> float:
@@ -92,7 +110,7 @@ class PatchedData:
         return sizes
 
     def store_entropies(self, rows: int) -> None:
-        if entropy := self.on_device.entropy_pass():
+        if entropy := self.entropy:
             for store, blocks in self._blocks(rows):
                 store.fill(blocks, entropy, self.device)
 
@@ -128,17 +146,38 @@ def set_up_patching(config: RunConfig, corpora: Mapping[str, Corpus], device: to
     """The run keeps its patcher in its folder, so that a resume fits nothing again and reads no stage 1."""
     folder, mixture = config.run_dir / "patcher", mixture_of(config, corpora)
     if ranks.on_first(folder.exists):
-        data = PatchedData(config, mixture, load_patcher_folder(folder, config.trusts_kept_patcher), device)
+        # Other entropies would move some of the run's patches, and need another pass over its data.
+        in_bf16 = read_json(folder / "config.json").get("entropies_in_bf16", False)
+        if config.entropy_precision not in ("auto", "bf16" if in_bf16 else "fp32"):
+            log.warning("Warning: entropy_precision has no effect, since a run keeps the one that it began with.")
+        data = PatchedData(config, mixture, load_patcher_folder(folder, config.trusts_kept_patcher), device, in_bf16)
     else:
-        data = PatchedData(config, mixture, new_patcher(config, materials_of(config, corpora)), device)
+        patcher = new_patcher(config, materials_of(config, corpora))
+        data = PatchedData(config, mixture, patcher, device, ranks.on_first(lambda: _wants_bf16(config, mixture, patcher, device)))
         fit_patcher(data)
-        ranks.on_first(lambda: _keep(folder, data.on_host, data.sample))
+        ranks.on_first(lambda: _keep(folder, data))
         # Training a tokenizer is not deterministic, so all ranks take the first one's.
         data.use(load_patcher_folder(folder, config.trusts_kept_patcher))
+        if data.in_bf16 and ranks.rank() == 0:
+            log.info(f"The entropy pass is in bf16, which moves {data.moved_share():.2%} of fp32's patch ends.")
     log.info(data.on_host.log_line(data.patch_size))
     if len(corpora) > 1:
         _report_sources(dict(zip(corpora, data.patch_size_by_source(), strict=True)), data.patch_size)
     return data
+
+
+def _wants_bf16(config: RunConfig, mixture: Mixture, patcher: Patcher, device: torch.device) -> bool:
+    entropy = patcher.entropy_pass()
+    if not (entropy and entropy.model) or config.entropy_precision == "fp32":
+        return False
+    if config.entropy_precision == "bf16":
+        return True
+    if device == CPU or launch.compute_dtype(config.trainer, device) != torch.bfloat16:
+        return False
+    # What was stored in fp32 is better, and paid for.
+    return config.entropies == "live" or not all(
+        EntropyStore(config.cache_dir, grid, entropy).folder.exists() for grid in mixture.grids
+    )
 
 
 def _report_sources(sizes: dict[str, float], overall: float) -> None:
@@ -158,9 +197,10 @@ def fit_patcher(data: PatchedData) -> None:
     data.on_host.config.check(data.on_host, data.sample)
 
 
-def _keep(folder: Path, patcher: Patcher, sample: Batch) -> None:
+def _keep(folder: Path, data: PatchedData) -> None:
+    patcher, sample, notes = data.on_host, data.sample, {"entropies_in_bf16": True} if data.in_bf16 else {}
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        write_patcher_folder(draft := Path(scratch, "patcher"), patcher)
+        write_patcher_folder(draft := Path(scratch, "patcher"), patcher, **notes)
         require(
             load_patcher_folder(draft, trust_code=True)(sample).equal(patcher(sample)),
             f"{type(patcher).__name__} cuts differently once saved and loaded. Keep what fit learns in buffers.",

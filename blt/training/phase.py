@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from blt.data.building import Corpus
 from blt.distributed import launch, ranks
+from blt.distributed.mesh import Mesh
 from blt.distributed.sharding import assign
 from blt.distributed.signals import STOP_SIGNALS, handlers_restored
 from blt.errors import require
@@ -51,6 +52,7 @@ log = logging.getLogger(__name__)
 _EXPECTED_WARNINGS = (
     "GPU available but not used",  # trainer.accelerator=cpu
     "The `srun` command is available",  # Ranks are started without it, or before Lightning.
+    "torch.distributed is disabled",  # A checkpoint in a single process.
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch.
 )
 
@@ -68,6 +70,9 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
         patched = set_up_patching(config, corpora, device) if config.patcher else None
         module, data = _assemble(config, corpora, patched, device)
         scope.enter_context(handlers_restored(*STOP_SIGNALS))
+        scope.enter_context(warnings.catch_warnings())
+        for message in _EXPECTED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
         stop = _fit(module, data, patched, additions, device)
         if (config.sweep_dir or not is_last) and stop.agree():
             stop.exit(module.global_step)
@@ -91,10 +96,12 @@ def _assemble(
         f"{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}: "
         f"{', '.join(f'{count:.3g} passes over {name}' for count, name in over)}."
     )
-    place_model(model, config, device, launch.compute_dtype(config.trainer, device))
+    mesh = Mesh.joined(config.trainer, device)
+    place_model(model, config, device, mesh)
     with seeded(config.seed):
         objective = config.objective.build(Objective) if config.objective else Objective()
-    module = Module(lm, Optimizer(model, config.optimizer), objective, config.seed)
+    module = Module(lm, Optimizer(model, config.optimizer, mesh), objective, config.seed)
+    module.live_entropies = patched.entropy if patched and not patched.for_loader else None
     return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, steps)
 
 
@@ -150,9 +157,7 @@ def _fit(
     loggers = open_loggers(config, Run(config.run_dir).record["id"], progress.step)
     loggers += [*(each.build(Logger) for each in config.loggers.values() if each), *additions.loggers]  # type: ignore[type-abstract]
 
-    with warnings.catch_warnings(), failures_survived(loggers[1:]):
-        for message in _EXPECTED_WARNINGS:
-            warnings.filterwarnings("ignore", message)
+    with failures_survived(loggers[1:]):
         trainer = new_trainer(config, steps, device, callbacks, loggers)
         saving.restore(trainer, module)
         for logger in loggers:

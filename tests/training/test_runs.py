@@ -338,7 +338,7 @@ def test_a_signal_at_the_very_end_of_stage_one_stops_the_job_resumably(corpus, m
         else:
             owner, name = {
                 "final validation": (finishing, "score"),
-                "model": (finishing, "write_model_folder"),
+                "model": (finishing, "write_model_together"),
                 "metrics": (Run, "finish"),
             }[moment]
             original = getattr(owner, name)

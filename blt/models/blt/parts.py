@@ -39,7 +39,7 @@ class LocalEncoder(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Byte states, [n, width], and patch states, [slots, encoded_width]."""
-        x = self.embedding(batch.segments.recent(batch.inputs, self.config.ngrams.longest))
+        x = self.embedding(batch.recent_ids(self.config.ngrams.longest))
         for depth, layer in enumerate(self.transformer.layers, -self.first_pooled):
             x = layer(x, batch.segments)
             if depth == 0:

@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from blt.distributed import ranks
-from blt.distributed.sharding import gather_to_first
 from blt.files import digest, read_json
-from blt.formats.folder import describe, named_as_stored, replace_model_folder
+from blt.formats.folder import describe, named_as_stored
+from blt.formats.sharded_writing import write_model_together
 from blt.training.data_module import DataModule
 from blt.training.module import Module
 
@@ -52,10 +52,7 @@ class KeepBest(Callback):
     def _save(self, module: Module) -> None:
         if (folder := self.folder) is None:
             return
-        lm, weights = module.lm, gather_to_first(module.trained_tensors())
-        description: dict[str, Any] = describe(lm.model, lm.patcher, module.tally.read().patch_size) | {
-            "best": self.best
-        }
-        ranks.on_first(
-            lambda: replace_model_folder(folder, description, named_as_stored(weights, lm.patcher))
-        )
+        lm = module.lm
+        description = describe(lm.model, lm.patcher, module.tally.read().patch_size) | {"best": self.best}
+        weights = named_as_stored(module.trained_tensors(), lm.patcher)
+        write_model_together(folder, description, weights, module.mesh)

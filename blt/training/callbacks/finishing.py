@@ -1,7 +1,6 @@
 """Ends a phase: the final score, the model folder, and last of all metrics.json."""
 
 import logging
-import shutil
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
@@ -11,9 +10,9 @@ from lightning.pytorch import Callback, Trainer
 
 from blt.batch import Document
 from blt.distributed import ranks
-from blt.distributed.sharding import gather_to_first
 from blt.evaluation.bits_per_byte import score
-from blt.formats.folder import describe, named_as_stored, write_model_folder
+from blt.formats.folder import describe, named_as_stored
+from blt.formats.sharded_writing import write_model_together
 from blt.nn.costs import UnknownCost
 from blt.training.callbacks.passes import passes
 from blt.training.callbacks.stopping import StopOnSignal
@@ -54,16 +53,8 @@ class Finishing(Callback):
             **passes(self.data, step),
             **self._overlaps(),
         }
-        description, weights = (
-            describe(lm.model, lm.patcher, patch_size),
-            gather_to_first(module.trained_tensors()),
-        )
-
-        def write_model() -> None:
-            shutil.rmtree(run.folder / "model", ignore_errors=True)  # Left by a stop just before the end.
-            write_model_folder(run.folder / "model", description, named_as_stored(weights, lm.patcher))
-
-        ranks.on_first(write_model)
+        folder, weights = run.folder / "model", named_as_stored(module.trained_tensors(), lm.patcher)
+        write_model_together(folder, describe(lm.model, lm.patcher, patch_size), weights, module.mesh)
         self._exit_if_asked(step)
         ranks.on_first(lambda: run.finish(metrics))
         log.info(

@@ -37,19 +37,31 @@ class Saving(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         """By now the step before has been logged and validated, and every callback has seen it."""
+        self.checkpoints.writer.check()
         if trainer.global_step % self.every == 0:
-            self.save(trainer, module)
+            self._start(trainer, module, in_background=True)
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
         self.save(trainer, module, stopped_early=trainer.global_step < trainer.max_steps)
 
+    def on_exception(self, *_: Any) -> None:
+        self.checkpoints.writer.wait_quietly()
+
     def save(self, trainer: Trainer, module: Module, stopped_early: bool = False) -> None:
-        step, totals = trainer.global_step, module.tally.read()
+        """Returns once the checkpoint is on disk."""
+        self._start(trainer, module, stopped_early=stopped_early)
+        self.checkpoints.writer.wait()
+
+    def _start(
+        self, trainer: Trainer, module: Module, in_background: bool = False, stopped_early: bool = False
+    ) -> None:
+        step = trainer.global_step
         if step == self.saved_step:
             return
+        totals = module.tally.read()
         with torch.no_grad():
             size = torch.nn.utils.get_total_norm([local(weight) for weight in module.model.parameters()])
         require_finite(ranks.summed(size).item(), "A weight", step)
         states = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}  # type: ignore[attr-defined]
-        self.checkpoints.save(Progress(step, asdict(totals), stopped_early, states))
+        self.checkpoints.save(Progress(step, asdict(totals), stopped_early, states), in_background)
         self.saved_step = step

@@ -10,10 +10,12 @@ from lightning.pytorch import Callback, Trainer
 
 from blt.distributed import ranks
 from blt.distributed.sharding import whole
+from blt.distributed.tables import exchanges, table_rows
 from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.files import atomic_file
 from blt.formats.stored import with_tensors
 from blt.inference.language_model import LanguageModel
+from blt.inference.sharded import in_lockstep
 from blt.models.construction import skeleton
 from blt.reports.figures import save, text_figure
 from blt.reports.views import Scheme, TextView
@@ -36,10 +38,15 @@ class _Watcher(Callback, ABC):
             lm = self.lm = self.lm or LanguageModel(
                 skeleton(module.model.config, vars(module.model)["build_seed"]), module.lm.patcher
             )
-            tensors = {name: whole(value) for name, value in module.trained_tensors().items()}
+            tables = table_rows(module.model)  # These stay where they are.
+            tensors = {
+                name: value if name in tables else whole(value) for name, value in module.trained_tensors().items()
+            }
             with_tensors(lm.model, tensors).to(module.device).eval()
+            for name, exchange in exchanges(module.model).items():
+                exchange.serve_too(lm.model.get_submodule(name))
             self.watch(lm, trainer, module)
-            with_tensors(lm.model, {name: value.to("meta") for name, value in tensors.items()})
+            with_tensors(lm.model, {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()})
 
     @abstractmethod
     def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None: ...
@@ -51,8 +58,11 @@ class Samples(_Watcher):
         self.folder = folder
 
     def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None:
-        if ranks.rank() != 0:
-            return
+        with in_lockstep(lm):
+            if ranks.rank() == 0:
+                self._sample(lm, trainer, module)
+
+    def _sample(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None:
         config, step = self.config, trainer.global_step
         # One seed for all steps, so that what changes is the model.
         added = lm.generate(list(config.prompts), config.new_bytes, temperature=config.temperature, seed=0)
