@@ -64,7 +64,7 @@ class Segment:
 def on_host(tensor: Tensor) -> Tensor:
     """Its values, without waiting for the device if they are a batch's ids that nothing has changed since."""
     version, make = vars(tensor).get("on_host", (None, None))
-    return make() if make and version == tensor._version else tensor.cpu()  # type: ignore[no-any-return]
+    return make() if make and version == tensor._version else tensor.cpu()
 
 
 def _known_on_host(tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:

@@ -19,6 +19,7 @@ from blt.models.kinds import MODEL_KINDS
 from blt.patching.kinds import PATCHER_KINDS
 from blt.schema import default_of, plain
 from blt.training.config import LoggerConfig, OptimizerConfig, RunConfig, TrainerConfig
+from blt.training.planning.job import Device, Network
 from blt.training.runs import default_run_dir
 
 # Inside the package when installed from a wheel, and beside it in a clone.
@@ -45,7 +46,7 @@ def generated() -> dict[str, dict[str, Any]]:
         "trainer": TrainerConfig,
         "hardware": Hardware,
     }
-    classes |= {"logger": LoggerConfig, **MODEL_KINDS, **PATCHER_KINDS}
+    classes |= {"logger": LoggerConfig, "gpu": Device, "network": Network, **MODEL_KINDS, **PATCHER_KINDS}
     nodes = {name: defaults_of(cls) for name, cls in classes.items()}
     nodes["sampling"] = defaults_of(Sampling, leave_out=["stop"])
     groups = ("stage", "data", "model", "patcher", "optimizer", "trainer", "logger")

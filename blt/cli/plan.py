@@ -11,6 +11,7 @@ from blt.files import write_json
 from blt.schema import flatten, parse
 from blt.training.phases import phases_of
 from blt.training.planning import plan
+from blt.training.planning.job import Device, Network
 from blt.training.stage_one import planned_entropy_flops
 
 
@@ -19,6 +20,8 @@ class PlanConfig:
     nodes: int
     flops_per_second: float | None
     bytes_per_second: float | None
+    gpu: Device
+    network: Network
     output: Path | None
 
     def __post_init__(self) -> None:
@@ -32,13 +35,15 @@ def main(arguments: Sequence[str]) -> None:
     values["run_dir"] = "unused"
     *earlier, config = phases_of(request, also_used=["entropy.model"])
     config = replace(config, entropy_model=None) if earlier else config  # It does not exist yet.
-    rate = own.flops_per_second or (6e10 if config.trainer.accelerator == "cpu" else 4e14)
     result = plan(
         config,
         planned_entropy_flops(config, values.get("entropy", {}).get("model")),
         own.nodes,
-        rate,
+        own.flops_per_second,
         own.bytes_per_second,
+        own.gpu,
+        own.network,
+        earlier[0] if earlier else None,
     )
     rows = [(key.replace(".", ": ").replace("_", " "), value) for key, value in flatten(result)]
     print_table((f"stage={config.stage}", ""), rows)

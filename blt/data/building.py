@@ -99,8 +99,18 @@ class StoreBuilder:
         """All of the source, with nothing held out."""
         return self._read(source, 0.0, pin).train
 
+    def stored_positions(self, source: Source, held_out: float) -> int | None:
+        """Of local files, in both splits. None unless their store is built."""
+        recipes = self._recipes(self._options(source, held_out), self.files(source)[0])
+        if not all(recipe.is_built() for recipe in recipes):
+            return None
+        return sum(len(recipe.shard(split)) for recipe in recipes for split in SPLITS)
+
+    def _options(self, source: Source, held_out: float) -> ShardOptions:
+        return ShardOptions(reading_options(source), held_out, self.context if source.has_pairs else None)
+
     def _read(self, source: Source, held_out: float, pin: Pin, quietly: bool = False) -> Corpus:
-        options = ShardOptions(reading_options(source), held_out, self.context if source.has_pairs else None)
+        options = self._options(source, held_out)
         if source.hub:
             version = pin.revision or hub_version(source, self.cache_dir)
             split = HubSplit(self.cache_dir, options, version, SHARD_BYTES)
@@ -111,7 +121,7 @@ class StoreBuilder:
             recipes, is_new = split.recipes(self.workers, pin.version == 1)
             origin = f"split {source.hub_split}" + (f" at commit {pin.revision}" if pin.revision else "")
         else:
-            files, excluded = self._files(source)
+            files, excluded = self.files(source)
             origin, pin = "" if quietly else describe_files(source, files, excluded), Pin(pin.version or 2)
             recipes, is_new = self._from_files(source, options, files)
             warn_of_old_readers(source, () if quietly else recipes, files)
@@ -132,9 +142,7 @@ class StoreBuilder:
             report_reading(source, origin, [recipe.manifest for recipe in recipes], cut)
         return Corpus(ByteStore.of(shards[0]), ByteStore.of(shards[1]), source.weight, pin, is_new)
 
-    def _from_files(
-        self, source: Source, options: ShardOptions, files: list[Path]
-    ) -> tuple[list[Recipe], bool]:
+    def _recipes(self, options: ShardOptions, files: list[Path]) -> list[Recipe]:
         groups: list[list[FileIdentity]] = []
         size = SHARD_BYTES
         for file in files:
@@ -143,10 +151,15 @@ class StoreBuilder:
                 size = 0
             groups[-1].append(identity := file_identity(file))
             size += identity[1]
-        recipes: list[Recipe] = [
+        return [
             FilesRecipe(shard_folder(self.cache_dir, options, group), options, tuple(group))
             for group in groups
         ]
+
+    def _from_files(
+        self, source: Source, options: ShardOptions, files: list[Path]
+    ) -> tuple[list[Recipe], bool]:
+        recipes = self._recipes(options, files)
         missing = [recipe for recipe in recipes if not recipe.is_built()]
         for _ in progress(
             in_parallel(Recipe.build, missing, self.workers), f"Storing {source.label}", "shard", len(missing)
@@ -154,7 +167,7 @@ class StoreBuilder:
             pass
         return recipes, bool(missing)
 
-    def _files(self, source: Source) -> tuple[list[Path], int]:
+    def files(self, source: Source) -> tuple[list[Path], int]:
         """And how many `exclude` has left out."""
         found = find_files(source.path, (self.cache_dir, OUTPUTS))
         files = [
@@ -182,7 +195,7 @@ class StoreBuilder:
     def _refuse_shared_files(self, source: Source) -> None:
         if source.path and source.valid_path:
             train, valid = (
-                {file.resolve() for file in self._files(each)[0]}
+                {file.resolve() for file in self.files(each)[0]}
                 for each in (source, self._validation_source(source))
             )
             if shared := train & valid:

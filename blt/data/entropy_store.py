@@ -98,7 +98,9 @@ class EntropyStore:
                 missing = [block for at, block in enumerate(missing) if at // world >= done[at % world]]
                 bar.update(sum(done) - done[rank])
 
-    def _compute(self, blocks: list[int], entropy: EntropyPass, device: torch.device, bar: "tqdm[Any]") -> int:
+    def _compute(
+        self, blocks: list[int], entropy: EntropyPass, device: torch.device, bar: "tqdm[Any]"
+    ) -> int:
         """For one round. Returns how many it has written."""
         deadline = time.monotonic() + _SECONDS_A_ROUND
         write_json(self.folder / "manifest.json", self.key | {"format_version": FORMAT_VERSION})

@@ -36,6 +36,10 @@ def shardable(model: nn.Module, topology: Topology) -> list[HashEmbedding]:
     ]
 
 
+def sharded_weights(model: nn.Module, topology: Topology) -> set[nn.Parameter]:
+    return {weight for each in shardable(model, topology) for weight in each.hash_tables.parameters()}
+
+
 def shard_tables(model: nn.Module, mesh: Mesh) -> None:
     for embedding in shardable(model, mesh.topology):
         for table in embedding.hash_tables:
@@ -88,7 +92,7 @@ class RowExchange:
     def __call__(self, recent: Tensor) -> Sequence[Tensor]:
         """[n, longest] recent ids to each table's [n, width] rows."""
         route = self.route(recent)
-        rows = _MoveRows.apply(self, route, *self.weights)
+        rows = _MoveRows.apply(self, route, *self.weights)  # type: ignore[no-untyped-call]
         if not len(rows):  # A filler gets zeros, through which its backward pass still serves the others.
             return [rows.sum(0).expand(len(recent), -1)] * len(route.rows)
         return F.embedding(self._on_device(route.places), rows).unbind()

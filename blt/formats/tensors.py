@@ -169,7 +169,10 @@ class Weights:
         for piece in self.pieces[name]:
             begin, end = end, end + (piece.rows or len(like))
             for first in range(max(begin, start), min(end, stop), step):
-                part, stored = value[first - start : min(first + step, end) - start], piece.start + first - begin
+                part, stored = (
+                    value[first - start : min(first + step, end) - start],
+                    piece.start + first - begin,
+                )
                 part.copy_(self.files.read(piece.name, slice(stored, stored + len(part))))
                 require(
                     not part.is_floating_point()

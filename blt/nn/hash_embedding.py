@@ -61,7 +61,7 @@ class HashEmbedding(TensorModule):
 
     def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.width = config, width
         self.ids = embedding(vocab_size, width)
         self.hash_tables = nn.ModuleList(
             embedding(config.rows, width, config.zero_start) for _ in range(config.tables)

@@ -37,7 +37,8 @@ def check_fits(config: RunConfig) -> None:
     prepare_weights(model, config.optimizer)
     sharded = {table for each in shardable(model, topology) for table in each.hash_tables}
     require(
-        topology.ranks == 1 or all(each in sharded for each in model.modules() if getattr(each, "sparse", False)),
+        topology.ranks == 1
+        or all(each in sharded for each in model.modules() if getattr(each, "sparse", False)),
         "On several ranks, optimizer.sparse_hash_updates needs trainer.shard_tables=true, and tables that are "
         "unchanged and have a row for each rank.",
     )

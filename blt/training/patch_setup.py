@@ -42,7 +42,14 @@ _FAR = 1.5  # A source's patch size over that of all, or the inverse.
 class PatchedData:
     """A run's rows, with its patcher and the entropies that the patcher reads."""
 
-    def __init__(self, config: RunConfig, mixture: Mixture, patcher: Patcher, device: torch.device, in_bf16: bool = False) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        mixture: Mixture,
+        patcher: Patcher,
+        device: torch.device,
+        in_bf16: bool = False,
+    ) -> None:
         self.config, self.device, self.in_bf16 = config, device, in_bf16
         self.use(patcher)
         entropy = self._pass_of(patcher)
@@ -149,17 +156,29 @@ def set_up_patching(config: RunConfig, corpora: Mapping[str, Corpus], device: to
         # Other entropies would move some of the run's patches, and need another pass over its data.
         in_bf16 = read_json(folder / "config.json").get("entropies_in_bf16", False)
         if config.entropy_precision not in ("auto", "bf16" if in_bf16 else "fp32"):
-            log.warning("Warning: entropy_precision has no effect, since a run keeps the one that it began with.")
-        data = PatchedData(config, mixture, load_patcher_folder(folder, config.trusts_kept_patcher), device, in_bf16)
+            log.warning(
+                "Warning: entropy_precision has no effect, since a run keeps the one that it began with."
+            )
+        data = PatchedData(
+            config, mixture, load_patcher_folder(folder, config.trusts_kept_patcher), device, in_bf16
+        )
     else:
         patcher = new_patcher(config, materials_of(config, corpora))
-        data = PatchedData(config, mixture, patcher, device, ranks.on_first(lambda: _wants_bf16(config, mixture, patcher, device)))
+        data = PatchedData(
+            config,
+            mixture,
+            patcher,
+            device,
+            ranks.on_first(lambda: _wants_bf16(config, mixture, patcher, device)),
+        )
         fit_patcher(data)
         ranks.on_first(lambda: _keep(folder, data))
         # Training a tokenizer is not deterministic, so all ranks take the first one's.
         data.use(load_patcher_folder(folder, config.trusts_kept_patcher))
         if data.in_bf16 and ranks.rank() == 0:
-            log.info(f"The entropy pass is in bf16, which moves {data.moved_share():.2%} of fp32's patch ends.")
+            log.info(
+                f"The entropy pass is in bf16, which moves {data.moved_share():.2%} of fp32's patch ends."
+            )
     log.info(data.on_host.log_line(data.patch_size))
     if len(corpora) > 1:
         _report_sources(dict(zip(corpora, data.patch_size_by_source(), strict=True)), data.patch_size)

@@ -40,13 +40,16 @@ class _Watcher(Callback, ABC):
             )
             tables = table_rows(module.model)  # These stay where they are.
             tensors = {
-                name: value if name in tables else whole(value) for name, value in module.trained_tensors().items()
+                name: value if name in tables else whole(value)
+                for name, value in module.trained_tensors().items()
             }
             with_tensors(lm.model, tensors).to(module.device).eval()
             for name, exchange in exchanges(module.model).items():
                 exchange.serve_too(lm.model.get_submodule(name))
             self.watch(lm, trainer, module)
-            with_tensors(lm.model, {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()})
+            with_tensors(
+                lm.model, {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
+            )
 
     @abstractmethod
     def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None: ...

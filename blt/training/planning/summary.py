@@ -1,0 +1,224 @@
+"""The plan itself: sizes, memory, traffic, time and a verdict."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from blt.data.sizing import Extent, extent_of
+from blt.nn.costs import UnknownCost
+from blt.training.budget import steps_within, training_flops_per_byte
+from blt.training.config import RunConfig
+from blt.training.planning.job import Device, Job, Network
+from blt.training.planning.memory import peak_bytes, rows_that_fit, state_bytes
+from blt.training.planning.timing import StepTime, step_time
+from blt.training.planning.traffic import Flow, flows
+from blt.training.stage_one import stage_one_flops
+
+_USABLE_MEMORY = 0.9  # The rest goes to the allocator, kernels and NCCL.
+
+
+def plan(
+    config: RunConfig,
+    entropy_flops: float,
+    nodes: int,
+    flops_per_second: float | None = None,
+    bytes_per_second: float | None = None,
+    gpu: Device | None = None,
+    network: Network | None = None,
+    stage_one: RunConfig | None = None,
+) -> dict[str, Any]:
+    """`entropy_flops` is per byte, and `flops_per_second` per device. `stage_one` is yet to be trained."""
+    job = Job.of(config, nodes)
+    device = Device.cpu(job.topology.per_node) if job.on_cpu else gpu or Device()
+    network = network or Network()
+    if flops_per_second:
+        scale = flops_per_second / device.rate(job.in_bf16)
+        device = replace(
+            device,
+            flops_per_second=scale * device.flops_per_second,
+            fp32_flops_per_second=scale * device.fp32_flops_per_second,
+        )
+    data = {name: extent_of(each, config.cache_dir) for name, each in config.data.named_sources().items()}
+    first = _Phase(Job.of(stage_one, nodes), device, network, data) if stage_one else None
+    phase = _Phase(job, device, network, data, entropy_flops, first)
+    parameters = Counter[str]()
+    for name, weight in job.model.named_parameters():
+        parameters[job.model.parts_of(name)[0]] += weight.numel()
+    return {
+        "parameters": {**parameters, "total": parameters.total()},
+        "flops_per_byte": _if_known(phase.flops_per_byte),
+        "data": phase.data_sizes(),
+        "run": {
+            "devices": job.topology.ranks,
+            "patch_size": job.patch_size,
+            "steps": phase.steps,
+            "passes_per_step": job.passes,
+            "bytes": phase.size,
+            "flops": _if_known(phase.flops),
+            **({"stage_one_flops": _if_known(first.flops)} if first else {}),
+        },
+        "memory_gb_per_device": _if_known(phase.memory),
+        "sent_gb_per_step": phase.traffic(),
+        "disk_gb": phase.disk(),
+        "time": _if_known(lambda: phase.time(bytes_per_second)),
+        "verdict": _if_known(phase.verdict),
+    }
+
+
+def _if_known(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except UnknownCost as missing:
+        return f"unknown: define {missing}"
+
+
+@dataclass(frozen=True)
+class _Phase:
+    job: Job
+    device: Device
+    network: Network
+    data: Mapping[str, Extent]
+    entropy_flops: float = 0.0
+    stage_one: "_Phase | None" = None
+
+    @cached_property
+    def shares(self) -> list[tuple[float, float | None]]:
+        """Each source's share of the rows, and its size."""
+        weights = [source.weight for source in self.job.config.data.named_sources().values()]
+        return [
+            (weight / sum(weights), each.size)
+            for weight, each in zip(weights, self.data.values(), strict=True)
+        ]
+
+    @cached_property
+    def steps(self) -> int:
+        config, trainer = self.job.config, self.job.config.trainer
+
+        earlier = stage_one_flops(config) or 0.0 if self.entropy_flops else 0.0
+
+        def other_flops(steps: int) -> float:
+            first = self.stage_one.flops() if self.stage_one else earlier
+            return first + self.entropy_flops * self.entropy_bytes(steps * config.bytes_per_step)
+
+        steps = steps_within(
+            config, self.job.patch_size, other_flops if trainer.budget_includes_entropy else lambda _: 0
+        )
+        if trainer.max_passes is None or not (passes := self.passes_over_data(config.bytes_per_step)):
+            return steps
+        within = max(int(trainer.max_passes / passes), 1)
+        return min(within, steps) if trainer.max_flops else within
+
+    @property
+    def size(self) -> int:
+        return self.steps * self.job.config.bytes_per_step
+
+    def passes_over_data(self, read: float) -> float | None:
+        """Over the source that repeats most."""
+        return max((read * share / size for share, size in self.shares if size), default=None)
+
+    def entropy_bytes(self, read: float) -> float:
+        """What a run reads again has its entropies stored already."""
+        if self.job.config.entropies == "live":
+            return read
+        return sum(min(read * share, size or read) for share, size in self.shares)
+
+    @cached_property
+    def flows(self) -> list[Flow]:
+        return flows(self.job, b"".join(each.text for each in self.data.values()))
+
+    @cached_property
+    def step(self) -> StepTime:
+        return step_time(self.job, self.flows, self.device, self.network)
+
+    def flops(self) -> float:
+        return self.size * training_flops_per_byte(self.job.config.model, self.job.patch_size)
+
+    def flops_per_byte(self) -> dict[str, float]:
+        model, patch_size = self.job.config.model, self.job.patch_size
+        forward = model.ask_cost("flops_per_byte", patch_size)
+        return {
+            "forward": forward,
+            "forward_with_entropy_model": forward + self.entropy_flops,
+            "training": training_flops_per_byte(model, patch_size),
+        } | model.other_flops(patch_size)
+
+    def data_sizes(self) -> dict[str, Any]:
+        sizes = [each.size for each in self.data.values() if each.size]
+        bases = "; ".join(dict.fromkeys(each.basis for each in self.data.values()))
+        if len(sizes) < len(self.data):
+            return {"bytes": f"unknown: {bases}"}
+        return {"bytes": round(sum(sizes)), "known_from": bases, "passes": self.passes_over_data(self.size)}
+
+    def memory(self) -> dict[str, Any]:
+        sizes = {"typical": self.job.patch_size, "at_one_patch_a_byte": 1.0}
+        jobs = {strategy: self.job.with_trainer(strategy=strategy) for strategy in ("ddp", "fsdp")}
+        return {
+            strategy: {name: peak_bytes(job, size) / 1e9 for name, size in sizes.items()}
+            for strategy, job in jobs.items()
+        }
+
+    def traffic(self) -> dict[str, float]:
+        total = sum(flow.size for flow in self.flows) / 1e9
+        between = sum(flow.size * flow.crossing for flow in self.flows) / 1e9
+        parts = {
+            f"of_{what}": sum(flow.size for flow in self.flows if flow.what == what) / 1e9
+            for what in dict.fromkeys(flow.what for flow in self.flows if flow.size)
+        }
+        return {"total": total, "within_nodes": total - between, "between_nodes": between} | parts
+
+    def disk(self) -> dict[str, float]:
+        config, model = self.job.config, self.job.model
+        is_stored = bool(self.entropy_flops) and config.entropies == "stored"
+        return {
+            "byte_store": sum(size or self.size * share for share, size in self.shares) / 1e9,
+            "byte_store_for_one_pass": self.size / 1e9,
+            "entropy_store": 2 * self.entropy_bytes(self.size) * is_stored / 1e9,
+            "each_checkpoint": state_bytes(model, config.optimizer, gradients=False) / 1e9,
+            "model_folder": 4 * sum(weight.numel() for weight in model.parameters()) / 1e9,
+        }
+
+    def time(self, measured_rate: float | None) -> dict[str, Any]:
+        job, config, first = self.job, self.job.config, self.stage_one
+        rate = measured_rate or config.bytes_per_step / self.step.seconds
+        in_bf16 = job.in_bf16 if config.entropy_precision == "auto" else config.entropy_precision == "bf16"
+        # A measured rate has the time of live entropies in it.
+        patched = 0 if measured_rate and config.entropies == "live" else self.entropy_bytes(self.size)
+        seconds = {
+            "stage_one": first.steps * first.step.seconds if first else 0.0,
+            "entropy_pass": patched * self.entropy_flops / (job.topology.ranks * self.device.rate(in_bf16)),
+            "training": self.size / rate,
+        }
+        hours = {name: value / 3600 for name, value in seconds.items() if value}
+        return {"bytes_per_second": rate, "hours": sum(hours.values()), "hours_of": hours}
+
+    def verdict(self) -> dict[str, Any]:
+        job, memory = self.job, self.device.memory_gb * 1e9 * _USABLE_MEMORY
+        # Some batches have far more patches than the mean.
+        short = max(job.patch_size / 2, 1.0)
+        rows, context = rows_that_fit(job, short, memory), job.config.model.context
+        if self.stage_one and (first_rows := rows_that_fit(self.stage_one.job, 1.0, memory)) == 0:
+            return {"fits": False, "because": "stage 1 does not fit with a single row. " + _remedy(job)}
+        fits = peak_bytes(job, short) <= memory
+        if self.stage_one:
+            # One key sets the micro-batch of both stages.
+            first = self.stage_one.job
+            fits = fits and peak_bytes(first, 1.0) <= memory
+            if first_rows * first.topology.ranks < first.config.rows_per_step:
+                rows = min(rows, max(first_rows * first.config.model.context // context, 1))
+        verdict: dict[str, Any] = {"fits": fits, "speed_is_bound_by": self.step.bound_by}
+        if not rows:
+            return verdict | {"because": "not even a single row fits. " + _remedy(job)}
+        return verdict | {"micro_batch_bytes": rows * context}
+
+
+def _remedy(job: Job) -> str:
+    trainer, topology = job.config.trainer, job.topology
+    keys = {
+        "trainer=fsdp": trainer.strategy != "fsdp" and topology.ranks > 1,
+        "trainer.replicate_nodes=false": topology.replicas > 1 and trainer.strategy == "fsdp",
+        "trainer.reduce_gradients=pass": topology.shards > 1 and not topology.reduces_each_pass,
+        "trainer.activation_checkpointing=true": not trainer.activation_checkpointing,
+    }
+    return f"Try {', '.join([*(key for key, helps in keys.items() if helps), 'more devices'])} or a smaller model."

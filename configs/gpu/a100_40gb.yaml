@@ -1,0 +1,4 @@
+defaults:
+  - a100
+
+memory_gb: 40

@@ -1,0 +1,4 @@
+defaults:
+  - h100
+
+memory_gb: 141

@@ -1,0 +1,1 @@
+node_bytes_per_second: 1.6e11
