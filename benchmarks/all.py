@@ -11,15 +11,16 @@ from blt.cli.console import print_table
 from blt.files import read_json, write_json
 from blt.schema import flatten
 
-ON_ANY_DEVICE = ("train_step", "generate", "training")
-ON_THE_CPU = ("patchers", "stores", "loading", "kills")
+ON_ANY_DEVICE = ("train_step", "generate", "training", "saving", "simulated_cluster")
+ON_THE_CPU = ("patchers", "stores", "loading", "kills", "traffic", "table_memory")
+ON_A_GPU = ("entropy_precision",)
 
 
 def main():
     arguments, results = harness.parser(__doc__).parse_args(), {}
     options = [f"--device={arguments.device}", *([f"--data={arguments.data}"] if arguments.data else [])]
     with tempfile.TemporaryDirectory() as folder:
-        for name in ON_ANY_DEVICE + (ON_THE_CPU if arguments.device.type == "cpu" else ()):
+        for name in ON_ANY_DEVICE + (ON_THE_CPU if arguments.device.type == "cpu" else ON_A_GPU):
             print(f"Running {name}", file=sys.stderr)
             script, output = Path(__file__).with_name(f"{name}.py"), Path(folder, "result.json")
             subprocess.run(

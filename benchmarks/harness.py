@@ -5,14 +5,15 @@ import json
 import multiprocessing
 import os
 import platform
-import re
 import socket
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -121,12 +122,9 @@ def in_new_process(function, *arguments):
 
 
 def _measured(function, *arguments):
-    def resident(key):
-        return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    idle, start = resident("VmRSS"), time.perf_counter()
+    idle, start = resident_bytes("VmRSS"), time.perf_counter()
     function(*arguments)
-    return time.perf_counter() - start, resident("VmHWM") - idle
+    return time.perf_counter() - start, resident_bytes("VmHWM") - idle
 
 
 def command(*arguments):
@@ -149,3 +147,30 @@ def report(results, arguments):
     print(document)
     if arguments.output:
         arguments.output.write_text(document + "\n")
+
+
+def resident_bytes(key: str) -> int:
+    """VmRSS is the present size of this process, and VmHWM its peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
+
+
+def on_ranks(work: Callable[[], Any], ranks: int, per_node: int | None = None) -> list[Any]:
+    """What `work` returns in each of some processes that have torchrun's environment."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["blt.training.phase", "blt.api", "torch._dynamo"])
+    shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node or ranks}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with ExitStack() as scope:
+        futures = []
+        for rank in range(ranks):
+            node, local = divmod(rank, per_node or ranks)
+            own = shared | {"RANK": rank, "GROUP_RANK": node, "LOCAL_RANK": local}
+            pool = scope.enter_context(ProcessPoolExecutor(1, context))
+            futures.append(pool.submit(_as_rank, work, {key: str(value) for key, value in own.items()}))
+        return [future.result() for future in futures]
+
+
+def _as_rank(work: Callable[[], Any], environment: dict[str, str]) -> Any:
+    os.environ.update(environment)
+    torch.set_num_threads(max(torch.get_num_threads() // int(environment["WORLD_SIZE"]), 1))
+    return work()
