@@ -143,6 +143,10 @@ def step(module: Module, batches: list[Batch]) -> None:
 def simulate(experiment: str, text: bytes, device: torch.device, *keys: str) -> dict[str, Any]:
     ranks = RANKS[experiment]
     keys = (f"experiment={experiment}", "stage=blt", "trainer.precision=bf16", *keys)
+    if device.type == "cpu":
+        keys += (
+            "trainer.attention=banded",
+        )  # It takes the fewest operations, each of which is slow to fake.
     config = phases_of(compose("train", keys))[-1]
     batches, results = batches_of_a_step(config, ranks, text), {}
     with as_first_of(ranks, device), ExitStack() as scope:
@@ -190,7 +194,12 @@ def main() -> None:
     for name in arguments.experiments:
         results[name] = simulate(name, text, arguments.device) | {"planned": planned(name, arguments.data)}
         if arguments.device.type == "cpu":
-            results[name]["with_whole_tables"] = simulate(name, text, arguments.device, *WHOLE_TABLES)
+            # Every pass then sends the same, whatever its text, so one short pass will do.
+            one_pass = simulate(
+                name, text, arguments.device, *WHOLE_TABLES, f"trainer.batch_bytes={RANKS[name] * 2**13}"
+            )
+            sent = {key: size * results[name]["passes"] for key, size in one_pass["sent_gb_per_rank"].items()}
+            results[name]["sent_gb_per_rank_with_whole_tables"] = sent
     harness.report(results, arguments)
 
 

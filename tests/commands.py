@@ -5,6 +5,7 @@ import csv
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -76,6 +77,14 @@ def logged(run, column):
 
 def weights(run):
     return (Path(run) / "model" / "model.safetensors").read_bytes()
+
+
+def take_back(run, step):
+    """Leaves a finished run as a kill would have, just after the checkpoint of that step."""
+    Path(run, "metrics.json").unlink()
+    for folder in (Path(run, "model"), *Path(run).glob("checkpoints/step_*")):
+        if folder.name == "model" or int(folder.stem.removeprefix("step_")) > step:
+            shutil.rmtree(folder)
 
 
 def stop_at(step, monkeypatch=None):

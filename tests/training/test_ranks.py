@@ -74,7 +74,7 @@ def _watch(stop_step):
 @pytest.mark.parametrize(
     ("strategy", "share", "other_ranks"),
     [
-        pytest.param("ddp", 1.0, 3, marks=pytest.mark.slow),
+        pytest.param("ddp", 0.72, 3, marks=pytest.mark.slow),
         ("fsdp", 0.5, 1),
         pytest.param("fsdp", 0.5, 3, marks=pytest.mark.slow),
     ],
@@ -146,8 +146,8 @@ def test_evaluation_is_the_same_on_any_number_of_ranks(corpus, alone):
 def _die_while_saving():
     save = dcp.save
 
-    def die_at_the_second(state, checkpoint_id):
-        save(state, checkpoint_id=checkpoint_id)
+    def die_at_the_second(state, checkpoint_id, **options):
+        save(state, checkpoint_id=checkpoint_id, **options)
         if list(checkpoint_id.parent.glob("step_*")):
             (checkpoint_id / "__0_0.distcp").write_bytes(b"half")
             os.kill(os.getpid(), signal.SIGKILL)
@@ -206,22 +206,27 @@ def test_launched_ranks_agree_on_a_folder_and_on_their_number(corpus, capsys, mo
 
 
 def _sharded_on_one_gpu(port):
-    from blt.distributed import sharding
-    from blt.training import construction
+    from blt.distributed.mesh import Mesh, Topology
 
-    torch.distributed.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=0, world_size=1)
-    use_attention = construction.use_attention
-
-    def then_shard(model, backend):
-        use_attention(model, backend)
-        sharding.shard(model, model.shard_units(), torch.device("cuda", 0), torch.bfloat16, replicas=1)
-
-    construction.use_attention = then_shard
+    device = torch.device("cuda", 0)
+    torch.distributed.init_process_group(
+        "cpu:gloo,cuda:nccl", f"tcp://127.0.0.1:{port}", rank=0, world_size=1, device_id=device
+    )
+    Topology.shards_tables = True
+    Mesh.joined = lambda hardware, device: Mesh(Topology(hardware, 1, 1), device)
 
 
 @pytest.mark.gpu
-def test_fsdp_in_bf16_trains_as_a_plain_model_does(corpus):
-    arguments = training(corpus, *OPTIONS, "trainer.accelerator=cuda")
+@pytest.mark.parametrize(("strategy", "sparse"), [("fsdp", False), ("ddp", True)])
+def test_a_sharded_model_in_bf16_trains_and_resumes_as_a_plain_one_does(corpus, strategy, sparse):
+    options = (
+        "trainer.accelerator=cuda",
+        "trainer.checkpoint_every=4",
+        f"optimizer.sparse_hash_updates={sparse}",
+    )
+    arguments = training(corpus, *OPTIONS, *options, f"trainer.strategy={strategy}", "trainer.devices=1")
     commands.blt(*arguments, "run_dir=plain")
-    assert wait(start(arguments, before=partial(_sharded_on_one_gpu, commands.free_port()))) == [0]
-    assert logged("run/blt", "loss") == pytest.approx(logged("plain/blt", "loss"), abs=0.03)
+    for _ in range(2):
+        assert wait(start(arguments, before=partial(_sharded_on_one_gpu, commands.free_port()))) == [0]
+        assert logged("run/blt", "loss") == pytest.approx(logged("plain/blt", "loss"), abs=0.03)
+        commands.take_back("run/blt", 4)
