@@ -1,41 +1,58 @@
 """Lets ranks do unequal amounts of work with a model whose every pass needs all of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from blt.distributed import fsdp, ranks
-from blt.distributed.tables import exchanges
+from blt.distributed.sharding import whole
+from blt.distributed.tables import exchanges, table_rows
+
+_gatherers = WeakKeyDictionary[nn.Module, Callable[[], dict[str, Tensor]]]()
 
 
 @contextmanager
 def in_lockstep(model: nn.Module, idle_pass: Callable[[], object]) -> Iterator[None]:
     """A rank that leaves the block keeps serving the others, until they have all left it."""
-    services: Sequence[Callable[[], object]]
+    services: list[Callable[[], object]] = []
+
+    def announced(work: Callable[..., Any], service: Callable[[], object]) -> Callable[..., Any]:
+        """`work` on one rank makes the idle ones do `service`."""
+        services.append(service)
+        return partial(_announce, len(services) - 1, work)
+
     with ExitStack() as scope:
         if fsdp.is_sharded(model):
-            services = [idle_pass]
-            scope.enter_context(model.register_forward_pre_hook(partial(_announce, 0), prepend=True))
-        else:
-            tables = list(exchanges(model).values())
-            services = [each.ask_for_nothing for each in tables]
-            for index, each in enumerate(tables):
-                each.embedding.remote_rows = partial(_announced, index, each)
+            hook = announced(lambda *_: None, idle_pass)
+            scope.enter_context(model.register_forward_pre_hook(hook, prepend=True))
+        elif tables := exchanges(model).values():
+            for each in tables:
+                each.embedding.remote_rows = announced(each, each.ask_for_nothing)
                 scope.callback(setattr, each.embedding, "remote_rows", each)
+            _gatherers[model] = announced(
+                gather := partial(_gathered, model, list(table_rows(model))), gather
+            )
+            scope.callback(_gatherers.pop, model)
         yield
     with torch.no_grad():
         while services and (wanted := max(ranks.gathered(-1))) >= 0:
             services[wanted]()
 
 
-def _announce(service: int, *_: Any) -> None:
+def whole_tables(model: nn.Module) -> dict[str, Tensor]:
+    """By name, those that are sharded by row. Outside `in_lockstep` no rank can ask for them, and gets none."""
+    return _gatherers.get(model, dict)()
+
+
+def _gathered(model: nn.Module, names: list[str]) -> dict[str, Tensor]:
+    return {name: whole(model.get_parameter(name).detach()).cpu() for name in names}
+
+
+def _announce(service: int, work: Callable[..., Any], *arguments: Any) -> Any:
     ranks.gathered(service)
-
-
-def _announced(service: int, look_up: Callable[[Tensor], Any], recent: Tensor) -> Any:
-    _announce(service)
-    return look_up(recent)
+    return work(*arguments)

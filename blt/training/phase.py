@@ -29,6 +29,7 @@ from blt.training.callbacks.finishing import Finishing
 from blt.training.callbacks.passes import Passes
 from blt.training.callbacks.progress_bar import StepBar
 from blt.training.callbacks.saving import Saving
+from blt.training.callbacks.serving import tables_served
 from blt.training.callbacks.stopping import StopOnSignal
 from blt.training.callbacks.throughput import Throughput
 from blt.training.checkpoints import Checkpoints, Progress
@@ -53,6 +54,7 @@ _EXPECTED_WARNINGS = (
     "GPU available but not used",  # trainer.accelerator=cpu
     "The `srun` command is available",  # Ranks are started without it, or before Lightning.
     "torch.distributed is disabled",  # A checkpoint in a single process.
+    "`broadcast_buffers` is deprecated",  # Older versions of torch have nothing else.
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch.
 )
 
@@ -157,7 +159,7 @@ def _fit(
     loggers = open_loggers(config, Run(config.run_dir).record["id"], progress.step)
     loggers += [*(each.build(Logger) for each in config.loggers.values() if each), *additions.loggers]  # type: ignore[type-abstract]
 
-    with failures_survived(loggers[1:]):
+    with failures_survived(loggers[1:]), tables_served(added, module.lm):
         trainer = new_trainer(config, steps, device, callbacks, loggers)
         saving.restore(trainer, module)
         for logger in loggers:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from lightning.pytorch import Callback
 from safetensors.torch import load_file
 
 from blt.data import entropy_store
@@ -27,6 +28,8 @@ COMMON = (
     *("stage=blt", "patcher=space", "model.ngrams.rows=1001", "trainer.micro_batch_bytes=128"),
     *("trainer.max_steps=6", "trainer.log_every=1", "trainer.valid_every=2", "trainer.valid_bytes=512"),
     "trainer.checkpoint_every=3",
+    # With a smaller eps, Adam turns the rounding of a gradient near zero into a whole step of that weight.
+    "optimizer.eps=1e-5",
 )
 RECIPES = {
     # Five rows take several passes, of which some are fillers.
@@ -65,7 +68,7 @@ def assert_same_run(run, expected):
         assert len(logged(run, column)) >= 3
         assert logged(run, column) == pytest.approx(logged(expected, column), abs=1e-4)
     ours, theirs = (load_file(Path(each, "model", "model.safetensors")) for each in (run, expected))
-    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -134,6 +137,23 @@ def test_a_sharded_run_starts_from_a_model_and_is_watched(corpus, alone, layout)
     assert samples[0] == samples[1] != {}
 
 
+class OnTheFirstRank(Callback):
+    def on_validation_end(self, trainer, module):
+        if trainer.is_global_zero:
+            module.lm.save(f"{trainer.world_size}/{trainer.global_step}")
+            Path(f"text-{trainer.world_size}").write_bytes(module.lm.generate(b"def ", 8, temperature=0))
+
+
+def test_under_ddp_a_callback_can_use_the_model_on_one_rank(corpus):
+    arguments = training(corpus, *COMMON, f"+callbacks.first._target_={__name__}.OnTheFirstRank")
+    commands.blt(*arguments, "run_dir=alone")
+    run_on("ddp", arguments)
+    assert Path("text-2").read_bytes() == Path("text-1").read_bytes()
+    torch.testing.assert_close(
+        *(load_file(f"{world}/6/model.safetensors") for world in (1, 2)), atol=1e-4, rtol=0
+    )
+
+
 def test_evaluation_with_a_sharded_model_equals_one_process(corpus, trained):
     write_task()
     Path("answers.jsonl").write_text('{"context": "def ", "answer": "x"}\n' * 3)
@@ -156,7 +176,7 @@ def _slow_second_rank():
     file_of = entropy_store.atomic_file
 
     def slowly(path):
-        time.sleep(0.5 if ranks.rank() else 0.01)
+        time.sleep(0.1 if ranks.rank() else 0)
         with Path(f"blocks-{ranks.rank()}").open("a") as file:
             file.write(f"{path.name}\n")
         return file_of(path)
@@ -164,19 +184,18 @@ def _slow_second_rank():
     entropy_store.atomic_file = slowly
 
 
-def test_a_slow_rank_is_relieved_of_its_part_of_the_entropy_pass(trained):
-    Path("text.txt").write_bytes(commands.TEXT * 20)
+def test_a_slow_rank_is_relieved_of_its_part_of_the_entropy_pass(corpus, trained):
     arguments = [
         "prepare",
         *commands.QUICK,
-        "data.path=text.txt",
+        f"data.path={corpus}",
         f"entropy_model={trained}/entropy_lm",
         "stage=blt",
     ]
-    arguments += ["trainer.max_steps=2000", "entropy_precision=fp32"]
+    arguments += ["trainer.max_steps=20", "entropy_precision=fp32"]
     assert wait(start(arguments, 2, before=_slow_second_rank)) == [0, 0]
     fast, slow = (Path(f"blocks-{rank}").read_text().split() for rank in (0, 1))
-    assert sorted(fast + slow) == sorted(file.name for file in Path(".cache").rglob("entropies/*/*[0-9].*"))
+    assert sorted(fast + slow) == sorted(file.name for file in Path(".cache").rglob("*.f16"))
     assert len(fast) > 1.5 * len(slow) > 0
 
 
