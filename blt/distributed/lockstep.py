@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +11,6 @@ from torch import Tensor, nn
 from blt.distributed import fsdp, ranks
 from blt.distributed.sharding import whole
 from blt.distributed.tables import exchanges, table_rows
-
-_gatherers = WeakKeyDictionary[nn.Module, Callable[[], dict[str, Tensor]]]()
 
 
 @contextmanager
@@ -34,21 +31,16 @@ def in_lockstep(model: nn.Module, idle_pass: Callable[[], object]) -> Iterator[N
             for each in tables:
                 each.embedding.remote_rows = announced(each, each.ask_for_nothing)
                 scope.callback(setattr, each.embedding, "remote_rows", each)
-            _gatherers[model] = announced(
-                gather := partial(_gathered, model, list(table_rows(model))), gather
-            )
-            scope.callback(_gatherers.pop, model)
+            gather = partial(_gathered, model, list(table_rows(model)))
+            vars(model)["whole_tables"] = announced(gather, gather)  # For saving.
+            scope.callback(vars(model).pop, "whole_tables")
         yield
     with torch.no_grad():
         while services and (wanted := max(ranks.gathered(-1))) >= 0:
             services[wanted]()
 
 
-def whole_tables(model: nn.Module) -> dict[str, Tensor]:
-    """By name, those that are sharded by row. Outside `in_lockstep` no rank can ask for them, and gets none."""
-    return _gatherers.get(model, dict)()
-
-
+@torch.inference_mode(False)
 def _gathered(model: nn.Module, names: list[str]) -> dict[str, Tensor]:
     return {name: whole(model.get_parameter(name).detach()).cpu() for name in names}
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from blt.batch import Batch, Document, to_bytes
-from blt.distributed.lockstep import whole_tables
 from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
 from blt.formats.opening import open_model
@@ -146,7 +145,8 @@ class LanguageModel:
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder."""
-        tensors = named_as_stored(stored_tensors(self.model) | whole_tables(self.model), self.patcher)
+        weights = stored_tensors(self.model) | vars(self.model).get("whole_tables", dict)()
+        tensors = named_as_stored(weights, self.patcher)
         require(
             all(type(value) is Tensor for value in tensors.values()),
             "This model is sharded over a run's ranks, so one of them cannot save it. Load the run's checkpoint.",
