@@ -28,10 +28,10 @@ def in_lockstep(model: nn.Module, idle_pass: Callable[[], object]) -> Iterator[N
             hook = announced(lambda *_: None, idle_pass)
             scope.enter_context(model.register_forward_pre_hook(hook, prepend=True))
         elif tables := exchanges(model).values():
+            gather = partial(_gathered, model, list(table_rows(model)))
             for each in tables:
                 each.embedding.remote_rows = announced(each, each.ask_for_nothing)
                 scope.callback(setattr, each.embedding, "remote_rows", each)
-            gather = partial(_gathered, model, list(table_rows(model)))
             vars(model)["whole_tables"] = announced(gather, gather)  # For saving.
             scope.callback(vars(model).pop, "whole_tables")
         yield
@@ -40,7 +40,6 @@ def in_lockstep(model: nn.Module, idle_pass: Callable[[], object]) -> Iterator[N
             services[wanted]()
 
 
-@torch.inference_mode(False)
 def _gathered(model: nn.Module, names: list[str]) -> dict[str, Tensor]:
     return {name: whole(model.get_parameter(name).detach()).cpu() for name in names}
 
