@@ -15,8 +15,6 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from blt.data.config import Source
 from blt.data.files.discovery import file_identity, find_files
 from blt.data.recipe import Recipe, shard_folder
@@ -26,6 +24,7 @@ from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, first_line
 from blt.files import digest, read_json, write_json
+from blt.locking import locked
 
 # A file's shards grow from this size, so that a small max_bytes streams little.
 FIRST_SHARD_BYTES = 2**20
@@ -40,8 +39,7 @@ def hub_version(source: Source, cache_dir: Path, refresh: bool = False) -> objec
         return source.hub_revision
     pin = cache_dir / "hub" / f"{digest(source.hub, source.hub_revision)}.json"
     if refresh or not pin.exists():
-        pin.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(pin.with_suffix(".lock")):
+        with locked(pin.with_suffix(".lock")):
             if refresh or not pin.exists():
                 write_json(
                     pin, {"dataset": source.hub, "revision": source.hub_revision, "commit": _commit(source)}

@@ -3,11 +3,10 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from blt.data.checksums import matches_sums, write_sums
 from blt.data.files.discovery import FileIdentity, file_identity
@@ -17,6 +16,7 @@ from blt.data.store import ByteStore, Shard
 from blt.errors import BLTError, require
 from blt.files import atomic_folder, check_version, digest, flush_to_disk, read_json, write_json
 from blt.identity import stable
+from blt.locking import locked
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,8 @@ class Recipe(ABC):
     def _is_whole(self) -> bool:
         return self.is_built() and all(_has_its_content(self.shard(split)) for split in SPLITS)
 
-    def _lock(self) -> FileLock:
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder.with_suffix(".lock"))
+    def _lock(self) -> AbstractContextManager[None]:
+        return locked(self.folder.with_suffix(".lock"))
 
     def _build_unless(self, is_done: Callable[[], bool], expected: list[str] | None = None) -> None:
         with self._lock():

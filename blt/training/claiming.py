@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from filelock import FileLock, Timeout
-
 from blt.data.building import Corpus
-from blt.errors import BLTError
+from blt.errors import require
 from blt.formats.checkpoint import checkpoints_in
+from blt.locking import Lock
 from blt.training.config import RunConfig
 from blt.training.continuing import take_over
 from blt.training.runs import LOCK_FILE, Run
@@ -16,14 +15,14 @@ from blt.training.stage_one import stage_one_flops
 
 @contextmanager
 def claimed(run: Run, config: RunConfig, corpora: Mapping[str, Corpus]) -> Iterator[None]:
-    run.folder.mkdir(parents=True, exist_ok=True)
+    lock = Lock(run.folder / LOCK_FILE)
+    is_free = lock.acquire_unless_in_use()
+    require(
+        is_free,
+        f"Another job is training in {run.folder}. Stop it, or name another run_dir.\n"
+        f"If no such job is running, remove {lock.file}.",
+    )
     try:
-        lock = FileLock(run.folder / LOCK_FILE).acquire(blocking=False)
-    except Timeout:
-        raise BLTError(
-            f"Another job is training in {run.folder}. Stop it, or name another run_dir."
-        ) from None
-    with lock:
         if run.is_started:
             run.check_same_data(config, corpora)
         # A resume writes nothing until it is sure to go on.
@@ -32,3 +31,5 @@ def claimed(run: Run, config: RunConfig, corpora: Mapping[str, Corpus]) -> Itera
             if config.continue_from:
                 take_over(run, config)
         yield
+    finally:
+        lock.release()

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from blt.data.building import Corpus
 from blt.data.entropy_store import weights_digest
@@ -15,6 +14,7 @@ from blt.formats.checkpoint import checkpoints_in, read_progress
 from blt.formats.folder import load_patcher_folder
 from blt.formats.locating import locate, run_folder_of
 from blt.formats.opening import open_model
+from blt.locking import locked
 from blt.models.kinds import parse_model
 from blt.nn.costs import UnknownCost
 from blt.patching.entropy_pass import fits_a_table
@@ -54,7 +54,7 @@ def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str 
     if config.sweep_dir is None:
         return _newest_entropy_model(config, corpora)
     choice = config.sweep_dir / f"entropy_model-{digest(data_identity(corpora), config.smoke)}.json"
-    with FileLock(choice.with_suffix(".lock")):
+    with locked(choice.with_suffix(".lock")):
         if not choice.exists():
             write_json(choice, {"entropy_model": _newest_entropy_model(config, corpora)})
     return str(read_json(choice)["entropy_model"])
