@@ -3,6 +3,7 @@
 A default stands once, on its dataclass. `NAME_defaults` lists such a class's fields, and YAML presets build on it.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
@@ -19,7 +20,7 @@ from blt.models.kinds import MODEL_KINDS
 from blt.patching.kinds import PATCHER_KINDS
 from blt.schema import default_of, plain
 from blt.training.config import LoggerConfig, OptimizerConfig, RunConfig, TrainerConfig
-from blt.training.runs import default_run_dir
+from blt.training.naming import default_run_dir
 
 # Inside the package when installed from a wheel, and beside it in a clone.
 CONFIGS = next(path for parent in Path(__file__).parents[:2] if (path := parent / "configs").is_dir())
@@ -58,7 +59,10 @@ def _register_once() -> None:
     for name, node in generated().items():
         ConfigStore.instance().store(name, node)
     OmegaConf.register_new_resolver(
-        "sweep_dir", lambda named: named or str(default_run_dir("sweep")), use_cache=True, replace=True
+        "sweep_dir",
+        lambda named: named or str(default_run_dir("sweep", sys.argv[1:])),
+        use_cache=True,
+        replace=True,
     )
     # For studies that tie one size to another.
     OmegaConf.register_new_resolver("times", lambda a, b: round(a * b), replace=True)

@@ -106,6 +106,15 @@ def _as_rank(arguments, environment, folder, before):
     blt(*arguments)
 
 
+def slurm_task(rank, ranks, per_node):
+    """What srun tells a task."""
+    node, local = divmod(rank, per_node)
+    job = {"JOB_ID": 77, "JOB_NAME": "job", "NTASKS": ranks, "PROCID": rank, "LOCALID": local, "NODEID": node}
+    step = {"ID": 0, "NUM_TASKS": ranks, "NUM_NODES": ranks // per_node, "NODELIST": "localhost"}
+    values = job | {f"STEP_{key}": value for key, value in step.items()}
+    return {f"SLURM_{key}": str(value) for key, value in values.items()}
+
+
 def start(arguments, ranks=1, per_node=None, before=None, slurm=False):
     """Processes with the environment that torchrun or srun would give. `before` runs in each first."""
     context = multiprocessing.get_context("forkserver")
@@ -123,16 +132,7 @@ def start(arguments, ranks=1, per_node=None, before=None, slurm=False):
             "LOCAL_WORLD_SIZE": per_node,
         }
         if slurm:
-            values = {
-                "PROCID": rank,
-                "NTASKS": ranks,
-                "LOCALID": local,
-                "NODEID": node,
-                "NNODES": ranks // per_node,
-            }
-            values = {
-                f"SLURM_{key}": value for key, value in (values | {"JOB_ID": 77, "JOB_NAME": "job"}).items()
-            }
+            values = slurm_task(rank, ranks, per_node)
         values |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         environment = {key: str(value) for key, value in values.items()}
         processes.append(context.Process(target=_as_rank, args=(arguments, environment, Path.cwd(), before)))

@@ -20,4 +20,5 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: .ci/run
+      # As root, which installing and running SLURM needs.
+      - run: sudo --preserve-env env "PATH=$PATH" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" .ci/run

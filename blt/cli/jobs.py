@@ -15,6 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from blt.cli.console import mistakes_explained
+from blt.cli.requeuing import requeued_once_saved, set_default_requeues
 from blt.composing import Arguments, compose, hydra_errors_explained, request_of
 from blt.console import explanation, set_up_logging
 from blt.distributed import launch
@@ -64,6 +65,7 @@ def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
     if "hydra/sweeper=optuna" in given.rest and not any("sampler" in each for each in given.rest):
         # So that the same command proposes the same trials, and resumes them.
         given.rest.insert(given.rest.index("hydra/sweeper=optuna"), "hydra.sweeper.sampler.seed=0")
+    set_default_requeues(can_resume=name == "train")
 
     def task(composed: DictConfig) -> Any:
         results.append(_as_task(name, job, composed, folders))
@@ -94,7 +96,8 @@ def _as_task(name: str, job: Job, composed: DictConfig, folders: list[Path]) -> 
         with mistakes_explained():
             return job(request, None)
     try:
-        return job(request, Path(settings.runtime.output_dir))
+        with requeued_once_saved():
+            return job(request, Path(settings.runtime.output_dir))
     except Exception as error:
         if (cause := explanation(error)) is None:
             raise

@@ -8,7 +8,9 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
+from blt.distributed import slurm
 from blt.distributed.hardware import Hardware
+from blt.distributed.signals import end_with_parent
 from blt.errors import first_line, require
 
 log = logging.getLogger(__name__)
@@ -16,12 +18,6 @@ log = logging.getLogger(__name__)
 _MOST_CPU_RANKS = max(os.cpu_count() or 1, 64)
 # Ranks wait for each other while one of them fits a tokenizer or writes to a slow disk.
 PATIENCE = timedelta(hours=1)
-
-
-def slurm_job() -> str | None:
-    """The id of the batch job that this runs in. An interactive shell is not one."""
-    interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    return None if interactive else os.environ.get("SLURM_JOB_ID")
 
 
 def is_launched() -> bool:
@@ -36,30 +32,8 @@ def is_first() -> bool:
 
 def adopt_slurm_ranks() -> None:
     """If srun started this process as one of several, say so in the variables that torchrun would set."""
-    # A batch script has SLURM_NTASKS too, but only srun sets up a step.
-    in_batch_script = "SLURM_JOB_NODELIST" in os.environ and "SLURM_STEP_ID" not in os.environ
-    tasks = int(os.environ.get("SLURM_NTASKS", 1))
-    # In an interactive allocation, a step's tasks are ranks unless the step is the shell itself.
-    in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in os.environ
-    if "RANK" not in os.environ and (in_step or (slurm_job() and tasks > 1 and not in_batch_script)):
-        _translate_slurm()
-
-
-def _translate_slurm() -> None:
-    from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-
-    job = os.environ
-    first_node = SLURMEnvironment.resolve_root_node_address(job.get("SLURM_NODELIST", "127.0.0.1"))
-    values = {
-        "MASTER_ADDR": job.get("MASTER_ADDR", first_node),
-        "MASTER_PORT": job.get("MASTER_PORT", 15000 + int(job["SLURM_JOB_ID"]) % 10000),
-        "WORLD_SIZE": job["SLURM_NTASKS"],
-        "RANK": job["SLURM_PROCID"],
-        "LOCAL_RANK": job["SLURM_LOCALID"],
-        "GROUP_RANK": job["SLURM_NODEID"],
-        "LOCAL_WORLD_SIZE": int(job["SLURM_NTASKS"]) // int(job.get("SLURM_NNODES", 1)),
-    }
-    os.environ.update({key: str(value) for key, value in values.items()})
+    if "RANK" not in os.environ:
+        os.environ.update(slurm.rank_variables())
 
 
 def device_type(hardware: Hardware) -> str:
@@ -96,6 +70,8 @@ def local_ranks(hardware: Hardware) -> int:
             f"{started} ranks were started on this node, and each sees {gpus} GPUs. Each must see all of the "
             "node's GPUs: with SLURM, use --gpus-per-node and not --gpus-per-task.",
         )
+        if hardware.devices == "auto" and gpus and started < gpus:
+            _warn_of_idle_gpus(started, gpus)
         return started
     if hardware.devices == "auto":
         return gpus or 1
@@ -108,6 +84,14 @@ def local_ranks(hardware: Hardware) -> int:
         f"trainer.devices can be at most {_MOST_CPU_RANKS} on this CPU, not {hardware.devices}.",
     )
     return hardware.devices
+
+
+@cache
+def _warn_of_idle_gpus(started: int, gpus: int) -> None:
+    log.warning(
+        f"Warning: this job uses {started} of each node's {gpus} GPUs, since a rank takes one. To use all, give "
+        f"SLURM --ntasks-per-node={gpus}, submitit tasks_per_node={gpus}, or torchrun --nproc-per-node={gpus}."
+    )
 
 
 def all_ranks(hardware: Hardware) -> int:
@@ -131,6 +115,8 @@ def join(hardware: Hardware) -> torch.device:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if is_launched() else 0)
         torch.cuda.set_device(device)
     if is_launched() and not dist.is_initialized():
+        if dist.is_torchelastic_launched():
+            end_with_parent(os.getppid())
         on_gpu = device.type == "cuda"
         # What the hosts tell each other goes by gloo, and so never waits for a GPU.
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"

@@ -10,9 +10,9 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +23,7 @@ import torch.distributed as dist
 from blt.console import explanation, set_up_logging
 from blt.distributed import launch
 from blt.distributed.hardware import Hardware
-from blt.distributed.signals import STOP_SIGNALS, handlers_restored
+from blt.distributed.signals import STOP_SIGNALS, end_with_parent, handlers_restored
 from blt.errors import BLTError, first_line
 
 _SECONDS_TO_SAVE = 600
@@ -72,10 +72,11 @@ def _spawn(job: bytes, count: int) -> None:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in ("agent.server.api", "multiprocessing.api"):
         logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
+    passed_on = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
     with (
         tempfile.TemporaryDirectory() as name,
         mock.patch.dict(os.environ, environment),
-        handlers_restored(*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT),
+        handlers_restored(*passed_on),
     ):
         folder = Path(name)
         (folder / "job.pickle").write_bytes(job)
@@ -85,6 +86,7 @@ def _spawn(job: bytes, count: int) -> None:
             "--local-addr=127.0.0.1",
             f"--nproc-per-node={count}",
             f"--log-dir={folder}",
+            f"--signals-to-handle={','.join(each.name for each in passed_on)}",
         ]
         try:
             torchrun.run(
@@ -107,7 +109,7 @@ def _spawn(job: bytes, count: int) -> None:
 
 def as_rank(folder: Path, parent: int) -> None:
     set_up_logging(launch.is_first())
-    threading.Thread(target=_end_when_abandoned, args=(folder, parent), daemon=True).start()
+    end_with_parent(parent, partial(_outlasts_a_failure, folder))
     try:
         pickle.loads((folder / "job.pickle").read_bytes())()
     except Exception as error:
@@ -121,10 +123,8 @@ def as_rank(folder: Path, parent: int) -> None:
     dist.destroy_process_group()
 
 
-def _end_when_abandoned(folder: Path, parent: int) -> None:
-    """A rank puts off stop signals, so it would outlive a killed launcher, or wait for a rank that has failed."""
-    while os.getppid() == parent and not any(folder.glob("failure-*")):
-        time.sleep(0.2)
-    if os.getppid() == parent:
+def _outlasts_a_failure(folder: Path) -> bool:
+    """A rank puts off stop signals, so it would wait for one that has failed."""
+    if has_failed := any(folder.glob("failure-*")):
         time.sleep(_SECONDS_AFTER_A_FAILURE)
-    os.killpg(0, signal.SIGKILL)  # torchrun gives each rank a process group, which holds its loader workers.
+    return has_failed

@@ -14,7 +14,8 @@ from blt.request import Request
 from blt.schema import flatten, plain
 from blt.training.config import RunConfig
 from blt.training.continuing import check_can_continue, with_inherited_values
-from blt.training.runs import Run, default_run_dir, own_run
+from blt.training.naming import default_run_dir
+from blt.training.runs import Run, own_run
 from blt.training.stage_one import needs_entropy_model
 
 _LLAMA_LR_SCALE = 0.1
@@ -26,6 +27,7 @@ _OF_THE_LAST_PHASE = {
 
 def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig]:
     """All are checked before any runs. Keys that have no effect, but for `also_used`, get a warning."""
+    command = _as_written(request)
     if "entropy" not in request.values:
         request = _repeating_a_run(request)
     if request.values.get("continue_from"):
@@ -40,7 +42,7 @@ def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     written, last = last, _with_inherited_model(last, request)
     stage: Any = last.model.stage if asked == "both" else asked
     both = asked == "both" and stage == "blt"
-    run_dir = _run_dir(values["run_dir"], stage, both)
+    run_dir = _run_dir(values["run_dir"] or default_run_dir(stage, command), both)
     last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
     _check_model_suits_stage(last)
     if last.continue_from:
@@ -103,8 +105,14 @@ def _repeating_a_run(request: Request) -> Request:
     return replace(request, values=values, in_own_files=frozenset())
 
 
-def _run_dir(named: str | Path | None, stage: str, both: bool) -> Path:
-    folder = Path(named or default_run_dir(stage)).expanduser()
+def _as_written(request: Request) -> object:
+    """What tells this command from others: its arguments, and what the user's own config files say."""
+    own = {key: value for key, value in flatten(request.values) if key in request.in_own_files}
+    return request.overrides, own
+
+
+def _run_dir(named: str | Path, both: bool) -> Path:
+    folder = Path(named).expanduser()
     if not (both and Run(folder).is_started):
         return folder
     # A stopped run names its phase's folder, which lies in the folder of both phases.

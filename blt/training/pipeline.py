@@ -2,19 +2,18 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from filelock import FileLock, Timeout
-
 from blt.console import quieten_lightning
-from blt.distributed import launch, ranks
+from blt.distributed import launch, ranks, slurm
 from blt.distributed.spawning import packed, run_on_ranks, will_spawn
 from blt.errors import require
 from blt.files import digest
 from blt.identity import stable
 from blt.importing import import_quickly
+from blt.locking import Lock
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import check_fits
 from blt.training.corpora import build_corpora
@@ -27,6 +26,7 @@ def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) 
     """Each phase is the next one's entropy model. Returns the last, which gets the `additions`."""
     *earlier, last = phases
     additions = additions or Additions()
+    slurm.require_even_nodes()
     for config in phases:
         check_fits(config)
     if (
@@ -39,7 +39,8 @@ def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) 
         import_quickly("blt.training.trainer").check_additions(last, additions.callbacks, additions.loggers)
     for each in (*additions.callbacks, *additions.loggers) if will_spawn(last.trainer) else ():
         packed(each)
-    if not (last.sweep_dir and Run(last.run_dir).is_finished):
+    # A requeued job starts its script again, and so meets the runs that it has finished.
+    if not ((last.sweep_dir or slurm.is_requeued()) and Run(last.run_dir).is_finished):
         Run(last.run_dir).check_can_hold(last)
     for config in earlier:
         if config.sweep_dir:
@@ -93,14 +94,14 @@ def _turn_in_a_sweep(config: RunConfig) -> Iterator[None]:
     """Jobs take turns, so that one trains a shared phase and the others find it done."""
     with ExitStack() as turn:
         if config.sweep_dir:
-            lock = FileLock(config.run_dir.with_name(f".{config.run_dir.name}.lock"))
+            lock = Lock(config.run_dir.with_name(f".{config.run_dir.name}.lock"))
             if launch.is_launched():
                 launch.join(config.trainer)
 
             def try_for_a_minute() -> bool:
-                with suppress(Timeout):
-                    turn.enter_context(lock.acquire(timeout=60))
-                return lock.is_locked
+                if is_ours := lock.acquire(seconds=60):
+                    turn.callback(lock.release)
+                return is_ours
 
             # The other ranks wait in a collective, which would time out during a long phase.
             while not ranks.on_first(try_for_a_minute):

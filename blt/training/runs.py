@@ -13,11 +13,10 @@ import yaml
 
 from blt.data.building import Corpus, Pin
 from blt.data.config import DataConfig
-from blt.distributed import launch
 from blt.errors import BLTError, require
 from blt.files import OUTPUTS, atomic_file, check_version, read_json, write_json
 from blt.formats.checkpoint import checkpoints_in
-from blt.formats.locating import last_phase, new_run_name
+from blt.formats.locating import last_phase
 from blt.identity import changes
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import parse, plain
@@ -36,16 +35,6 @@ STATE_KEYS = (
 _FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
 # What says where and how a run was started, and not what it does.
 _NOT_SETTINGS = ("overrides", "run_dir", "sweep_dir", "cache_dir", "entropy_model", "continue_from")
-
-
-def default_run_dir(stage: str) -> Path:
-    if job := launch.slurm_job():
-        return OUTPUTS / stage / f"slurm-{job}"  # A requeued job resumes.
-    require(
-        not launch.is_launched(),
-        "Under torchrun or an interactive srun, name a run_dir, so that all ranks use the same folder.",
-    )
-    return OUTPUTS / stage / new_run_name()
 
 
 def data_identity(corpora: Mapping[str, Corpus]) -> list[list[Any]]:

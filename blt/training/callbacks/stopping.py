@@ -1,4 +1,4 @@
-"""Stops all ranks at the same step when any of them gets SIGTERM or Ctrl-C."""
+"""Stops all ranks at the same step when any of them gets SIGTERM, SIGUSR2 or Ctrl-C."""
 
 import logging
 from collections.abc import Callable
