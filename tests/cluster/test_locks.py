@@ -41,6 +41,15 @@ def test_without_flock_a_dead_holders_lock_is_taken_over(monkeypatch, code):
     lock.release()
 
 
+def test_without_flock_waits_shorter_than_a_lease_add_up(monkeypatch):
+    """A job of a sweep waits in such steps."""
+    without_flock(monkeypatch)
+    abandon(Path("a.lock"))
+    lock = Lock(Path("a.lock"))
+    assert any(lock.acquire(0.1) for _ in range(10))
+    lock.release()
+
+
 def test_without_flock_a_living_holder_keeps_its_lock(monkeypatch):
     without_flock(monkeypatch)
     monkeypatch.setattr(locking, "_LEASE_SECONDS", 0.9)
