@@ -58,6 +58,7 @@ def test_nodes_with_unequal_numbers_of_tasks_are_refused(corpus, capsys):
     assert "Set --ntasks-per-node" in refusal(capsys, *training(corpus))
 
 
+@pytest.mark.slow
 def test_each_command_of_a_batch_job_has_its_own_folder_and_finds_it_again():
     os.environ.update(SLURM_JOB_ID="77")
     Path("own/experiment").mkdir(parents=True)
