@@ -24,7 +24,7 @@ _CONFIG = """
 ClusterName=test
 SlurmctldHost=login
 SlurmUser=root
-AuthInfo=socket={0}/munge.socket,cred_expire=5
+AuthInfo=socket={0}/munge.socket
 StateSaveLocation={0}/state
 SlurmdSpoolDir={0}/spool-%n
 SlurmctldPidFile={0}/slurmctld.pid

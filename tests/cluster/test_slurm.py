@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -36,9 +37,10 @@ def logs():
 
 
 def start_again(cluster, job, restarts):
-    """SLURM would first let it wait."""
+    """SLURM would first let it wait for two minutes."""
     waiting = {"JobState": "PENDING", "Restarts": str(restarts)}
     until(lambda: waiting.items() <= cluster.job(job).items(), logs)
+    time.sleep(1)  # A node refuses a job in the second in which it has ended it.
     cluster.run(f"scontrol update job={job} TimeLimit=60 StartTime=now")
 
 
