@@ -144,7 +144,7 @@ class RunConfig:
     callbacks: dict[str, PluginField | None] = field(default_factory=dict)
     loggers: dict[str, PluginField | None] = field(default_factory=dict)
     entropies: Literal["stored", "live"] = "stored"
-    entropy_precision: Literal["auto", "fp32", "bf16"] = "auto"  # By default, that of training.
+    entropy_precision: Literal["auto", "fp32", "bf16"] = "fp32"  # auto is that of training.
     calibration_tolerance: float = TOLERANCE
     entropy_model: str | None = None
     init_from: str | None = None

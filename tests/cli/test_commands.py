@@ -144,6 +144,27 @@ def test_the_plan_has_the_papers_sizes_and_flops():
     assert memory["fsdp"]["typical"] < memory["fsdp"]["at_one_patch_a_byte"] < 80 < memory["ddp"]["typical"]
 
 
+def test_the_plan_counts_the_data_stage_one_and_the_network(corpus):
+    keys = ("experiment=paper_1b", f"data.path={corpus}", "trainer.devices=8", "nodes=2")
+    fast, slow = plan(*keys), plan(*keys, "network=ethernet_10")
+    text = sum(file.stat().st_size for file in Path(corpus).iterdir())
+    assert fast["data"]["bytes"] == pytest.approx(0.95 * text, rel=0.02)
+    assert fast["data"]["passes"] == pytest.approx(fast["run"]["bytes"] / fast["data"]["bytes"], rel=1e-3)
+    assert fast["disk_gb"]["entropy_store"] == pytest.approx(2 * fast["data"]["bytes"] / 1e9, rel=1e-3)
+    assert fast["time"]["hours_of"].keys() == {"stage_one", "entropy_pass", "training"}
+    assert fast["verdict"]["speed_is_bound_by"] == "computing"
+    assert slow["verdict"]["speed_is_bound_by"] == "the network between nodes"
+    assert slow["time"]["hours"] > 2 * fast["time"]["hours"]
+
+
+def test_the_plan_says_what_fits_and_its_micro_batch_does():
+    keys = ("experiment=paper_1b", "stage=blt", "patcher=space", "trainer.devices=8", "gpu=rtx_4090")
+    greedy = plan(*keys, "trainer.micro_batch_bytes=1_048_576")["verdict"]
+    assert not greedy["fits"]
+    assert plan(*keys, f"trainer.micro_batch_bytes={greedy['micro_batch_bytes']}")["verdict"]["fits"]
+    assert "trainer=fsdp" in plan(*keys, "trainer.strategy=ddp")["verdict"]["because"]
+
+
 def test_the_viewer_tells_models_apart_and_finds_a_patcher_in_the_working_folder(capsys):
     def schemes(*arguments):
         commands.blt("patch", "text=The ferry left", "json=true", "device=cpu", *arguments)
