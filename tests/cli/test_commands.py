@@ -140,7 +140,11 @@ def test_the_plan_has_the_papers_sizes_and_flops():
     for size, flops in ((4.5, 3.34e9), (8, 2.00e9)):
         eight = plan("experiment=paper_8b", f"patcher.patch_size={size}", "nodes=4", "trainer.devices=8")
         assert eight["flops_per_byte"]["forward_by_the_paper"] == pytest.approx(flops, abs=0.005e9)
-    memory = eight["memory_gb_per_device"]
+    keys = ("experiment=paper_8b", "patcher.patch_size=8", "nodes=4", "trainer.devices=8")
+    memory = plan(*keys, "trainer.reduce_gradients=pass")["memory_gb_per_device"]
+    # Between nodes, the default keeps all gradients but the tables' until the step ends.
+    kept = 4 * (eight["parameters"]["total"] - eight["parameters"]["hash_tables"]) / 1e9
+    assert eight["memory_gb_per_device"]["fsdp"]["typical"] == pytest.approx(memory["fsdp"]["typical"] + kept)
     assert memory["fsdp"]["typical"] < memory["fsdp"]["at_one_patch_a_byte"] < 80 < memory["ddp"]["typical"]
 
 
@@ -158,7 +162,7 @@ def test_the_plan_counts_the_data_stage_one_and_the_network(corpus):
 
 
 def test_the_plan_says_what_fits_and_its_micro_batch_does():
-    keys = ("experiment=paper_1b", "stage=blt", "patcher=space", "trainer.devices=8", "gpu=rtx_4090")
+    keys = ("experiment=paper_1b", "stage=blt", "patcher=space", "trainer.devices=8", "gpu=a100_40gb")
     greedy = plan(*keys, "trainer.micro_batch_bytes=1_048_576")["verdict"]
     assert not greedy["fits"]
     assert plan(*keys, f"trainer.micro_batch_bytes={greedy['micro_batch_bytes']}")["verdict"]["fits"]
