@@ -105,5 +105,15 @@ def test_the_commands_in_the_docs(verb, rest):
     check(
         arguments,
         verb,
-        own_keys=("workers", "show", "refresh", "nodes", "flops_per_second", "bytes_per_second", "output"),
+        own_keys=(
+            "workers",
+            "show",
+            "refresh",
+            "nodes",
+            "gpu",
+            "network",
+            "flops_per_second",
+            "bytes_per_second",
+            "output",
+        ),
     )

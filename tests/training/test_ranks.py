@@ -21,6 +21,7 @@ from tests import commands
 from tests.commands import ROOT, logged, read_json, start, training, wait
 
 # Three rows a step: two ranks get unequal shares, and one needs a filler.
+TABLES = 0.71  # Their share of the weights. They are sharded over all ranks under any strategy.
 OPTIONS = (
     *(
         "entropy.max_steps=3",
@@ -74,7 +75,7 @@ def _watch(stop_step):
 @pytest.mark.parametrize(
     ("strategy", "share", "other_ranks"),
     [
-        pytest.param("ddp", 0.72, 3, marks=pytest.mark.slow),
+        pytest.param("ddp", TABLES / 2 + (1 - TABLES), 3, marks=pytest.mark.slow),
         ("fsdp", 0.5, 1),
         pytest.param("fsdp", 0.5, 3, marks=pytest.mark.slow),
     ],
@@ -99,7 +100,9 @@ def test_two_ranks_equal_one_and_resume_exactly_or_on_any_number(corpus, alone, 
 def test_slurm_nodes_replicate_their_shards_in_the_jobs_folder(corpus, alone):
     arguments = training(corpus, *OPTIONS, "trainer=fsdp", "trainer.replicate_nodes=true", "run_dir=null")
     assert wait(start(arguments, 4, per_node=2, slurm=True, before=partial(_watch, None))) == [0] * 4
-    assert int(Path("held-3").read_text()) / int(Path("whole").read_text()) == pytest.approx(0.5, abs=0.01)
+    assert int(Path("held-3").read_text()) / int(Path("whole").read_text()) == pytest.approx(
+        TABLES / 4 + (1 - TABLES) / 2, abs=0.01
+    )
     assert_same_results("outputs/blt/slurm-77", alone)
 
 

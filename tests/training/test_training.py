@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import signal
+import threading
 import wave
 from pathlib import Path
 
@@ -190,6 +191,9 @@ def full_disk(_):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint":  # The disk fills after the last step's save.
+            thread.join()
     os.fsync = fail
 
 
