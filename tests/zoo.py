@@ -85,6 +85,17 @@ class EveryThirdVowel(Patcher):
         return vowel & (counts % self.every == 0)
 
 
+class AfterMarkedStart(Patcher):
+    """In a text that starts with "!", every byte is a patch. Any other is one patch."""
+
+    def cut(self, batch):
+        marked = [
+            (part[1:2] == ord("!") + 4).any().expand(len(part))
+            for part in batch.inputs.split(batch.segments.lengths)
+        ]
+        return torch.cat(marked)
+
+
 class BeforeSpaces(Patcher):
     def cut(self, batch):
         return batch.targets == ord(" ") + 4

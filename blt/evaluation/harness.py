@@ -12,6 +12,8 @@ from blt.batch import Document
 from blt.distributed import ranks
 from blt.errors import BLTError
 from blt.evaluation.noise import Noise
+from blt.inference.completion import Variants
+from blt.inference.engine import Engine
 from blt.inference.language_model import LanguageModel, load
 from blt.inference.sharded import in_lockstep
 
@@ -90,17 +92,13 @@ class HarnessModel(LM):  # type: ignore[misc]
         return [(values.double().sum().item(), greedy) for values, greedy in self.lm.score(documents)]
 
     def _generate(self, requests: list[Any]) -> list[str]:
-        alike = defaultdict(list)
-        for index, (_, options) in enumerate(requests):
-            alike[repr(options)].append(index)
-        answers: dict[int, str] = {}
-        for indices in alike.values():
-            prompts = [requests[index][0] for index in indices]
-            options = requests[indices[0]][1] | {"seed": self.seed}
-            answers |= zip(
-                indices, self.lm.generate(prompts, batch_size=self.batch_size, **options), strict=True
-            )
-        return [answers[index] for index in range(len(requests))]
+        engine, variants = Engine(self.lm, min(self.batch_size, len(requests))), Variants()
+        answers = [
+            engine.submit(prompt, seed=self.seed, variant=variants(repr((prompt, options))), **options)
+            for prompt, options in requests
+        ]
+        engine.run()
+        return [answer.text for answer in answers]
 
 
 register_model("blt")(HarnessModel)

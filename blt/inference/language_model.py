@@ -1,11 +1,10 @@
 """A trained model with its patcher, as users meet it."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -15,20 +14,16 @@ from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
 from blt.formats.opening import open_model
 from blt.formats.tensors import stored_tensors
-from blt.inference.continuation import Continuation
-from blt.inference.generation import Generator
+from blt.inference.completion import Completion, Text, Variants
+from blt.inference.engine import Engine, wanted_alternatives
 from blt.inference.sampling import Sampling
 from blt.inference.states import States, split_into_patches, states_of
-from blt.inference.token_generation import TokenGenerator
 from blt.inference.windows import BATCH_BYTES, window_batches
 from blt.models.base import Model, evaluating
 from blt.models.construction import is_built_in
 from blt.patching.base import Patcher
-from blt.schema import parse
 
 log = logging.getLogger(__name__)
-
-Text = TypeVar("Text", str, bytes)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -116,26 +111,50 @@ class LanguageModel:
     def generate(self, prompt: Any, max_new_bytes: int = 256, *, batch_size: int = 32, **options: Any) -> Any:
         """The continuation of a prompt, or of each in a list. Text gives valid text; bytes give any bytes.
 
-        Options: `temperature` (0 is greedy), `top_k`, `top_p`, `seed`, `stop` (one string or several, left
-        out of the result), `allow_eos`, and `draft` (bytes per round of self-speculative decoding).
+        Options: `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`, `repetition_length`,
+        `seed`, `stop` (one string or several, left out of the result), `allow_eos`, and `draft` (bytes per round of
+        self-speculative decoding).
         """
+        Sampling.of(max_new_bytes, options)  # Those of `complete` alone would give nothing here.
+        results = self.complete(prompt, max_new_bytes, batch_size=batch_size, **options)
+        return [each.text for each in results] if isinstance(results, list) else results.text
+
+    @overload
+    def complete(self, prompt: Text, max_new_bytes: int = ..., **options: Any) -> Completion[Text]: ...
+    @overload
+    def complete(
+        self, prompt: list[Text], max_new_bytes: int = ..., **options: Any
+    ) -> list[Completion[Text]]: ...
+
+    def complete(
+        self,
+        prompt: Any,
+        max_new_bytes: int = 256,
+        *,
+        batch_size: int = 32,
+        log_probs: bool = False,
+        top_log_probs: int = 0,
+        **options: Any,
+    ) -> Any:
+        """As `generate`, with each text's finish reason, its counts and on request its log-probabilities."""
         require(batch_size > 0, "batch_size must be positive")
-        sampling = _sampling(max_new_bytes, options)
+        sampling, alternatives = (
+            Sampling.of(max_new_bytes, options),
+            wanted_alternatives(log_probs, top_log_probs),
+        )
         single = isinstance(prompt, str | bytes)
         prompts = [prompt] if single else list(prompt)
-        outputs = _continuations(prompts, sampling)
-        for start in range(0, len(outputs), batch_size):
-            for _ in self._generating(sampling, outputs[start : start + batch_size]):
-                pass
-        results = [_like(each, output.take()) for each, output in zip(prompts, outputs, strict=True)]
+        engine, variants = Engine(self, min(batch_size, len(prompts)) or 1), Variants()
+        results = [
+            engine.add(Completion(each, sampling, variants(to_bytes(each)), alternatives)) for each in prompts
+        ]
+        engine.run()
         return results[0] if single else results
 
     def stream(self, prompt: Text, max_new_bytes: int = 256, **options: Any) -> Iterator[Text]:
         """As `generate`, piece by piece. A piece of text never splits a character."""
-        sampling = _sampling(max_new_bytes, options)
-        (output,) = _continuations([prompt], sampling)
-        steps = self._generating(sampling, [output])
-        return (_like(prompt, piece) for _ in steps if (piece := output.take()))
+        engine = Engine(self, 1)
+        return engine.stream(engine.add(Completion(prompt, Sampling.of(max_new_bytes, options))))
 
     def with_threshold(self, threshold: float) -> "LanguageModel":
         """The same weights under another entropy threshold. A lower one spends more compute per byte."""
@@ -158,18 +177,14 @@ class LanguageModel:
         batch = batch.to(self.model.device)
         return self.patcher.patch(batch) if self.patcher else batch
 
-    def _generating(self, sampling: Sampling, outputs: Sequence[Continuation]) -> Iterator[None]:
+    def generates_with_cache(self) -> bool:
+        """If not, it says why, once."""
         if (reason := self.model.why_uncached()) and reason not in self._warned:
             self._warned.add(reason)
             log.warning(
                 f"Generating without a cache, since {reason}. The text is right, but comes more slowly."
             )
-        tokens = self.patcher.token_vocabulary() if self.patcher else None
-        with evaluating(self.model):
-            if tokens:
-                yield from TokenGenerator(self.model, tokens, sampling, not reason).run(outputs)
-            else:
-                yield from Generator(self.model, self.patcher, sampling, not reason).run(outputs)
+        return not reason
 
     def __repr__(self) -> str:
         size = sum(weight.numel() for weight in self.model.parameters())
@@ -213,27 +228,3 @@ def usable_device(name: str | torch.device) -> torch.device:
 
 def _documents(texts: Any) -> list[Document]:
     return [Document(to_bytes(text)) for text in (texts if isinstance(texts, list | tuple) else [texts])]
-
-
-def _sampling(max_new_bytes: int, options: dict[str, Any]) -> Sampling:
-    stop = options.get("stop") or ()
-    stops = [stop] if isinstance(stop, str | bytes) else stop
-    return parse(
-        Sampling, options | {"max_new_bytes": max_new_bytes, "stop": [to_bytes(each) for each in stops]}
-    )
-
-
-def _continuations(prompts: Iterable[str | bytes], sampling: Sampling) -> list[Continuation]:
-    seen: Counter[bytes] = Counter()
-    outputs = []
-    for prompt in prompts:
-        data = to_bytes(prompt)
-        outputs.append(Continuation(data, isinstance(prompt, str), sampling, seen[data]))
-        seen[data] += 1
-    return outputs
-
-
-def _like(prompt: Text, data: bytes) -> Text:
-    if isinstance(prompt, str):
-        return data.decode()
-    return data

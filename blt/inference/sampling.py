@@ -1,12 +1,22 @@
-"""Chooses the next id from logits."""
+"""Chooses the next id from logits. Each row has its own options, and its own uniform number as its only chance."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
-from blt.batch import BYTE_OFFSET, EOS, VOCAB_SIZE
-from blt.errors import require, require_positive
+from blt.batch import to_bytes
+from blt.errors import require, require_at_most, require_positive
+from blt.inference.alphabet import Alphabet
+from blt.nn.stepping import Array, Arrays
+from blt.schema import parse
+
+_COLDEST = 1e-100
 
 
 @dataclass(frozen=True)
@@ -19,74 +29,113 @@ class Sampling:
     stop: tuple[bytes, ...] = ()
     allow_eos: bool = True
     draft: int = 0  # Bytes to draft at a time in self-speculative decoding.
+    min_p: float = 0.0  # Of the likeliest id's probability.
+    repetition_penalty: float = 1.0
+    repetition_length: int | None = None  # By default 4 bytes, or one token.
 
     def __post_init__(self) -> None:
-        require_positive(self, "top_k")
+        require_positive(self, "top_k", "repetition_length")
+        require_at_most(self, repetition_length=256)
         require(self.max_new_bytes >= 0, "max_new_bytes cannot be negative")
         require(0 <= self.temperature < math.inf, "temperature must be 0 or more")
         require(self.top_p is None or 0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
+        require(0 <= self.min_p <= 1, "min_p must be 0 to 1")
+        require(0.01 <= self.repetition_penalty <= 100, "repetition_penalty must be 0.01 to 100")
         require(all(self.stop), "a stop string cannot be empty")
         require(self.draft >= 0, "draft cannot be negative")
 
-    def choose(self, logits: np.ndarray, uniforms: list[float]) -> list[int]:
-        """[rows, vocab] to an id a row. Each row's uniform number is its only source of chance."""
-        require(logits.max() < math.inf, "The model gives NaN: its weights are damaged or have diverged.")
-        if self.temperature == 0:
-            return list(logits.argmax(-1).tolist())
-        if self.top_k is None and self.top_p is None:
-            return list(_draw(self._weights(logits), uniforms).tolist())
-        order = np.argsort(-logits, axis=-1, kind="stable")[:, : self.top_k]
-        weights = self._weights(np.take_along_axis(logits, order, -1))
-        if self.top_p is not None:
+    @classmethod
+    def of(cls, max_new_bytes: int, options: dict[str, Any]) -> Self:
+        stop = options.get("stop") or ()
+        stops = [to_bytes(each) for each in ([stop] if isinstance(stop, str | bytes) else stop)]
+        return parse(cls, options | {"max_new_bytes": max_new_bytes, "stop": stops})
+
+    @cached_property
+    def ranks_ids(self) -> bool:
+        return bool(self.temperature and (self.top_k or self.top_p))
+
+    @cached_property
+    def numbers(self) -> tuple[float, ...]:
+        """As `Sampler` reads them."""
+        top_k = min(self.top_k or math.inf, 2**53)
+        return max(self.temperature, _COLDEST), self.ranks_ids, top_k, self.top_p or 2.0, self.min_p
+
+    def repetition_factors(self, ids: Sequence[int], alphabet: Alphabet) -> np.ndarray:
+        """[vocab]: the penalty for each id that would complete a run which stands in `ids` already, and 1 for the rest."""
+        factors, length = (
+            np.ones(len(alphabet.spellings), np.float32),
+            self.repetition_length or alphabet.repeat_length,
+        )
+        if self.repetition_penalty != 1 and len(ids) >= length:
+            runs = sliding_window_view(np.array(ids), length)
+            factors[runs[(runs[:, :-1] == runs[-1, 1:]).all(1), -1]] = self.repetition_penalty
+        return factors
+
+
+class Needs(NamedTuple):
+    """What any row of a step asks for. The rest is left out."""
+
+    draws: bool = False
+    ranks_ids: bool = False
+    has_min_p: bool = False
+    alternatives: int | None = None  # None for no log-probabilities at all.
+
+
+def log_softmax(logits: Array, xp: Any) -> Array:
+    shifted = logits - xp.amax(logits, -1)[:, None]
+    return shifted - xp.log(xp.exp(shifted).sum(-1))[:, None]
+
+
+class Sampler:
+    def __init__(self, alphabet: Alphabet, arrays: Arrays) -> None:
+        self.xp = arrays.xp
+        self.penalties = arrays.twin(torch.from_numpy(alphabet.penalties).to(arrays.device))
+        self.ids = arrays.twin(torch.arange(len(alphabet.spellings), device=arrays.device))
+
+    def __call__(
+        self, logits: Array, numbers: Array, factors: Array | None, needs: Needs
+    ) -> tuple[Array, list[Array]]:
+        """`numbers` is [7, n]: a row of the penalties, the uniform number, and `Sampling.numbers`.
+
+        Returns the ids, and what the host is to know of them, in columns: whether the logits were sound, and on request
+        each id's log-probability, the likeliest ids and theirs.
+        """
+        xp = self.xp
+        logits = xp.asarray(logits, dtype=xp.float32)
+        scores = logits if factors is None else xp.where(logits > 0, logits / factors, logits * factors)
+        scores = scores + self.penalties[xp.asarray(numbers[0], dtype=xp.int64)]
+        highest = xp.amax(scores, -1)[:, None]
+        ids = self._draw(scores, highest, numbers[1:, :, None], needs) if needs.draws else scores.argmax(-1)
+        columns = [ids[:, None], highest]
+        if needs.alternatives is not None:
+            log_probs, rows = log_softmax(logits, xp), _row_numbers(ids, xp)
+            best = (
+                xp.argsort(-logits, stable=True)[:, : needs.alternatives]
+                if needs.alternatives
+                else rows[:, :0]
+            )
+            columns += [log_probs[rows, ids[:, None]], best, log_probs[rows, best]]
+        return ids, columns
+
+    def _draw(self, scores: Array, highest: Array, numbers: Array, needs: Needs) -> Array:
+        xp = self.xp
+        uniform, temperature, is_ranked, top_k, top_p, min_p = numbers
+        weights = xp.exp((xp.asarray(scores, dtype=xp.float64) - highest) / temperature)
+        if needs.ranks_ids:
+            rows, order = (
+                _row_numbers(uniform[:, 0], xp),
+                xp.argsort(xp.where(is_ranked > 0, -scores, 0), stable=True),
+            )
+            weights = weights[rows, order] * (self.ids < top_k)
             sums = weights.cumsum(-1)
-            weights *= sums - weights < self.top_p * sums[:, -1:]
-        return list(order[np.arange(len(order)), _draw(weights, uniforms)].tolist())
-
-    def _weights(self, logits: np.ndarray) -> np.ndarray:
-        shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-        weights: np.ndarray = np.exp(shifted / self.temperature)
-        return weights
-
-
-def _draw(weights: np.ndarray, uniforms: list[float]) -> np.ndarray:
-    sums = weights.cumsum(-1)
-    return np.asarray((sums > np.array(uniforms)[:, None] * sums[:, -1:]).argmax(-1))
+            weights = weights * (sums - weights < top_p * sums[:, -1:])
+        if needs.has_min_p:
+            weights = weights * (weights >= min_p)
+        sums = weights.cumsum(-1)
+        drawn = (sums <= uniform * sums[:, -1:]).sum(-1)
+        return order[rows[:, 0], drawn] if needs.ranks_ids else drawn
 
 
-def _transitions() -> np.ndarray:
-    """[state, id] to the next state, or -1 where the id may not come (Unicode's table 3-7)."""
-    anything, boundary, one_left, two_left, three_left, after_e0, after_ed, after_f0, after_f4 = range(9)
-    table = np.full((9, VOCAB_SIZE), -1)
-    for state, first, last, following in (
-        (anything, 0x00, 0xFF, anything),
-        (boundary, 0x00, 0x7F, boundary),
-        (boundary, 0xC2, 0xDF, one_left),
-        (boundary, 0xE1, 0xEF, two_left),
-        (boundary, 0xE0, 0xE0, after_e0),
-        (boundary, 0xED, 0xED, after_ed),
-        (boundary, 0xF0, 0xF0, after_f0),
-        (boundary, 0xF1, 0xF3, three_left),
-        (boundary, 0xF4, 0xF4, after_f4),
-        (one_left, 0x80, 0xBF, boundary),
-        (two_left, 0x80, 0xBF, one_left),
-        (three_left, 0x80, 0xBF, two_left),
-        (after_e0, 0xA0, 0xBF, one_left),
-        (after_ed, 0x80, 0x9F, one_left),
-        (after_f0, 0x90, 0xBF, two_left),
-        (after_f4, 0x80, 0x8F, two_left),
-    ):
-        table[state, first + BYTE_OFFSET : last + BYTE_OFFSET + 1] = following
-    table[[anything, boundary], EOS] = [anything, boundary]
-    return table
-
-
-ANY_BYTES, CHARACTER_BOUNDARY = 0, 1
-TRANSITIONS = _transitions()
-
-
-def penalties(allow_eos: bool) -> np.ndarray:
-    """[state, id], to be added to the logits."""
-    table = np.where(TRANSITIONS < 0, -np.inf, 0).astype(np.float32)
-    if not allow_eos:
-        table[:, EOS] = -np.inf
-    return table
+def _row_numbers(like: Array, xp: Any) -> Array:
+    """[n, 1]."""
+    return xp.arange(len(like), device=like.device)[:, None]

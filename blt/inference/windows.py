@@ -4,10 +4,12 @@ Windows start at multiples of half the context. Each is a fresh segment, and a p
 first window that holds it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from blt.batch import Batch, Document, Segment
 
+T = TypeVar("T")
 BATCH_BYTES = 8192
 
 
@@ -26,16 +28,17 @@ def windows(document: Document, context: int, with_eos: bool = False) -> Iterato
         position = stop
 
 
-def grouped(segments: Iterable[Segment], positions: int) -> Iterator[list[Segment]]:
-    """Groups of at most `positions`, but of at least one segment."""
-    group: list[Segment] = []
-    size = 0
-    for segment in segments:
-        if group and size + len(segment) > positions:
+def grouped(items: Iterable[T], positions: int, size_of: Callable[[Any], int] = len) -> Iterator[list[T]]:
+    """Groups of at most `positions`, but of at least one item."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if group and total + size > positions:
             yield group
-            group, size = [], 0
-        group.append(segment)
-        size += len(segment)
+            group, total = [], 0
+        group.append(item)
+        total += size
     if group:
         yield group
 

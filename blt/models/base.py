@@ -1,10 +1,11 @@
 """What the trainer, the scorer and the generator need from any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol, Self
+from inspect import signature
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
 from blt.errors import BLTError, require, require_at_most
+from blt.models.cache import Cache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations, UnknownCost
 from blt.nn.layers import is_stock
 from blt.nn.mixers.base import Mixer
+from blt.nn.stepping import Room
 from blt.plugins import is_ours, still_applies
 
 
@@ -108,19 +111,6 @@ class Output:
     losses: Tensor = field(default_factory=lambda: torch.empty(0))  # [n], in nats. `Model.run` fills it in.
 
 
-class ModelCache(Protocol):
-    """A model's state while it generates several sequences, its rows."""
-
-    def fill(self, row: int, batch: Batch) -> Tensor:
-        """Start the row afresh with one parallel pass. Returns [n, vocab] logits."""
-
-    def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
-        """Add one id to each of many rows, or many ids to one. Returns [rows · count, vocab] logits."""
-
-    def rewind(self, row: int, count: int) -> None:
-        """Take back the row's last ids, no more than the cache's slack."""
-
-
 class Model(nn.Module, ABC):
     """Subclasses implement `forward`. All else has a default that works."""
 
@@ -177,7 +167,7 @@ class Model(nn.Module, ABC):
         """The modules that FSDP gathers one at a time. The other weights are gathered together."""
         return [module for module in self.modules() if isinstance(module, Mixer)]
 
-    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> ModelCache:
+    def new_cache(self, room: Room) -> Cache:
         raise NotImplementedError
 
     def why_uncached(self) -> str | None:
@@ -185,6 +175,8 @@ class Model(nn.Module, ABC):
         cls = type(self)
         if cls.new_cache is Model.new_cache:
             return f"{cls.__name__} has no new_cache"
+        if len(signature(cls.new_cache).parameters) != 2:
+            return f"the new_cache of {cls.__name__} takes other arguments than a room"
         if not still_applies(self, "new_cache", to="forward"):
             return f"{cls.__name__} changes forward and not new_cache"
         if hasattr(self, "unshard"):  # FSDP gathers weights around `forward`, which a cache does not call.

@@ -1,19 +1,18 @@
 """An entropy model that sees two bytes, and so fits in a lookup table (the paper's Figure 3)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch
 from blt.errors import require_at_most, require_positive
 from blt.models.base import Model, ModelConfig
+from blt.models.cache import Cache
 from blt.nn.config import DEEPEST, WIDEST
 from blt.nn.costs import Activations
 from blt.nn.layers import RMSNorm, embedding, linear
+from blt.nn.stepping import Array, Places, Room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,25 +62,14 @@ class ByteCNN(Model):
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm}
 
-    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "ByteCNNCache":
-        return ByteCNNCache(self, [[] for _ in range(rows)])
+    def new_cache(self, room: Room) -> "ByteCNNCache":
+        return ByteCNNCache(self, room)
 
 
-@dataclass
-class ByteCNNCache:
-    model: ByteCNN
-    ids: list[list[int]]
+class ByteCNNCache(Cache):
+    def __init__(self, model: ByteCNN, room: Room) -> None:
+        super().__init__(room, ids_seen=2)
+        self.model = room.arrays.twin(model)
 
-    def fill(self, row: int, batch: Batch) -> Tensor:
-        self.ids[row] = batch.inputs.tolist()
-        return self.model.forward(batch)
-
-    def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
-        pairs: list[tuple[int, int]] = []
-        for row, new in zip(rows, ids, strict=True):
-            pairs += pairwise([self.ids[row][-1], *new])
-            self.ids[row] += new
-        return self.model.logits(torch.tensor(pairs, device=self.model.device))
-
-    def rewind(self, row: int, count: int) -> None:
-        del self.ids[row][len(self.ids[row]) - count :]
+    def predict(self, at: Places) -> Array:
+        return self.model.logits(self.recent_ids(at.rows, at.entries))

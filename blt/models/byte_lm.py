@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
-from blt.batch import VOCAB_SIZE, Batch
+from blt.batch import VOCAB_SIZE, Batch, Segments
 from blt.models.base import Model, ModelConfig
+from blt.models.cache import Cache
 from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations
 from blt.nn.layers import RMSNorm, embedding, linear
 from blt.nn.mixers.base import Span
-from blt.nn.single_step import NormedLinear, StackStep, numpy_can_step
+from blt.nn.stepping import Array, Places, Room
 from blt.nn.transformer import Transformer, stack_activations, stack_flops
 
 
@@ -37,6 +37,7 @@ class ByteLMConfig(ModelConfig, TransformerConfig):
 
 class ByteLM(Model):
     config: ByteLMConfig
+    layers_in_steps = ("embedding", "transformer", "norm", "head")
 
     def __init__(self, config: ByteLMConfig) -> None:
         super().__init__(config)
@@ -54,33 +55,24 @@ class ByteLM(Model):
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm}
 
-    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "ByteLMCache":
-        return ByteLMCache(self, StackCache(self.transformer, rows, capacity, slack))
+    def new_cache(self, room: Room) -> "ByteLMCache":
+        return ByteLMCache(self, room)
 
 
-class ByteLMCache:
-    def __init__(self, model: ByteLM, kv: StackCache) -> None:
-        self.model, self.kv = model, kv
-        self._step = StackStep(kv) if numpy_can_step(model, kv) else None
-        if self._step:
-            self._embedding = model.embedding.weight.detach().numpy()
-            self._head = NormedLinear(model.norm, model.head)
+class ByteLMCache(Cache):
+    def __init__(self, model: ByteLM, room: Room) -> None:
+        super().__init__(room)
+        self.model, self.twin = model, room.arrays.twin(model)
+        self.stack = StackCache(model.transformer, room)
 
-    def fill(self, row: int, batch: Batch) -> Tensor:
-        return self.model.logits(batch.inputs, self.kv.fill(row, batch.segments))
+    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+        # Without the head, whose logits would be the largest tensor by far with a vocabulary of tokens.
+        self.model.transformer(self.model.embedding(batch.inputs), self.filling(rows, batch, batch.segments))
 
-    def extend(
-        self,
-        rows: Sequence[int],
-        ids: list[list[int]],
-        ends: list[list[bool]] | None = None,
-        positions: list[list[int]] | None = None,
-    ) -> Tensor:
-        if self._step and len(rows) == len(ids[0]) == 1:
-            states = self._step(self._embedding[ids[0][0]], rows[0], positions[0][0] if positions else None)
-            return torch.from_numpy(self._head(states[-1])[None])
-        span = self.kv.extend(rows, len(ids[0]), positions)
-        return self.model.logits(torch.tensor(ids, device=self.model.device).flatten(), span)
+    def filling(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> Span:
+        """For a pass in which a row holds several `contexts`."""
+        super().fill(rows, batch)
+        return self.stack.filling(rows, contexts, batch.segments.lengths)
 
-    def rewind(self, row: int, count: int) -> None:
-        self.kv.rewind(row, count)
+    def predict(self, at: Places) -> Array:
+        return self.twin.logits(self.ids[at.rows, at.entries], self.stack.at(at))

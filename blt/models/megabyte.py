@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, Segments
 from blt.errors import require, require_positive
 from blt.models.base import Model, ModelConfig
+from blt.models.cache import Cache, Members, weights_in
 from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations
 from blt.nn.cross_attention import sum_by_patch
 from blt.nn.layers import RMSNorm, embedding, linear
 from blt.nn.mixers.base import Span
+from blt.nn.stepping import Array, Placement, Places, Room
 from blt.nn.transformer import Transformer, stack_activations, stack_flops
 
 
@@ -105,45 +106,36 @@ class Megabyte(Model):
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm, "patches": self.latent}
 
-    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> "MegabyteCache":
-        return MegabyteCache(self, rows, capacity, slack)
+    def new_cache(self, room: Room) -> "MegabyteCache":
+        return MegabyteCache(self, room)
 
 
-class MegabyteCache:
-    def __init__(self, model: Megabyte, rows: int, capacity: int, slack: int) -> None:
-        self.model, self.size = model, model.config.patch_size
-        self.latent = StackCache(model.latent, rows, capacity // self.size + 1, slack)
-        self.decoder = StackCache(model.decoder, rows, capacity, slack)
-        self.ids: list[list[int]] = [[] for _ in range(rows)]
-        self.hints: list[list[Tensor]] = [[] for _ in range(rows)]
+class MegabyteCache(Cache):
+    def __init__(self, model: Megabyte, room: Room) -> None:
+        self.size = model.config.patch_size
+        super().__init__(room, ids_seen=self.size)
+        self.patch_cost = weights_in(model.latent) / weights_in(model.decoder, model.head)
+        self.model = room.arrays.twin(model)
+        self.latent = StackCache(model.latent, replace(room, entries=room.patches))
+        self.decoder = StackCache(model.decoder, room)
+        self.hints = model.norm.weight.new_zeros(
+            room.rows, room.slack + 2, self.size, model.config.decoder.width
+        )
 
-    def fill(self, row: int, batch: Batch) -> Tensor:
-        model, count = self.model, batch.layout.count
-        span = self.latent.fill(row, Segments.of([count], model.device))
-        hints = model.hints(model.embed_patches(batch)[:count], span)
-        self.ids[row], self.hints[row] = batch.inputs.tolist(), list(hints.unbind())
-        return model.decode(batch, hints, self.decoder.fill(row, model.local_segments(batch)))
+    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+        super().fill(rows, batch)
+        model, patches = self.model, batch.layout.segments
+        hints = model.hints(model.embed_patches(batch), self.latent.filling(rows, patches))
+        Placement(rows, patches.lengths).store(self.hints, hints)
+        model.decode(
+            batch, hints, self.decoder.filling(rows, model.local_segments(batch), batch.segments.lengths)
+        )
 
-    def extend(self, rows: Sequence[int], ids: list[list[int]], ends: list[list[bool]]) -> Tensor:
-        steps = [self._step(rows, column) for column in zip(*ids, strict=True)]
-        return torch.stack(steps, dim=1).flatten(0, 1)
+    def close(self, at: Places, members: Members) -> None:
+        patches = self.model.patch_embedding(self.recent_ids(at.rows, at.entries * self.size)).flatten(1)
+        self.hints[at.rows, at.entries % self.hints.shape[1]] = self.model.hints(patches, self.latent.at(at))
 
-    def rewind(self, row: int, count: int) -> None:
-        length = len(self.ids[row]) - count
-        patches = -(-length // self.size)
-        self.latent.rewind(row, len(self.hints[row]) - patches)
-        self.decoder.rewind(row, count)
-        del self.ids[row][length:], self.hints[row][patches:]
-
-    def _step(self, rows: Sequence[int], ids: Sequence[int]) -> Tensor:
-        model, places = self.model, [len(self.ids[row]) % self.size for row in rows]
-        for row, new in zip(rows, ids, strict=True):
-            self.ids[row].append(new)
-        if ended := [row for row, place in zip(rows, places, strict=True) if place == 0]:
-            last = torch.tensor([self.ids[row][-self.size :] for row in ended], device=model.device)
-            hints = model.hints(model.patch_embedding(last).flatten(1), self.latent.extend(ended, 1))
-            for row, hint in zip(ended, hints, strict=True):
-                self.hints[row].append(hint)
-        hints = torch.stack([self.hints[row][-1][place] for row, place in zip(rows, places, strict=True)])
-        span = self.decoder.extend(rows, 1, [[place] for place in places])
-        return model.logits(torch.tensor(ids, device=model.device), hints, span)
+    def predict(self, at: Places) -> Array:
+        within = at._replace(positions=at.entries % self.size, least=0)
+        hints = self.hints[at.rows, at.patches % self.hints.shape[1], within.positions]
+        return self.model.logits(self.ids[at.rows, at.entries], hints, self.decoder.at(within))

@@ -86,6 +86,8 @@ class BytesReadPatches(CrossAttention):
 class BytesAddPatches(TensorModule):
     """Takes the place of `BytesReadPatches` in a decoder without cross-attention."""
 
+    layers_in_steps = ()
+
     def offer(self, patch_states: Tensor) -> Tensor:
         return patch_states
 

@@ -33,6 +33,8 @@ class TensorModule(nn.Module):
     """A module that returns one tensor, and says so to the type checker."""
 
     __call__: Callable[..., Tensor]
+    # Set by a module whose steps of generation only connect these layers, and so can run on their NumPy twins.
+    layers_in_steps: ClassVar[tuple[str, ...] | None] = None
 
 
 class Layer(TensorModule):

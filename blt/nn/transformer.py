@@ -17,6 +17,8 @@ MIXERS: dict[str, type[Mixer]] = {"attention": Attention}
 
 
 class Transformer(TensorModule):
+    layers_in_steps = ("layers",)
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config

@@ -1,107 +1,118 @@
-"""Patching during generation, a few bytes at a time."""
+"""Patching during generation. The entropy model steps on the device, and the rule runs on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import accumulate
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from blt.batch import Batch, Segments
 from blt.models.byte_lm import ByteLM
+from blt.nn.stepping import Array, Places, Room
 from blt.patching.base import Patcher
-from blt.patching.entropy_pass import NEWLINE, EntropyPass
+from blt.patching.entropy_pass import NEWLINE
 from blt.patching.rules import entropy_of
 
 
 @dataclass
-class _Row:
-    ids: list[int] = field(default_factory=list)
+class Window:
+    """What the host knows of one row. The lists that a model has no use for stay empty."""
+
+    ids: list[int]
     entropies: list[float] = field(default_factory=list)
-    line_positions: list[int] = field(default_factory=list)  # Since the entropy model's last reset.
-    patch_ends: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # The entries that end a patch.
+    resets: list[int] = field(default_factory=lambda: [0])  # Those at which the entropy model starts anew.
+
+    def cut_to(self, length: int) -> None:
+        del self.ids[length:], self.entropies[length:]
+        for entries in (self.ends, self.resets):
+            while entries and entries[-1] >= length:
+                entries.pop()
 
 
 class PatchStream:
-    def __init__(self, patcher: Patcher, rows: int, capacity: int, slack: int, device: torch.device) -> None:
-        self.patcher, self.device = patcher, device
-        self.rows = [_Row() for _ in range(rows)]
+    def __init__(self, patcher: Patcher, room: Room) -> None:
+        self.patcher, self.device = patcher, room.arrays.device
         self.entropy = patcher.entropy_pass()
         model = self.entropy.model if self.entropy else None
-        has_cache = isinstance(model, ByteLM) and not model.why_uncached()
-        self.cache = (
-            model.new_cache(rows, capacity, slack) if isinstance(model, ByteLM) and has_cache else None
+        self.cache = model.new_cache(room) if isinstance(model, ByteLM) and not model.why_uncached() else None
+        self.resets = bool(self.entropy and self.entropy.reset_at_newline)
+        self.rule = (
+            patcher
+            if self.device.type == "cpu"
+            else deepcopy(patcher, {id(model): nn.Module()} if model else {}).cpu()
         )
 
-    def fill(self, row: int, batch: Batch) -> Tensor:
-        """Start the row afresh. Returns its patch ends."""
-        state = self.rows[row] = _Row(batch.inputs.tolist())
-        if self.entropy:
-            segments = self.entropy.segments(batch)
-            if self.cache:
-                entropies = entropy_of(self.cache.fill(row, replace(batch, segments=segments)))
-            else:
-                entropies = self.entropy(batch)
-            state.entropies, state.line_positions = entropies.tolist(), segments.positions.tolist()
-            batch = batch.with_entropies(entropies)
-        ends = self.patcher(batch)
-        state.patch_ends = ends.nonzero()[:, 0].tolist()
-        return ends
-
-    def extend(self, rows: Sequence[int], ids: list[list[int]]) -> list[list[bool]]:
-        """Add as many ids to each of `rows`. Returns whether each ends a patch."""
-        states, count = [self.rows[row] for row in rows], len(ids[0])
-        for state, new in zip(states, ids, strict=True):
-            state.ids += new
-        if self.entropy:
-            self._add_entropies(self.entropy, rows, ids)
-        tails = self._tails(states)
-        ends = self.patcher(tails).tolist()
-        new_ends = [ends[stop - count : stop] for stop in tails.segments.offsets.tolist()[1:]]
-        for state, each in zip(states, new_ends, strict=True):
-            state.patch_ends += [index for index, ended in enumerate(each, len(state.ids) - count) if ended]
-        return new_ends
-
-    def rewind(self, row: int, count: int) -> None:
-        state = self.rows[row]
-        length = len(state.ids) - count
-        del state.ids[length:], state.entropies[length:], state.line_positions[length:]
-        while state.patch_ends[-1] >= length:
-            state.patch_ends.pop()
+    def fill(self, rows: Sequence[Sequence[int]], batch: Batch, windows: Sequence[Sequence[Window]]) -> Batch:
+        """Each segment goes to its rows, and their windows. Returns the batch, patched."""
+        lengths = batch.segments.lengths
+        contexts = self.entropy.segments(batch) if self.entropy else batch.segments
         if self.cache:
-            self.cache.rewind(row, count)
+            logits = self.cache.model.logits(batch.inputs, self.cache.filling(rows, batch, contexts))
+            batch = batch.with_entropies(entropy_of(logits))
+        batch = self.patcher.patch(batch)
+        entropies = torch.empty(len(batch), 0) if batch.entropies is None else batch.entropies
+        columns = (each.cpu().split(lengths) for each in (entropies, batch.layout.ends, contexts.starts))
+        for alike, values, ends, resets in zip(windows, *columns, strict=True):
+            for window in alike:
+                window.entropies = values.flatten().tolist()
+                window.ends, window.resets = (each.nonzero()[:, 0].tolist() for each in (ends, resets))
+        return batch
 
-    def _tails(self, states: list[_Row]) -> Batch:
+    def logits(self, ids: Array, at: Places, since_reset: Array) -> Array:
+        """The cached entropy model's, after new ids that lie `since_reset` behind its latest start."""
+        assert self.cache is not None
+        self.cache.read(ids, at)
+        if self.resets:
+            at = at._replace(positions=since_reset * (ids != NEWLINE), least=0)
+        return self.cache.predict(at)
+
+    def extend(self, windows: Sequence[Window], entropies: Sequence[float]) -> None:
+        """Each window has one new id. `entropies` count only if they come from the cached model."""
+        if self.entropy:
+            for window, value in zip(
+                windows, entropies if self.cache else self._afresh(windows), strict=True
+            ):
+                window.entropies.append(value)
+                if self.resets and window.ids[-1] == NEWLINE:
+                    window.resets.append(len(window.ids) - 1)
         # A segment's first position always ends a patch, so a row can be shown from its latest end on.
-        starts = [state.patch_ends[-1] * self.patcher.forgets_finished_patches for state in states]
-        tails = list(zip(states, starts, strict=True))
-        inputs = torch.tensor(
-            [each for state, start in tails for each in state.ids[start:]], device=self.device
-        )
-        entropies = [each for state, start in tails for each in state.entropies[start:]]
-        return Batch(
-            inputs,
-            targets=inputs,
-            scored=inputs < 0,
-            segments=Segments.of([len(state.ids) - start for state, start in tails], self.device),
-            entropies=torch.tensor(entropies, device=self.device) if entropies else None,
-        )
+        starts = [window.ends[-1] * self.rule.forgets_finished_patches for window in windows]
+        tails = _tails(windows, starts, with_entropies=bool(self.entropy))
+        ends = self.rule(tails).tolist()
+        for window, stop in zip(windows, accumulate(tails.segments.lengths), strict=True):
+            if ends[stop - 1]:
+                window.ends.append(len(window.ids) - 1)
 
-    def _add_entropies(self, entropy: EntropyPass, rows: Sequence[int], ids: list[list[int]]) -> None:
-        states, count = [self.rows[row] for row in rows], len(ids[0])
-        resets = entropy.reset_at_newline
-        for state, new in zip(states, ids, strict=True):
-            for new_id in new:
-                state.line_positions.append(
-                    0 if resets and new_id == NEWLINE else state.line_positions[-1] + 1
-                )
-        if self.cache:
-            positions = [state.line_positions[-count:] for state in states] if resets else None
-            entropies = list(entropy_of(self.cache.extend(rows, ids, positions=positions)).view(-1, count))
+    def _afresh(self, windows: Sequence[Window]) -> list[float]:
+        """A table needs only the byte before, and a model with no cache the whole window."""
+        assert self.entropy
+        if self.entropy.model:
+            entropy, batch = self.entropy, _tails(windows, [0] * len(windows)).to(self.device)
         else:
-            # A table needs only the byte before, and a model with no cache the whole window.
-            batch = Batch.of_inputs([state.ids[0 if entropy.model else -count - 1 :] for state in states])
-            entropies = [
-                part[-count:] for part in entropy(batch.to(self.device)).split(batch.segments.lengths)
-            ]
-        for state, values in zip(states, entropies, strict=True):
-            state.entropies += values.tolist()
+            entropy, batch = self.rule.entropy_pass() or self.entropy, _tails(windows, [-2] * len(windows))
+        return entropy(batch)[batch.segments.offsets[1:] - 1].tolist()
+
+
+def _tails(windows: Sequence[Window], starts: list[int], with_entropies: bool = False) -> Batch:
+    ids, lengths, positions, entropies = list[int](), list[int](), list[int](), list[float]()
+    for window, start in zip(windows, starts, strict=True):
+        ids += (tail := window.ids[start:])
+        lengths.append(len(tail))
+        positions += range(len(tail))
+        entropies += window.entropies[start:] if with_entropies else ()
+
+    def tensor(values: object, dtype: type) -> torch.Tensor:
+        return torch.from_numpy(np.array(values, dtype))  # Several times as fast as torch.tensor.
+
+    inputs, offsets = tensor(ids, np.int64), tensor([0, *accumulate(lengths)], np.int32)
+    return Batch(
+        inputs,
+        targets=inputs,
+        scored=tensor([False] * len(ids), np.bool_),
+        segments=Segments(tuple(lengths), offsets, tensor(positions, np.int64)),
+        entropies=tensor(entropies, np.float32) if with_entropies else None,
+    )

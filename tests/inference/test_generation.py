@@ -7,31 +7,39 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blt import BLTError, LanguageModel
-from blt.batch import EOS, byte_ids
-from blt.inference.continuation import Continuation
-from blt.inference.decoding import Decoding
-from blt.inference.sampling import CHARACTER_BOUNDARY, TRANSITIONS, Sampling
-from blt.nn import single_step
+from blt import BLTError, Completion, Engine, LanguageModel
+from blt.batch import EOS
+from blt.inference import engine
+from blt.inference.alphabet import BYTES, CHARACTER_BOUNDARY, TRANSITIONS
+from blt.inference.sampling import Needs, Sampler, Sampling
+from blt.nn.numpy_twins import Declined, NumpyArrays
+from blt.nn.stepping import Arrays
 from tests import zoo
 
+CPU = torch.device("cpu")
 
-@torch.no_grad()
+
 def check_cache_against_full_pass(lm, prompt_lengths, steps):
-    texts = [zoo.PROSE[3 * row : 3 * row + length + steps] for row, length in enumerate(prompt_lengths)]
-    decoding = Decoding(lm.model, lm.patcher, [text[:-steps] for text in texts], steps)
-    rows, logits, cached = list(range(len(texts))), decoding.start(), []
-    for step in range(steps):
-        ids = [int(byte_ids(text)[step - steps]) for text in texts]
-        cached.append(logits.log_softmax(-1)[rows, ids].cpu())
-        logits = decoding.step(rows, ids)
-    expected = torch.stack([lm.log_probs(text)[-steps:] for text in texts], 1)
-    torch.testing.assert_close(torch.stack(cached), expected, atol=1e-4, rtol=0)
+    prompts = [zoo.PROSE[3 * row : 3 * row + length] for row, length in enumerate(prompt_lengths)]
+    for result in lm.complete(prompts, steps, seed=0, allow_eos=False, log_probs=True):
+        expected = lm.log_probs(result.prompt + result.text)[-steps:]
+        torch.testing.assert_close(torch.tensor(result.log_probs), expected, atol=1e-4, rtol=0)
+
+
+def decline(*_):
+    raise Declined
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def library(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(engine, "NumpyArrays", decline)
+    return request.param
 
 
 @pytest.mark.parametrize("name", zoo.BYTE_MODELS)
 @pytest.mark.parametrize("prompt_lengths", [[5], [0, 4, 5, 47, 48, 100]])
-def test_cached_steps_equal_the_full_pass_well_past_the_context(name, prompt_lengths):
+def test_cached_steps_equal_the_full_pass_well_past_the_context(name, prompt_lengths, library):
     check_cache_against_full_pass(zoo.lm(name), prompt_lengths, 75)
 
 
@@ -46,24 +54,21 @@ def test_the_cache_is_right_on_a_gpu(name):
     assert [len(each) for each in lm.generate([b"a", zoo.PROSE], 30, allow_eos=False)] == [30, 30]
 
 
-@pytest.mark.parametrize("name", ["global", "newline_reset", "cross_everywhere", "byte_lm"])
-def test_a_model_too_wide_for_numpy_steps_is_as_right(name, monkeypatch):
-    monkeypatch.setattr(single_step, "_WIDEST", 0)
-    check_cache_against_full_pass(zoo.lm(name), [5], 75)
+@pytest.mark.parametrize(
+    ("name", "is_known"), [("global", True), ("no_cross", True), ("token_lm", True), ("megabyte", False)]
+)
+def test_numpy_steps_what_it_knows_and_declines_the_rest(name, is_known):
+    steps = Engine(zoo.lm(name), 1)
+    steps.submit(b"a")
+    steps.step()
+    assert (steps._steps.xp is np) == is_known
 
 
-@pytest.mark.parametrize("widest_for_numpy", [0, 384])
-def test_the_latent_transformer_runs_once_per_patch(widest_for_numpy, monkeypatch):
+def test_the_latent_transformer_runs_once_per_patch(library, monkeypatch):
     lm, calls = zoo.lm("global"), []
-    monkeypatch.setattr(single_step, "_WIDEST", widest_for_numpy)
-    monkeypatch.setattr(lm.model.latent, "project", lambda x: calls.append(len(x)) or x)
-    assert calls == [1] * len(lm.patches(lm.generate(b"", 40, seed=0, allow_eos=False)))
-    assert len(calls) < 30
-
-
-def test_memory_is_bounded_by_the_context():
-    lm = zoo.lm("global")
-    assert Decoding(lm.model, lm.patcher, [zoo.PROSE * 50], 10**9).cache.byte_states.shape[2] == zoo.CONTEXT
+    monkeypatch.setattr(lm.model.latent, "project", lambda x: calls.append(x) or x)
+    patches = lm.patches(lm.generate(b"", 40, seed=0, allow_eos=False))
+    assert len(calls) == len(patches) < 30
 
 
 @pytest.mark.parametrize("name", ["global", "accumulated", "space", "byte_lm", "megabyte", "token_lm"])
@@ -118,10 +123,7 @@ def test_text_is_valid_and_streams_in_whole_characters_while_bytes_are_free(name
 @settings(max_examples=500)
 def test_the_constraint_accepts_exactly_what_python_decodes(data):
     state = CHARACTER_BOUNDARY
-    accepted = (
-        all((state := TRANSITIONS[state, each]) >= 0 for each in byte_ids(data))
-        and state == CHARACTER_BOUNDARY
-    )
+    accepted = all((state := TRANSITIONS[state][each]) >= 0 for each in data) and state == CHARACTER_BOUNDARY
     assert accepted == (data.decode(errors="ignore").encode() == data)
 
 
@@ -136,11 +138,11 @@ def test_ids_that_are_not_bytes_are_never_sampled_and_eos_stops():
 
 
 def test_a_stop_string_is_never_shown_even_in_part():
-    output, shown = Continuation(b"", True, Sampling(stop=(b"END",))), []
-    for each in byte_ids(b"aENxEND"):
-        output.add(int(each))
+    output, shown = Completion("", Sampling(stop=(b"END",))), []
+    for each in "aENxEND":
+        output.add(each.encode())
         shown.append(output.take())
-    assert shown == [b"a", b"", b"", b"ENx", b"", b"", b""]
+    assert shown == ["a", "", "", "ENx", "", "", ""]
     assert output.done
 
 
@@ -151,17 +153,37 @@ def test_a_stop_string_is_never_shown_even_in_part():
         ({"top_k": 2}, [0, 0.625, 0.375]),
         ({"top_p": 0.6}, [0, 0.625, 0.375]),
         ({"top_p": 0.4}, [0, 1, 0]),
+        ({"min_p": 0.5}, [0, 0.625, 0.375]),
+        ({"min_p": 0.5, "temperature": 0.5}, [0, 1, 0]),
+        ({"repetition_penalty": 2, "repetition_length": 1}, [0.2 / 0.75, 0.25 / 0.75, 0.3 / 0.75]),
+        ({"repetition_penalty": 2, "repetition_length": 2}, [0.2 / 0.75, 0.25 / 0.75, 0.3 / 0.75]),
+        ({"repetition_penalty": 2, "repetition_length": 3}, [0.2, 0.5, 0.3]),
         ({"temperature": 0.5}, [4 / 38, 25 / 38, 9 / 38]),
     ],
 )
-def test_sampling_follows_the_distribution(options, expected):
-    logits = np.log([[0.2, 0.5, 0.3]] * 1000)
-    counts = Counter(Sampling(**options).choose(logits, [(index + 0.5) / 1000 for index in range(1000)]))
-    assert [counts[index] / 1000 for index in range(3)] == pytest.approx(expected, abs=2e-3)
+@pytest.mark.parametrize("arrays", [NumpyArrays(CPU), Arrays(CPU)], ids=["numpy", "torch"])
+def test_sampling_follows_the_distribution(options, expected, arrays):
+    """Of the ids 4, 5 and 6, after 9, 5, 5."""
+    sampling, logits = Sampling(**options), np.full((1000, 260), -999, np.float32)
+    logits[:, 4:7] = np.log([0.2, 0.5, 0.3])
+    numbers = np.array([(0, (index + 0.5) / 1000, *sampling.numbers) for index in range(1000)]).T
+    inputs = map(arrays.of, (logits, numbers, sampling.repetition_factors([9, 5, 5], BYTES)))
+    counts = Counter(Sampler(BYTES, arrays)(*inputs, Needs(True, True, True))[0].tolist())
+    assert [counts[index] / 1000 for index in (4, 5, 6)] == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": -1}, {"top_k": 0}, {"top_p": 2}, {"stop": [""]}, {"top_q": 1}]
+    "options",
+    [
+        {"temperature": -1},
+        {"top_k": 0},
+        {"top_p": 2},
+        {"stop": [""]},
+        {"top_q": 1},
+        {"min_p": 2},
+        {"repetition_penalty": 0},
+        {"log_probs": True},
+    ],
 )
 def test_bad_options_are_refused_by_name(options):
     with pytest.raises(BLTError, match=next(iter(options))):

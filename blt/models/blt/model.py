@@ -6,13 +6,15 @@ from typing import ClassVar, Self
 from torch import Tensor, nn
 
 from blt.batch import Batch
-from blt.models.base import Model, ModelCache
+from blt.models.base import Model
 from blt.models.blt import costs
 from blt.models.blt.cache import BLTCache
 from blt.models.blt.parts import LatentTransformer, LocalDecoder, LocalEncoder
 from blt.models.blt.sizes import BLTSizes
+from blt.models.cache import Cache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations
+from blt.nn.stepping import Room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,5 +68,5 @@ class BLT(Model):
         tables = [module for name, module in self.named_modules() if name.endswith(".hash_tables")]
         return [*(table for each in tables for table in each.children()), *super().shard_units()]
 
-    def new_cache(self, rows: int, capacity: int, slack: int = 0) -> ModelCache:
-        return BLTCache(self.encoder, self.latent, self.decoder, rows, capacity, slack)
+    def new_cache(self, room: Room) -> Cache:
+        return BLTCache(self.encoder, self.latent, self.decoder, room)

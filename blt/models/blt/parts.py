@@ -20,6 +20,8 @@ from blt.nn.transformer import Transformer
 
 
 class LocalEncoder(nn.Module):
+    layers_in_steps = ("embedding", "transformer")
+
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
         self.config = config
@@ -48,6 +50,13 @@ class LocalEncoder(nn.Module):
                 patch_states = self.cross_attend(depth, patch_states, x, batch.layout.own)
         return x, patch_states
 
+    def states_to_pool(self, recent: Tensor, span: Span) -> list[Tensor]:
+        """For a cache, which pools a patch only once it has ended. The last are those that the decoder reads."""
+        states = [self.embedding(recent)]
+        for layer in self.transformer.layers:
+            states.append(layer(states[-1], span))
+        return states[1 + self.first_pooled :]
+
     def pool(self, byte_states: Tensor, own: Tensor, patches: int) -> Tensor:
         """Each patch's first state. `own` is the patch of each byte."""
         if self.config.pooling == "learned":
@@ -67,6 +76,8 @@ class LocalEncoder(nn.Module):
 class LatentTransformer(TensorModule):
     """Causal over the patches of one segment."""
 
+    layers_in_steps = ("transformer",)
+
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
         inputs, width = config.encoded_width, config.latent.width
@@ -81,6 +92,8 @@ class LatentTransformer(TensorModule):
 
 
 class LocalDecoder(TensorModule):
+    layers_in_steps = ("patch_projection", "cross_attention", "transformer", "norm", "head")
+
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
         self.patch_projection = linear(config.latent.width, config.decoded_width)

@@ -1,10 +1,9 @@
 """Llama's self-attention as a mixer, and the keys and values that it keeps in generation."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
@@ -13,8 +12,9 @@ from blt.nn.attention import Backend, attend
 from blt.nn.config import TransformerConfig
 from blt.nn.fused import rms_norm
 from blt.nn.layers import linear
-from blt.nn.mixers.base import Mixer, Step
+from blt.nn.mixers.base import Mixer
 from blt.nn.rope import rotate, rotations
+from blt.nn.stepping import Array, Placement, Places, Room
 
 
 class Attention(Mixer):
@@ -56,92 +56,50 @@ class Attention(Mixer):
     def kept_values(self) -> float:
         return 3 * self.config.width + 2 * self.config.key_width
 
-    def new_state(self, rows: int, capacity: int, slack: int) -> "KeysAndValues":
-        return KeysAndValues(self, rows, capacity, slack)
+    def state_for(self, room: Room) -> "KeysAndValues":
+        return KeysAndValues(self, room)
 
 
 @lru_cache(maxsize=16)
-def _rotations(config: TransformerConfig, capacity: int, device: torch.device) -> Tensor:
-    return rotations(config, torch.arange(capacity, device=device))
-
-
-class _Plan(NamedTuple):
-    """Where a step's keys go, and which slots its queries see."""
-
-    where: tuple[slice | Tensor, slice, int | Tensor]
-    rotation: Tensor
-    used: int
-    mask: Tensor | None
-    groups: list[tuple[slice, slice | Tensor]]  # For each call of the kernel: its queries, and their rows.
+def _rotations(config: TransformerConfig, entries: int, device: torch.device) -> Tensor:
+    return rotations(config, torch.arange(entries, device=device))
 
 
 class KeysAndValues:
-    """A row is a ring: its p-th entry lies in slot `p % size`.
+    """Keys carry their rotation, so their order in a ring does not matter."""
 
-    Keys carry their rotation, so their order does not matter, and a window needs only that many slots however
-    ragged the rows are. `slack` more slots allow that many positions to be taken back, or added at once.
-    """
-
-    def __init__(self, layer: Attention, rows: int, capacity: int, slack: int) -> None:
+    def __init__(self, layer: Attention, room: Room) -> None:
         config, like = layer.config, layer.attention_norm.weight
-        self.layer, self.device = layer, like.device
-        self.window = min(config.window or capacity, capacity)
-        self.size = min(self.window + slack, capacity)
-        self.keys, self.values = like.new_zeros(2, rows, config.key_heads, self.size, config.head_width)
-        self.rotations = _rotations(config, capacity, self.device)
+        self.layer, self.size = layer, room.ring(config.window)
+        self.window = min(config.window or self.size, self.size)
+        self.keys, self.values = (
+            like.new_zeros(room.rows, config.key_heads, self.size, config.head_width) for _ in range(2)
+        )
+        self.slots = torch.arange(self.size, device=like.device)
+        self.rotations = _rotations(config, room.entries, like.device)
 
-    def fill(self, row: int, x: Tensor, segments: Segments) -> Tensor:
+    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
         q, k, v = self.layer.queries_keys_values(x, self.layer.rotation(segments))
-        slots = torch.arange(max(len(x) - self.size, 0), len(x), device=self.device) % self.size
-        for kept, new in ((self.keys, k), (self.values, v)):
-            kept[row, :, slots] = new[-self.size :].transpose(0, 1)
+        placement.store(self.keys.transpose(1, 2), k)
+        placement.store(self.values.transpose(1, 2), v)
         return self.layer.attend(q, k, v, segments)
 
-    def extend(self, x: Tensor, step: Step) -> Tensor:
-        if _Plan not in step.derived:
-            step.derived[_Plan] = self._plan(step)
-        where, rotation, used, mask, groups = step.derived[_Plan]
-        q, self.keys[where], self.values[where] = self.layer.queries_keys_values(x, rotation)
-        queries = q.unflatten(0, (-1, step.count)).transpose(1, 2)
-        parts = [
-            F.scaled_dot_product_attention(
-                queries[among],
-                self.keys[held, :, :used],
-                self.values[held, :, :used],
-                None if mask is None else mask[among],
-                enable_gqa=True,
-            )
-            for among, held in groups
-        ]
-        attended = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return self.layer.out(attended.transpose(1, 2).reshape(len(x), -1))
+    def sight(self, at: Places, slots: Array) -> tuple[Array, int, Array | None]:
+        """Each position's slot, the slots in use, and [n, 1, 1, used]: those of them that it must not see."""
+        used, hidden = min(at.used, self.size), None
+        if min(at.least + 1, self.window) < used:
+            age = (at.entries[:, None] - slots[:used]) % self.size
+            hidden = ((age > at.positions[:, None]) | (age >= self.window))[:, None, None]
+        return at.entries % self.size, used, hidden
 
-    def _plan(self, step: Step) -> _Plan:
-        rows, starts, count = step.rows, step.lengths, step.count
-        used = min(max(starts) + count, self.size)
-        adjacent = rows[-1] - rows[0] + 1 == len(rows)
-        which = slice(rows[0], rows[-1] + 1) if adjacent else self._tensor(rows)
-        groups = [(slice(None), which)]
-        if not adjacent and self.device.type == "cpu":
-            # Gathering the rows would copy all their keys, which costs a CPU more than a call for each.
-            groups = [(slice(index, index + 1), slice(row, row + 1)) for index, row in enumerate(rows)]
-        in_step = count == 1 and step.positions is None and adjacent and min(starts) == max(starts)
-        if in_step and used <= self.window:
-            return _Plan(
-                (which, slice(None), starts[0] % self.size), self.rotations[starts[0]], used, None, groups
-            )
-        entries = self._tensor([range(start, start + count) for start in starts])
-        within = entries if step.positions is None else self._tensor(step.positions)
-        where = (self._tensor(rows).repeat_interleave(count), slice(None), entries.flatten() % self.size)
-        return _Plan(where, self.rotations[within.flatten()], used, self._mask(entries, within, used), groups)
-
-    def _mask(self, entries: Tensor, positions: Tensor, used: int) -> Tensor:
-        """[rows, 1, count, used], to be added to the scores."""
-        newest = entries[:, -1:]
-        held = newest - (newest - torch.arange(used, device=self.device)) % self.size
-        age = entries[:, :, None] - held[:, None, :]
-        visible = (age >= 0) & (age <= positions.clamp(max=self.window - 1)[:, :, None])
-        return torch.where(visible, 0.0, -torch.inf)[:, None].to(self.keys.dtype)
-
-    def _tensor(self, values: object) -> Tensor:
-        return torch.tensor(values, device=self.device)
+    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+        if "attention" not in shared:
+            shared["attention"] = *self.sight(at, self.slots), self.rotations[at.positions]
+        slot, used, hidden, rotation = shared["attention"]
+        q, k, v = self.layer.queries_keys_values(x, rotation)
+        self.keys[at.rows, :, slot], self.values[at.rows, :, slot] = k, v
+        # With one query, the fused kernels leave most of a GPU idle.
+        scores = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)) @ self.keys[at.held, :, :used].mT
+        if hidden is not None:
+            scores.masked_fill_(hidden, -torch.inf)
+        return self.layer.out((scores.softmax(-1) @ self.values[at.held, :, :used]).flatten(1))

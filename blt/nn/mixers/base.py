@@ -1,8 +1,7 @@
 """A layer of a stack: a mixer, which moves information between positions, and then a feed-forward network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -13,7 +12,9 @@ from blt.batch import Segments
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import UnknownCost
 from blt.nn.fused import swiglu
-from blt.nn.layers import Layer, RMSNorm, linear
+from blt.nn.layers import Layer, RMSNorm, is_stock, linear
+from blt.nn.stepping import Placement, Places, Room
+from blt.plugins import is_ours
 
 # What a pass covers: whole segments, or positions that a cache mixes with those that it holds.
 Span = Segments | Callable[["Mixer", Tensor], Tensor]
@@ -51,9 +52,8 @@ class Mixer(Layer, ABC):
         """The values per position that `mix` keeps for the backward pass."""
         raise UnknownCost(f"{type(self).__name__}.kept_values")
 
-    def new_state(self, rows: int, capacity: int, slack: int) -> "MixerState":
-        """For generating `rows` sequences of up to `capacity` positions, of which `slack` may be taken back."""
-        return InputHistory(self, rows, capacity)
+    def state_for(self, room: Room) -> "MixerState":
+        return InputHistory(self, room)
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
         normalised = self.normalise(x)
@@ -75,42 +75,44 @@ class Mixer(Layer, ABC):
         return F.dropout(update, self.config.dropout) if self.training and self.config.dropout else update
 
 
-@dataclass(frozen=True)
-class Step:
-    """`count` more positions on each of `rows` (ascending), laid out row by row."""
-
-    rows: Sequence[int]
-    lengths: list[int]  # Of those rows, before the step.
-    count: int
-    positions: list[list[int]] | None  # Within their segments, where a row holds several.
-    derived: dict[object, Any] = field(default_factory=dict)  # Worked out by one layer for the others.
+def answers_for_itself(mixer: Mixer, method: str) -> bool:
+    """Whether `method` still restates `mix`. A built-in one is not trusted once a user has changed the mixer."""
+    is_its_own = not is_ours(type(mixer)) and method in vars(type(mixer))
+    return is_its_own or all(map(is_stock, mixer.modules()))
 
 
 class MixerState(Protocol):
     """What a mixer remembers in generation. Both methods return what `mix` would for their positions."""
 
-    def fill(self, row: int, x: Tensor, segments: Segments) -> Tensor: ...
+    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor: ...
 
-    def extend(self, x: Tensor, step: Step) -> Tensor: ...
+    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+        """In `shared`, one layer leaves what it has worked out from `at` for the others of its stack."""
 
 
 class InputHistory:
     """Right for any mixer: keeps its inputs, and mixes those within its reach again."""
 
-    def __init__(self, mixer: Mixer, rows: int, capacity: int) -> None:
+    def __init__(self, mixer: Mixer, room: Room) -> None:
         self.mixer = mixer
-        self.inputs = mixer.attention_norm.weight.new_empty(rows, capacity, mixer.config.width)
+        self.inputs = mixer.attention_norm.weight.new_zeros(
+            room.rows, room.ring(mixer.reach), mixer.config.width
+        )
 
-    def fill(self, row: int, x: Tensor, segments: Segments) -> Tensor:
-        self.inputs[row, : len(x)] = x
+    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
+        placement.store(self.inputs, x)
         return self.mixer.mix(x, segments)
 
-    def extend(self, x: Tensor, step: Step) -> Tensor:
-        views = []
-        for index, (row, length) in enumerate(zip(step.rows, step.lengths, strict=True)):
-            self.inputs[row, length : length + step.count] = x[index * step.count :][: step.count]
-            for offset, entry in enumerate(range(length, length + step.count)):
-                seen = 1 + (step.positions[index][offset] if step.positions else entry)
-                views.append(self.inputs[row, entry + 1 - min(seen, self.mixer.reach or seen) : entry + 1])
-        segments = Segments.of([len(view) for view in views], x.device)
-        return self.mixer.mix(torch.cat(views), segments)[segments.offsets[1:] - 1]
+    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+        count, size = len(x), self.inputs.shape[1]
+        self.inputs[at.rows, at.entries % size] = x
+        # All segments are equally long. What follows the new position in a short one cannot affect it.
+        length = min(self.mixer.reach or size, size, at.used)
+        places, starts = (
+            torch.arange(length, device=x.device),
+            torch.arange(count + 1, device=x.device) * length,
+        )
+        newest = at.positions.clamp(max=length - 1)
+        seen = self.inputs[at.rows[:, None], ((at.entries - newest)[:, None] + places) % size]
+        segments = Segments((length,) * count, starts.int(), places.repeat(count))
+        return self.mixer.mix(seen.flatten(0, 1), segments)[starts[:-1] + newest]

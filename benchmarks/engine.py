@@ -1,0 +1,150 @@
+"""The engine's decoding: what a batch gains, and how near one sequence comes to the limit of memory."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import harness
+import torch
+from torch import nn
+
+import blt
+from blt.composing import compose
+from blt.models.base import Model, ModelConfig
+from blt.models.construction import skeleton
+from blt.patching.entropy import EntropyConfig, EntropyPatcher
+from blt.training.phases import phases_of
+
+PROMPT, NEW = 128, 256
+SAMPLED: dict[str, Any] = {"seed": 0, "allow_eos": False}
+
+
+def random_model(config: ModelConfig, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
+    """Drawn on the device, which for a large model takes a moment instead of minutes."""
+    model = skeleton(config).to(dtype).to_empty(device=device).eval().requires_grad_(False)
+    for weight in model.parameters():
+        weight.normal_(std=weight.shape[-1] ** -0.5) if weight.ndim > 1 else weight.fill_(1)
+    return model
+
+
+def untrained(
+    model: Model, entropy: ModelConfig, patch_size: float, prompts: Sequence[bytes]
+) -> blt.LanguageModel:
+    """With a threshold that gives `patch_size` on its own output."""
+    patcher = EntropyPatcher(EntropyConfig(threshold=99.0), random_model(entropy, model.device))
+    added = blt.LanguageModel(model, patcher).generate([each[:8] for each in prompts[:8]], 128, **SAMPLED)
+    entropies = patcher.entropies(
+        blt.Batch.of_inputs([[4 + b for b in each] for each in added]).to(model.device)
+    )
+    threshold = float(entropies.quantile(1 - 1 / patch_size))
+    return blt.LanguageModel(model, patcher.with_threshold(threshold), patch_size)
+
+
+def preset(keys: Sequence[str], prompts: Sequence[bytes], device: torch.device, dtype: torch.dtype) -> Any:
+    first, last = phases_of(compose("train", keys))
+    assert last.patcher
+    model = random_model(last.model, device, dtype)
+    return untrained(model, first.model, last.patcher.expected_patch_size, prompts)
+
+
+def decoding(engine: blt.Engine, prompts: Sequence[bytes], new: int = NEW) -> dict[str, float]:
+    """After the step that takes in the prompts."""
+    results = [engine.submit(prompt, new + 1, **SAMPLED) for prompt in prompts]
+    engine.step()
+    passes, start = engine.latent_passes, time.perf_counter()
+    engine.run()
+    seconds, size = time.perf_counter() - start, sum(each.new_bytes - 1 for each in results)
+    return {
+        "bytes_per_second": size / seconds,
+        "latent_passes_per_byte": (engine.latent_passes - passes) / size,
+    }
+
+
+def best(runs: Sequence[dict[str, float]]) -> dict[str, float]:
+    return max(runs, key=lambda run: run["bytes_per_second"])
+
+
+def batching(lm: blt.LanguageModel, prompts: Sequence[bytes], **mode: bool) -> dict[str, Any]:
+    engines = {rows: blt.Engine(lm, rows, **mode) for rows in (1, 8, 32)}
+    rounds = [{rows: decoding(each, prompts[:rows]) for rows, each in engines.items()} for _ in range(5)]
+    runs = {rows: best([each[rows] for each in rounds]) for rows in engines}
+    return {
+        "bytes_per_second": {rows: run["bytes_per_second"] for rows, run in runs.items()},
+        "over_one": {rows: runs[rows]["bytes_per_second"] / runs[1]["bytes_per_second"] for rows in (8, 32)},
+        "patch_size": 1 / runs[1]["latent_passes_per_byte"],
+        "latent_passes_per_32_bytes_at_32": 32 * runs[32]["latent_passes_per_byte"],
+    }
+
+
+def against_memory(lm: blt.LanguageModel, prompt: bytes, **mode: bool) -> dict[str, float]:
+    """The limit is the time to stream the matrices that a byte needs, at the rate of a plain sum or product."""
+    model, device = lm.model, lm.model.device
+    by_patch = (
+        model.latent,
+        model.encoder.patch_projection,
+        model.encoder.cross_attention,
+        model.decoder.patch_projection,
+    )
+    by_patch += tuple(layer.kv for layer in model.decoder.cross_attention)
+
+    def size_of(*parts: nn.Module) -> int:
+        return sum(
+            each.weight.nbytes for part in parts for each in part.modules() if isinstance(each, nn.Linear)
+        )
+
+    block = torch.ones(2**15, 2**13, device=device)
+    reads = {"sum": block.sum, "product": lambda: block @ block[0]}
+    engine, runs, rates = blt.Engine(lm, 1, **mode), [], []
+    for _ in range(4):
+        runs.append(decoding(engine, [prompt]))
+        rates.append(block.nbytes / min(harness.race(reads, device, repeats=3).values()))
+    run = best(runs)
+    active = size_of(model, lm.patcher) - (1 - run["latent_passes_per_byte"]) * size_of(*by_patch)
+    return {
+        "bytes_per_second": run["bytes_per_second"],
+        "patch_size": 1 / run["latent_passes_per_byte"],
+        "memory_gb_per_second": max(rates) / 1e9,
+        "time_over_reading_the_weights": max(rates) / active / run["bytes_per_second"],
+    }
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--checkpoint", help="a trained model to batch, instead of the speedrun's shape")
+    parser.add_argument("--modes", nargs="+", help="each is eager, or cuda_graphs and compile joined by +")
+    parser.add_argument("--parts", nargs="+", default=["batching", "large", "small"])
+    arguments = parser.parse_args()
+    device, text, results = arguments.device, harness.text(arguments.data, 32 * 1024), {}
+    prompts, on_gpu = (
+        [text[start : start + PROMPT] for start in range(0, len(text), 1024)],
+        device.type == "cuda",
+    )
+    torch.manual_seed(0)
+    for name in arguments.modes or (["eager", "cuda_graphs", "cuda_graphs+compile"] if on_gpu else ["eager"]):
+        mode, found = {key: True for key in name.split("+") if key != "eager"}, {}
+        if "batching" in arguments.parts:
+            lm = (
+                blt.load(arguments.checkpoint, device=device)
+                if arguments.checkpoint
+                else preset(["experiment=speedrun"], prompts, device, torch.float32)
+            )
+            found["batching"] = batching(lm, prompts, **mode)
+        if "small" in arguments.parts:
+            model, entropy = random_model(harness.blt_config(16_384), device), harness.entropy_patcher(16_384)
+            engine = blt.Engine(
+                untrained(model, entropy.source.config, harness.PATCH_SIZE, prompts), 1, **mode
+            )
+            found["small"] = best([decoding(engine, [text[:1024]]) for _ in range(4)])
+        if "large" in arguments.parts:
+            keys, dtype = (
+                (["experiment=paper_1b"], torch.bfloat16) if on_gpu else (["model=blt_base"], torch.float32)
+            )
+            found[keys[0].partition("=")[2]] = against_memory(
+                preset(keys, prompts, device, dtype), prompts[0], **mode
+            )
+        results[name] = found
+    harness.report(results, arguments)
+
+
+if __name__ == "__main__":
+    main()

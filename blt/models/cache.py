@@ -1,0 +1,59 @@
+"""A model's state while it generates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from blt.batch import Batch
+from blt.nn.stepping import Array, Placement, Places, Room
+
+
+class Members(NamedTuple):
+    """The m positions of the n patches that a step closes."""
+
+    rows: Array  # [m]
+    entries: Array  # [m]
+    own: Array  # [m]: which of the patches; n for padding
+
+
+class Cache(ABC):
+    """For each id: `read`, then `close` if it ends a patch, then `predict`.
+
+    Those three are written in what torch and NumPy have in common, and read nothing from the device.
+    """
+
+    # The weights that `close` reads, over those that the other two do. With 0, it is never called.
+    patch_cost: float = 0.0
+
+    def __init__(self, room: Room, ids_seen: int = 1) -> None:
+        arrays = room.arrays
+        self._ids = torch.zeros(room.rows, room.entries, dtype=torch.int64, device=arrays.device)
+        self.ids = arrays.twin(self._ids)
+        self._ages = arrays.twin(torch.arange(ids_seen - 1, -1, -1, device=arrays.device))
+
+    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+        """Start the rows of each segment afresh, in one parallel pass."""
+        Placement(rows, batch.segments.lengths).store(self._ids, batch.inputs)
+
+    def read(self, ids: Array, at: Places) -> None:
+        self.ids[at.rows, at.entries] = ids
+
+    def close(self, at: Places, members: Members) -> None:
+        """The entries of `at` count patches."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def predict(self, at: Places) -> Array:
+        """[n, vocab] logits."""
+
+    def recent_ids(self, rows: Array, entries: Array) -> Array:
+        """[n, ids_seen]: oldest first, and 0 before the row."""
+        seen = entries[:, None] - self._ages
+        return self.ids[rows[:, None], seen % self.ids.shape[1]] * (seen >= 0)
+
+
+def weights_in(*stacks: nn.Module) -> int:
+    return sum(weight.numel() for stack in stacks for weight in stack.parameters())
