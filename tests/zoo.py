@@ -1,7 +1,7 @@
 """Tiny untrained models of every kind, with every patcher."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -22,6 +22,7 @@ from blt.patching.entropy_pass import entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
 from blt.patching.subword import SubwordConfig, SubwordPatcher
 from blt.patching.tokenization import Tokenization, TokenizationConfig
+from blt.plugins import Plugin
 from blt.vocabulary import obtain_tokenizer
 from tests.commands import TEXT
 
@@ -145,6 +146,10 @@ def lm(name):
     elif name == "megabyte":
         config = MegabyteConfig(context=CONTEXT, patch_size=4, latent=stack(width=32), decoder=stack())
         cuts = patcher("strided")
+    elif name == "own_mixers":
+        mixed = partial(stack, mixer=(Plugin("examples.mixer.GatedConvolution"), "attention"))
+        config = replace(BLT, encoder=mixed(), latent=mixed(width=32), decoder=mixed(window=7))
+        cuts = patcher("global")
     elif name in ("byte_lm", "byte_cnn"):
         config, cuts = BYTE_LM if name == "byte_lm" else CNN, None
     else:

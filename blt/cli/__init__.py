@@ -8,6 +8,7 @@ VERBS = {
     "train": "train the entropy model, BLT or a baseline",
     "eval": "measure bits per byte, and run tasks",
     "generate": "continue a prompt",
+    "serve": "answer OpenAI's completions API over HTTP",
     "patch": "show where patches fall",
     "prepare": "build the byte and entropy stores ahead of training",
     "plan": "print a run's parameters, FLOPs, memory, disk and time",

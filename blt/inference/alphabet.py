@@ -1,6 +1,6 @@
 """The ids that a model generates, bytes or tokens, and which of them keep its text valid."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -66,6 +66,16 @@ class Alphabet:
 BYTES = Alphabet(
     [b""] * BYTE_OFFSET + [bytes([byte]) for byte in range(256)], lambda data: byte_ids(data).tolist(), 4
 )
+
+
+def by_spelling(
+    spellings: Sequence[bytes], ids: Iterable[float], values: Iterable[float]
+) -> dict[bytes, float]:
+    """Of ids that are spelt alike, such as all those with no bytes, the first stands for the rest."""
+    found: dict[bytes, float] = {}
+    for each, value in zip(ids, values, strict=True):
+        found.setdefault(spellings[int(each)], value)
+    return found
 
 
 def alphabet_of(patcher: Patcher | None) -> Alphabet:

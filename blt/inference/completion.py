@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Generic, Literal, TypeVar
 
 from blt.batch import to_bytes
@@ -33,11 +33,11 @@ class Completion(Generic[Text]):
         whole = all(stop.decode(errors="ignore").encode() == stop for stop in sampling.stop)
         require(whole or not self.is_text, "With a text prompt, each stop string must be valid UTF-8.")
         self.prompt, self.sampling, self.alternatives = to_bytes(prompt), sampling, alternatives
-        self.sampled = bytearray()  # With a stop string, and a character that was cut short.
+        self.sampled: bytearray = bytearray()  # With a stop string, and a character that was cut short.
         self.finish_reason: FinishReason | None = None if sampling.max_new_bytes else "length"
         # On request, for each sampled byte and for EOS: its log-probability, and those of the likeliest.
         self.log_probs: list[float] = []
-        self.top_log_probs: list[Mapping[bytes, float]] = []
+        self.top_log_probs: list[dict[bytes, float]] = []
         self.state = CHARACTER_BOUNDARY if self.is_text else ANY_BYTES
         self._whole = 0  # Bytes up to the last finished character.
         self._shown = 0
@@ -74,7 +74,7 @@ class Completion(Generic[Text]):
         return self._uniforms[ahead]
 
     def add(
-        self, spelling: bytes, log_prob: float | None = None, top: Mapping[bytes, float] | None = None
+        self, spelling: bytes, log_prob: float | None = None, top: dict[bytes, float] | None = None
     ) -> None:
         """The next id. EOS has no bytes."""
         del self._uniforms[:1]
@@ -87,7 +87,7 @@ class Completion(Generic[Text]):
             self.finish_reason = "eos"
         if log_prob is not None:
             # As in scoring, a token's log-probability goes to its last byte.
-            earlier = self.sampled[before:-1]
+            earlier = bytes(self.sampled[before:-1])
             self.log_probs += [*[0.0] * len(earlier), log_prob]
             self.top_log_probs += [*({bytes([byte]): 0.0} for byte in earlier), top or {}]
 

@@ -51,7 +51,7 @@ class Engine:
         self.model, self.alphabet = lm.model, alphabet_of(lm.patcher)
         # A token model's patcher is its tokenizer, which is the alphabet.
         self.patcher = lm.patcher if self.alphabet is BYTES else None
-        self.cuda_graphs, self.compile = cuda_graphs, compile
+        self.rows, self.cuda_graphs, self.compile = rows, cuda_graphs, compile
         self.latent_passes = 0  # So far, without those over prompts.
         self._patch_size = self.patcher and (lm.patch_size or self.patcher.config.expected_patch_size)
         self._is_cached = lm.generates_with_cache()

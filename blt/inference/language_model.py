@@ -17,6 +17,7 @@ from blt.formats.tensors import stored_tensors
 from blt.inference.completion import Completion, Text, Variants
 from blt.inference.engine import Engine, wanted_alternatives
 from blt.inference.sampling import Sampling
+from blt.inference.scoring import scores
 from blt.inference.states import States, split_into_patches, states_of
 from blt.inference.windows import BATCH_BYTES, window_batches
 from blt.models.base import Model, evaluating
@@ -71,23 +72,11 @@ class LanguageModel:
         ]
         return torch.stack(means) if isinstance(texts, list | tuple) else means[0]
 
-    @torch.no_grad()
     def score(
         self, documents: Sequence[Document], batch_bytes: int = BATCH_BYTES
     ) -> list[tuple[Tensor, bool]]:
         """For the bytes after each prompt: their log-probabilities, and whether all were the likeliest."""
-        log_probs, likeliest = [torch.empty(0)], [torch.empty(0, dtype=torch.bool)]
-        for batch in map(self.prepare, window_batches(documents, self.model.config.context, batch_bytes)):
-            with evaluating(self.model):
-                losses, hits = self.model.losses_and_hits(batch)
-            require(
-                not losses.isnan().any(), "The model gives NaN: its weights are damaged or have diverged."
-            )
-            log_probs.append(-losses[batch.scored].cpu())
-            likeliest.append(hits[batch.scored].cpu())
-        sizes = [len(document.data) - document.prompt_bytes for document in documents]
-        pairs = zip(torch.cat(log_probs).split(sizes), torch.cat(likeliest).split(sizes), strict=True)
-        return [(values, bool(hits.all())) for values, hits in pairs]
+        return scores(self.model, self.patcher, documents, batch_bytes)
 
     def patches(self, text: str | bytes) -> list[bytes]:
         """The text's patches. Joined, they are its bytes."""

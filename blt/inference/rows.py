@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blt.batch import BYTE_OFFSET, EOS
-from blt.inference.alphabet import TRANSITIONS, Alphabet
+from blt.inference.alphabet import TRANSITIONS, Alphabet, by_spelling
 from blt.inference.completion import Completion
 from blt.inference.sampling import Needs
 from blt.inference.windows import window_start
@@ -69,11 +69,7 @@ class Row:
             self.completion.add(spellings[int(result[0])])
             return
         ids, values = result[3:][:wanted], result[3 + alternatives :][:wanted]
-        # Several ids may have no bytes. The likeliest of them stands for all.
-        top = dict[bytes, float]()
-        for each, value in zip(ids, values, strict=True):
-            top.setdefault(spellings[int(each)], value)
-        self.completion.add(spellings[int(result[0])], result[2], top)
+        self.completion.add(spellings[int(result[0])], result[2], by_spelling(spellings, ids, values))
 
 
 def needs_of(rows: Sequence[Row]) -> Needs:

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from blt.batch import to_bytes
 from blt.errors import require, require_at_most, require_positive
 from blt.inference.alphabet import Alphabet
-from blt.nn.stepping import Array, Arrays
+from blt.nn.stepping import Array, Arrays, log_softmax
 from blt.schema import parse
 
 _COLDEST = 1e-100
@@ -79,11 +79,6 @@ class Needs(NamedTuple):
     ranks_ids: bool = False
     has_min_p: bool = False
     alternatives: int | None = None  # None for no log-probabilities at all.
-
-
-def log_softmax(logits: Array, xp: Any) -> Array:
-    shifted = logits - xp.amax(logits, -1)[:, None]
-    return shifted - xp.log(xp.exp(shifted).sum(-1))[:, None]
 
 
 class Sampler:

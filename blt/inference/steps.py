@@ -14,7 +14,7 @@ from blt.errors import require
 from blt.inference.alphabet import Alphabet
 from blt.inference.rows import Row, repetition_factors
 from blt.inference.running import Runner
-from blt.inference.sampling import Needs, Sampler, Sampling, log_softmax
+from blt.inference.sampling import Needs, Sampler, Sampling
 from blt.inference.windows import BATCH_BYTES, grouped
 from blt.models.base import Model
 from blt.models.cache import Members
@@ -195,9 +195,7 @@ class Cached(Steps):
         at = Places(rows, following, following, patches, at.held, plan.used + 1, plan.least + 1)
         self.cache.read(ids, at)
         if self.patches is not None and self.patches.cache is not None:
-            logits = self.xp.asarray(self.patches.logits(ids, at, since_reset), dtype=self.xp.float32)
-            log_probs = log_softmax(logits, self.xp)
-            columns.append(-(self.xp.exp(log_probs) * log_probs).sum(-1)[:, None])
+            columns.append(self.patches.entropies(ids, at, since_reset)[:, None])
         return self._joined(columns)
 
     def _check(self, plan: _Plan, table: Array, factors: Array | None = None) -> Array:

@@ -16,6 +16,7 @@ from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations, UnknownCost
+from blt.nn.forks import forked
 from blt.nn.layers import is_stock
 from blt.nn.mixers.base import Mixer
 from blt.nn.stepping import Room
@@ -116,6 +117,8 @@ class Model(nn.Module, ABC):
 
     __call__: Callable[..., Any]
     config: ModelConfig
+    # Whether `forward` mixes positions only through mixers, `recent` and the patch layout.
+    forward_takes_forks: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig | None = None) -> None:
         super().__init__()
@@ -152,8 +155,27 @@ class Model(nn.Module, ABC):
 
     def losses_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The losses, and whether each target was the likeliest id."""
-        output = self.run(batch)
-        return output.losses, output.logits.argmax(-1) == batch.targets
+        shorter, sources = self.without_repeats(batch)
+        output = self.run(shorter)
+        if shorter is batch:
+            return output.losses, output.logits.argmax(-1) == batch.targets
+        logits = output.logits.float()
+        return logits.logsumexp(-1)[sources] - logits[sources, batch.targets], logits.argmax(-1)[
+            sources
+        ] == batch.targets
+
+    def without_repeats(self, batch: Batch) -> tuple[Batch, Tensor | slice]:
+        """A batch that holds each shared start once, if the model can take that, and where the old positions are."""
+        return forked(batch) if self.takes_forks else (batch, slice(None))
+
+    @property
+    def takes_forks(self) -> bool:
+        """A user's forward pass may rely on each segment being whole."""
+        cls = type(self)
+        is_known = still_applies(self, "forward_takes_forks", to="forward") and cls.run.__module__.startswith(
+            "blt."
+        )
+        return self.forward_takes_forks and is_known and not self.why_uncached()
 
     def state_layers(self) -> dict[str, nn.Module]:
         """The layers whose outputs are the states called "bytes" and "patches"."""

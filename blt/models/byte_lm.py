@@ -37,6 +37,7 @@ class ByteLMConfig(ModelConfig, TransformerConfig):
 
 class ByteLM(Model):
     config: ByteLMConfig
+    forward_takes_forks = True
     layers_in_steps = ("embedding", "transformer", "norm", "head")
 
     def __init__(self, config: ByteLMConfig) -> None:

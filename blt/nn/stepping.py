@@ -84,3 +84,8 @@ class Placement:
             self._indices[size] = torch.from_numpy(np.concatenate(parts, axis=1)).to(kept.device)
         into, slots, sources = self._indices[size]
         kept[into, slots] = values[sources].to(kept.dtype)
+
+
+def log_softmax(logits: Array, xp: Any) -> Array:
+    shifted = logits - xp.amax(logits, -1)[:, None]
+    return shifted - xp.log(xp.exp(shifted).sum(-1))[:, None]

@@ -63,6 +63,13 @@ class EntropyPass:
             batch.segments.split_before(batch.inputs == NEWLINE) if self.reset_at_newline else batch.segments
         )
 
+    def once_for_each_start(self, batch: Batch) -> Tensor:
+        """The entropies, in less time where segments begin alike."""
+        if self.model is None or self.reset_at_newline:
+            return self(batch)
+        shorter, sources = self.model.without_repeats(batch)
+        return self(shorter)[sources]
+
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
         """[n], whatever precision the model around it trains in."""

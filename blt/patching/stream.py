@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,9 @@ from torch import nn
 
 from blt.batch import Batch, Segments
 from blt.models.byte_lm import ByteLM
-from blt.nn.stepping import Array, Places, Room
+from blt.nn.stepping import Array, Places, Room, log_softmax
 from blt.patching.base import Patcher
 from blt.patching.entropy_pass import NEWLINE
-from blt.patching.rules import entropy_of
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Window:
 
 class PatchStream:
     def __init__(self, patcher: Patcher, room: Room) -> None:
-        self.patcher, self.device = patcher, room.arrays.device
+        self.patcher, self.device, self.xp = patcher, room.arrays.device, room.arrays.xp
         self.entropy = patcher.entropy_pass()
         model = self.entropy.model if self.entropy else None
         self.cache = model.new_cache(room) if isinstance(model, ByteLM) and not model.why_uncached() else None
@@ -52,7 +52,7 @@ class PatchStream:
         contexts = self.entropy.segments(batch) if self.entropy else batch.segments
         if self.cache:
             logits = self.cache.model.logits(batch.inputs, self.cache.filling(rows, batch, contexts))
-            batch = batch.with_entropies(entropy_of(logits))
+            batch = batch.with_entropies(_entropy(logits, torch).float())
         batch = self.patcher.patch(batch)
         entropies = torch.empty(len(batch), 0) if batch.entropies is None else batch.entropies
         columns = (each.cpu().split(lengths) for each in (entropies, batch.layout.ends, contexts.starts))
@@ -62,13 +62,13 @@ class PatchStream:
                 window.ends, window.resets = (each.nonzero()[:, 0].tolist() for each in (ends, resets))
         return batch
 
-    def logits(self, ids: Array, at: Places, since_reset: Array) -> Array:
+    def entropies(self, ids: Array, at: Places, since_reset: Array) -> Array:
         """The cached entropy model's, after new ids that lie `since_reset` behind its latest start."""
         assert self.cache is not None
         self.cache.read(ids, at)
         if self.resets:
             at = at._replace(positions=since_reset * (ids != NEWLINE), least=0)
-        return self.cache.predict(at)
+        return _entropy(self.cache.predict(at), self.xp)
 
     def extend(self, windows: Sequence[Window], entropies: Sequence[float]) -> None:
         """Each window has one new id. `entropies` count only if they come from the cached model."""
@@ -95,6 +95,12 @@ class PatchStream:
         else:
             entropy, batch = self.rule.entropy_pass() or self.entropy, _tails(windows, [-2] * len(windows))
         return entropy(batch)[batch.segments.offsets[1:] - 1].tolist()
+
+
+def _entropy(logits: Array, xp: Any) -> Array:
+    """In fp32, the rounding of this sum would depend on the batch, and now and then move a patch end."""
+    log_probs = log_softmax(xp.asarray(logits, dtype=xp.float64), xp)
+    return -(xp.exp(log_probs) * log_probs).sum(-1)
 
 
 def _tails(windows: Sequence[Window], starts: list[int], with_entropies: bool = False) -> Batch:

@@ -15,7 +15,6 @@ import blt
 from blt.inference import engine as engine_module
 from blt.inference.running import FixedRunner
 from blt.models.construction import initialised
-from blt.plugins import Plugin
 from tests import zoo
 from tests.commands import FIXTURES, read_json
 
@@ -45,17 +44,8 @@ REQUESTS = st.lists(
 
 
 @cache
-def model_of(name):
-    if name != "own_mixers":
-        return zoo.lm(name)
-    stack = partial(zoo.stack, mixer=(Plugin("examples.mixer.GatedConvolution"), "attention"))
-    config = replace(zoo.BLT, encoder=stack(), latent=stack(width=32), decoder=stack(window=7))
-    return blt.LanguageModel(initialised(config, 0), zoo.patcher("global"))
-
-
-@cache
 def alone(name, prompt, options, size):
-    return model_of(name).complete(PROMPTS[prompt], size, **OPTIONS[options] | {"draft": 0})
+    return zoo.lm(name).complete(PROMPTS[prompt], size, **OPTIONS[options] | {"draft": 0})
 
 
 def check_requests_are_as_alone(name, engine, requests):
@@ -83,7 +73,7 @@ def check_requests_are_as_alone(name, engine, requests):
 @given(requests=REQUESTS, rows=st.integers(2, 6))
 @settings(max_examples=4)
 def test_a_request_gives_what_it_gives_alone_whatever_happens_around_it(name, requests, rows):
-    check_requests_are_as_alone(name, blt.Engine(model_of(name), rows), requests)
+    check_requests_are_as_alone(name, blt.Engine(zoo.lm(name), rows), requests)
 
 
 @pytest.fixture
@@ -97,14 +87,14 @@ CROWD = [(3 * index, index % 4, index % 6, 30, 9 if index == 2 else None) for in
 
 @pytest.mark.parametrize("name", [*zoo.MODELS, "own_mixers"])
 def test_so_it_does_on_fixed_shapes(name, fixed_shapes):
-    check_requests_are_as_alone(name, blt.Engine(model_of(name), 4, compile=True), CROWD)
+    check_requests_are_as_alone(name, blt.Engine(zoo.lm(name), 4, compile=True), CROWD)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*zoo.MODELS, "own_mixers"])
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_so_it_does_on_a_gpu(name, cuda_graphs):
-    lm = deepcopy(model_of(name))
+    lm = deepcopy(zoo.lm(name))
     lm = blt.LanguageModel(lm.model.cuda(), lm.patcher and lm.patcher.cuda())
     check_requests_are_as_alone(name, blt.Engine(lm, 4, cuda_graphs=cuda_graphs), CROWD)
 
@@ -155,7 +145,7 @@ def test_the_step_traces_whole_and_nothing_new_is_compiled(name, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
     torch._dynamo.reset()
-    lm = model_of(name)
+    lm = zoo.lm(name)
     engine = blt.Engine(replace(lm, patch_size=1.0), 3, compile=True)
     first = engine.submit(b"The", 1020, top_p=0.9, **FREE)
     while first.new_bytes < 20:
@@ -182,7 +172,7 @@ class Reads(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["global", "newline_reset", "megabyte", "token_lm", "own_mixers"])
 def test_the_host_reads_once_in_a_step(name, fixed_shapes, monkeypatch):
-    engine, reads, results = blt.Engine(replace(model_of(name), patch_size=1.0), 2, compile=True), Reads(), []
+    engine, reads, results = blt.Engine(replace(zoo.lm(name), patch_size=1.0), 2, compile=True), Reads(), []
     run, read = FixedRunner.__call__, engine_module.Arrays.read
 
     def watched(*arguments):

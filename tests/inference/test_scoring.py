@@ -3,6 +3,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from blt import Mixer
 from blt.batch import Batch, Document, Segment
 from tests import zoo
 
@@ -77,3 +78,31 @@ def test_a_lower_threshold_gives_more_patches():
     assert len(lm.with_threshold(1.0).patches(zoo.PROSE)) > len(lm.patches(zoo.PROSE))
     with pytest.raises(ValueError, match="no threshold"):
         zoo.lm("space").with_threshold(1.0)
+
+
+@pytest.mark.parametrize("name", [*zoo.MODELS, "own_mixers"])
+@settings(max_examples=5)
+@given(
+    st.integers(0, 70), st.lists(st.tuples(st.integers(0, 9), st.binary(max_size=30)), min_size=2, max_size=5)
+)
+@example(30, [(0, b"ab"), (0, b"ab"), (0, b""), (0, b"abc de"), (4, b"x")])
+def test_choices_score_together_as_they_do_alone(name, shared, choices):
+    lm = zoo.lm(name)
+    documents = [Document(zoo.PROSE[: shared + more] + rest, shared + more) for more, rest in choices]
+    for document, (values, is_greedy) in zip(documents, lm.score(documents), strict=True):
+        ((expected, is_greedy_alone),) = lm.score([document])
+        torch.testing.assert_close(values, expected, atol=1e-4, rtol=0)
+        assert is_greedy == is_greedy_alone
+
+
+@pytest.mark.parametrize("name", ["global", "space", "byte_lm", "token_lm"])
+def test_choices_share_the_pass_over_their_context(name, monkeypatch):
+    lm, sizes, add = zoo.lm(name), [], Mixer.add_and_feed_forward
+    monkeypatch.setattr(
+        Mixer, "add_and_feed_forward", lambda *given: sizes.append(len(given[1])) or add(*given)
+    )
+    documents = [Document(zoo.PROSE[:44] + rest, 44) for rest in (b"a", b"b", b"c", b"d")]
+    lm.score(documents[:1])
+    alone = sum(sizes)
+    lm.score(documents)
+    assert sum(sizes) - alone < 1.6 * alone

@@ -20,7 +20,11 @@ class BLTCache(Cache):
         super().__init__(room, config.ngrams.longest)
         self.patch_cost = weights_in(latent) / weights_in(encoder.transformer, decoder)
         self.parts = encoder, latent, decoder
-        self.encoder, self.latent, self.decoder = map(arrays.twin, self.parts)
+        self.encoder, self.latent, self.decoder = (
+            arrays.twin(encoder),
+            arrays.twin(latent),
+            arrays.twin(decoder),
+        )
         self.encoder_cache = StackCache(encoder.transformer, room)
         self.latent_cache = StackCache(latent.transformer, replace(room, entries=room.patches))
         self.decoder_cache = StackCache(decoder.transformer, room)

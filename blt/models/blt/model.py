@@ -45,6 +45,7 @@ class BLTConfig(BLTSizes):
 
 class BLT(Model):
     config: BLTConfig
+    forward_takes_forks = True
 
     def __init__(self, config: BLTConfig) -> None:
         super().__init__(config)

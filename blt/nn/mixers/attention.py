@@ -10,6 +10,7 @@ from blt.batch import Segments
 from blt.nn import costs
 from blt.nn.attention import Backend, attend
 from blt.nn.config import TransformerConfig
+from blt.nn.forks import Forks
 from blt.nn.fused import rms_norm
 from blt.nn.layers import linear
 from blt.nn.mixers.base import Mixer
@@ -28,6 +29,15 @@ class Attention(Mixer):
 
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
         return self.attend(*self.queries_keys_values(x, self.rotation(segments)), segments)
+
+    def mix_forks(self, x: Tensor, forks: Forks) -> Tensor:
+        made_of, segments, own = forks.spread(self.config.window)
+        q, k, v = (
+            each.index_select(0, made_of) for each in self.queries_keys_values(x, self.rotation(forks))
+        )
+        return self.out(
+            attend(q, k, v, segments, self.config.window, self.backend).index_select(0, own).flatten(1)
+        )
 
     def rotation(self, segments: Segments) -> Tensor:
         key = (self.config.head_width, self.config.rope_theta, self.config.rope_scaling)

@@ -11,6 +11,7 @@ from torch import Tensor
 from blt.batch import Segments
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import UnknownCost
+from blt.nn.forks import Forks
 from blt.nn.fused import swiglu
 from blt.nn.layers import Layer, RMSNorm, is_stock, linear
 from blt.nn.stepping import Placement, Places, Room
@@ -44,6 +45,11 @@ class Mixer(Layer, ABC):
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
         """[n, width] to [n, width]. Row i may depend only on the rows of its own segment, up to i."""
 
+    def mix_forks(self, x: Tensor, forks: Forks) -> Tensor:
+        """As `mix`, where segments share their starts."""
+        made_of, segments, own = forks.spread(self.reach)
+        return self.mix(x[made_of], segments)[own]
+
     def flops(self, length: float) -> float:
         """Of the matrix products in `mix`, per position, in segments of `length`."""
         raise UnknownCost(f"{type(self).__name__}.flops")
@@ -57,6 +63,9 @@ class Mixer(Layer, ABC):
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
         normalised = self.normalise(x)
+        if isinstance(span, Forks):
+            mix_forks = type(self).mix_forks if answers_for_itself(self, "mix_forks") else Mixer.mix_forks
+            return self.add_and_feed_forward(x, mix_forks(self, normalised, span))
         mixed = self.mix(normalised, span) if isinstance(span, Segments) else span(self, normalised)
         return self.add_and_feed_forward(x, mixed)
 
