@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -104,24 +104,15 @@ class Engine:
 
     def step(self) -> list[Completion[Any]]:
         """Returns the requests that have grown or ended. If it raises, those that were running end with "error"."""
-        with ExitStack() as scope:
-            scope.enter_context(torch.inference_mode())
-            if any(module.training for module in self._modules):
-                scope.enter_context(evaluating(self.model))
-            try:
-                return self._step()
-            except BaseException:
-                for row in self._running:
-                    row.completion.finish_reason = row.completion.finish_reason or "error"
-                self._release()
-                self._room = replace(self._room, entries=0, patches=0)  # The cache may hold NaN.
-                raise
+        is_training = any(module.training for module in self._modules)
+        with evaluating(self.model) if is_training else nullcontext(), self._stepping():
+            return self._step()
 
     def run(self) -> None:
         """Step until all requests have ended."""
-        with evaluating(self.model):
+        with evaluating(self.model), self._stepping():
             while self.busy:
-                self.step()
+                self._step()
 
     def stream(self, completion: Completion[Text]) -> Iterator[Text]:
         """Step until it has ended, and give its text piece by piece."""
@@ -131,7 +122,20 @@ class Engine:
                     yield piece
                 if completion.done:
                     return
-                self.step()
+                with self._stepping():
+                    self._step()
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except BaseException:
+            for row in self._running:
+                row.completion.finish_reason = row.completion.finish_reason or "error"
+            self._release()
+            self._room = replace(self._room, entries=0, patches=0)  # The cache may hold NaN.
+            raise
 
     def _step(self) -> list[Completion[Any]]:
         self._admit()

@@ -203,7 +203,10 @@ class Cached(Steps):
         return self._joined(self.sampler(self.cache.predict(at), table[4:], factors, plan.needs)[1])
 
     def _close(self, plan: _Plan, patches: Array, members: Array) -> None:
-        self.cache.close(_places(plan, patches[0], patches[1], patches[1]), Members(*members))
+        (rows, entries), count = patches, patches.shape[1] + self.run.has_fixed_shapes
+        self.cache.close(
+            _places(plan, rows, entries, entries), Members(members[0], members[1], members[2], count)
+        )
 
     def _joined(self, columns: list[Array]) -> Array:
         return self.xp.concatenate([self.xp.asarray(each, dtype=self.xp.float64) for each in columns], axis=1)

@@ -24,6 +24,11 @@ def mean_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
     return (sum_by_patch(x.float(), own, patches) / sizes.clamp(min=1)).to(x.dtype)
 
 
+def same_for_each_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
+    """[width] to [patches, width]."""
+    return x.expand(patches, -1)
+
+
 class CrossAttention(Layer):
     """The weights of either direction. The result is `residual_scale · x + attention`."""
 

@@ -7,13 +7,21 @@ of the model's weights and of its cache, so nothing is copied. Whatever has no t
 from collections.abc import Callable
 from copy import copy
 from functools import singledispatch
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blt.nn.cross_attention import BytesReadPatches
+from blt.nn.cross_attention import (
+    BytesReadPatches,
+    CrossAttention,
+    PatchesReadBytes,
+    max_by_patch,
+    mean_by_patch,
+    same_for_each_patch,
+)
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients
 from blt.nn.layers import Embedding, Linear, RMSNorm, is_stock
 from blt.nn.mixers.attention import Attention, KeysAndValues
@@ -40,11 +48,6 @@ class NumpyArrays(Arrays):
             if not all(map(is_stock, part.modules())):
                 raise Declined
         return cast(T, _twin(part))
-
-    def through_torch(self, function: Callable[..., Tensor]) -> Callable[..., Array]:
-        return lambda *arguments: function(
-            *(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in arguments)
-        ).numpy()
 
     def of(self, values: Array) -> Array:
         return values
@@ -74,24 +77,38 @@ def _(module: nn.Module) -> Any:
     if (names := getattr(module, "layers_in_steps", None)) is None:
         raise Declined
     twin = copy(module)
-    vars(twin).update({name: _twin(getattr(module, name)) for name in names})
+    layers = {name: getattr(module, name, None) for name in names}
+    vars(twin).update({name: _twin(layer) for name, layer in layers.items() if layer is not None})
     return twin
 
 
-@_twin.register
-def _(layer: Embedding) -> Callable[[Array], Array]:
-    return cast(Array, _twin(layer.weight)).__getitem__
+@_twin.register(Embedding)
+class _Embedding:
+    def __init__(self, layer: Embedding) -> None:
+        self.weight: Array = _twin(layer.weight)
+
+    def __call__(self, ids: Array) -> Array:
+        return self.weight.take(ids, 0)
 
 
 @_twin.register
 def _(layer: Linear) -> Callable[[Array], Array]:
-    weight, matrix = layer.weight.detach().T, _twin(layer.weight).T
-    most = _LARGE // matrix.size
+    (outputs, inputs), matrix = layer.weight.shape, _twin(layer.weight).T
+    # BLAS may leave a thin product to one thread, which gets half of the memory's rate. So each takes a block of rows.
+    blocks = layer.weight.detach().view(_divisor(outputs, torch.get_num_threads()), -1, inputs)
+    most, count = _LARGE // matrix.size, len(blocks)
 
     def product(x: Array) -> Any:
-        return x.dot(matrix) if len(x) < most else torch.from_numpy(x).mm(weight).numpy()
+        if len(x) < most:
+            return x.dot(matrix)
+        columns = blocks.bmm(torch.from_numpy(x.T).expand(count, -1, -1))
+        return np.ascontiguousarray(columns.numpy().reshape(outputs, -1).T)
 
     return product
+
+
+def _divisor(number: int, most: int) -> int:
+    return next(each for each in range(most, 0, -1) if number % each == 0)
 
 
 def _normalised(x: Array, eps: float) -> Any:
@@ -146,8 +163,10 @@ class _KeysAndValues:
         if "attention" not in shared:
             slot, used, hidden = self.state.sight(at, self.slots)
             mask = None if hidden is None else np.where(hidden, np.float32(-np.inf), np.float32(0))
-            shared["attention"] = slot, used, mask, self.rotations[at.positions]
-        slot, used, mask, rotation = shared["attention"]
+            # Plain numbers index several times as fast as arrays.
+            rows, slot = (at.rows[0], slot[0]) if len(x) == 1 else (at.rows, slot)
+            shared["attention"] = (rows, slice(None), slot), used, mask, self.rotations.take(at.positions, 0)
+        place, used, mask, rotation = shared["attention"]
         _, key_heads, _, head_width = self.keys.shape
         qkv = self.qkv(x).reshape(len(x), -1, head_width)
         qk = qkv[:, :-key_heads]
@@ -155,7 +174,7 @@ class _KeysAndValues:
             qk[:] = _normalised(qk, self.config.norm_eps)
         pairs = qk.view(np.complex64)
         pairs *= rotation
-        self.keys[at.rows, :, slot], self.values[at.rows, :, slot] = qk[:, -key_heads:], qkv[:, -key_heads:]
+        self.keys[place], self.values[place] = qk[:, -key_heads:], qkv[:, -key_heads:]
         queries = qk[:, :-key_heads].reshape(len(x), key_heads, -1, head_width) * head_width**-0.5
         scores = queries @ self.keys[at.held, :, :used].mT
         if mask is not None:
@@ -163,14 +182,48 @@ class _KeysAndValues:
         return self.out(_weighted(scores, self.values[at.held, :, :used]))
 
 
-@_twin.register(BytesReadPatches)
-class _BytesReadPatches:
-    def __init__(self, layer: BytesReadPatches) -> None:
+def _starts(own: Array, patches: int) -> Array:
+    """In a step, each patch has positions, and they stand together."""
+    return own.searchsorted(np.arange(patches))
+
+
+@_twin.register
+def _(function: FunctionType) -> Callable[[Array, Array, int], Any]:
+    def mean(x: Array, own: Array, patches: int) -> Any:
+        return np.add.reduceat(x, _starts(own, patches)) / np.bincount(own)[:, None].astype(x.dtype)
+
+    twins: dict[object, Callable[[Array, Array, int], Any]] = {
+        max_by_patch: lambda x, own, patches: np.maximum.reduceat(x, _starts(own, patches)),
+        mean_by_patch: mean,
+        same_for_each_patch: lambda x, own, patches: np.broadcast_to(x, (patches, len(x))),
+    }
+    if function not in twins:
+        raise Declined
+    return twins[function]
+
+
+class _CrossAttention:
+    def __init__(self, layer: CrossAttention) -> None:
         self.query_norm, self.key_norm = _twin(layer.query_norm), _twin(layer.key_norm)
         self.q, self.kv, self.out = map(_twin, (layer.q, layer.kv, layer.out))
         self.width, self.heads = layer.q.in_features, layer.heads
         self.scale, self.residual_scale = layer.scale, layer.residual_scale
 
+
+@_twin.register(PatchesReadBytes)
+class _PatchesReadBytes(_CrossAttention):
+    def __call__(self, x: Array, byte_states: Array, own: Array) -> Any:
+        starts = _starts(own, len(x))
+        queries = self.q(self.query_norm(x.reshape(-1, self.width))).reshape(*x.shape[:2], self.heads, -1)
+        both = self.kv(self.key_norm(byte_states)).reshape(len(own), 2, 1, self.heads, -1)
+        scores = np.vecdot(queries[own], both[:, 0])[..., None] * self.scale
+        weights = np.exp(scores - np.maximum.reduceat(scores, starts)[own])
+        attended = np.add.reduceat(weights * both[:, 1], starts) / np.add.reduceat(weights, starts)
+        return self.out(attended.reshape(-1, self.width)).reshape(x.shape) + x * self.residual_scale
+
+
+@_twin.register(BytesReadPatches)
+class _BytesReadPatches(_CrossAttention):
     def offer(self, patches: Array) -> Any:
         offered = self.kv(self.key_norm(patches.reshape(-1, self.width)))
         return offered.reshape(len(patches), -1, 2, self.heads, self.width // self.heads)

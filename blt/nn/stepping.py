@@ -4,7 +4,7 @@ A cache holds several sequences, its rows. All that it keeps is indexed by row a
 entry a step is for. So a step can be repeated or taken back, and a row that must wait can be given its next entry.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,10 +27,6 @@ class Arrays:
     def twin(self, part: T) -> T:
         """A tensor, layer or mixer's state as a step uses it. It shares the memory of `part`."""
         return part
-
-    def through_torch(self, function: Callable[..., Tensor]) -> Callable[..., Array]:
-        """For a function of tensors that has no twin."""
-        return function
 
     def of(self, values: np.ndarray) -> Array:
         return torch.from_numpy(values).to(self.device, non_blocking=True)

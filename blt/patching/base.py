@@ -93,6 +93,10 @@ class Patcher(TensorModule):
         """What gives the entropies that `cut` reads, if it reads any."""
         return None
 
+    def only_threshold(self) -> float | None:
+        """For built-in patchers: if `cut` only compares each entropy with a number, generation does that itself."""
+        return None
+
     def with_threshold(self, threshold: float) -> "Patcher":
         raise BLTError("This model does not patch by entropy, so it has no threshold.")
 

@@ -113,6 +113,9 @@ class EntropyPatcher(EntropyRule):
         )
         self.config = replace(self.config, threshold=threshold)
 
+    def only_threshold(self) -> float | None:
+        return self.config.threshold if self.config.rule == "global" else None
+
     def with_threshold(self, threshold: float) -> "EntropyPatcher":
         return type(self)(replace(self.config, threshold=threshold), self.source)
 

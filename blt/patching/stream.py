@@ -12,6 +12,7 @@ from torch import nn
 
 from blt.batch import Batch, Segments
 from blt.models.byte_lm import ByteLM
+from blt.nn.layers import is_stock
 from blt.nn.stepping import Array, Places, Room, log_softmax
 from blt.patching.base import Patcher
 from blt.patching.entropy_pass import NEWLINE
@@ -40,6 +41,9 @@ class PatchStream:
         model = self.entropy.model if self.entropy else None
         self.cache = model.new_cache(room) if isinstance(model, ByteLM) and not model.why_uncached() else None
         self.resets = bool(self.entropy and self.entropy.reset_at_newline)
+        self.threshold = (
+            patcher.only_threshold() if is_stock(patcher) and not patcher.config.max_length else None
+        )
         self.rule = (
             patcher
             if self.device.type == "cpu"
@@ -79,13 +83,18 @@ class PatchStream:
                 window.entropies.append(value)
                 if self.resets and window.ids[-1] == NEWLINE:
                     window.resets.append(len(window.ids) - 1)
+        for window, is_end in zip(windows, self._latest_ends(windows), strict=True):
+            if is_end:
+                window.ends.append(len(window.ids) - 1)
+
+    def _latest_ends(self, windows: Sequence[Window]) -> list[bool]:
+        if self.threshold is not None:
+            return [bool(np.float32(window.entropies[-1]) > self.threshold) for window in windows]
         # A segment's first position always ends a patch, so a row can be shown from its latest end on.
         starts = [window.ends[-1] * self.rule.forgets_finished_patches for window in windows]
         tails = _tails(windows, starts, with_entropies=bool(self.entropy))
         ends = self.rule(tails).tolist()
-        for window, stop in zip(windows, accumulate(tails.segments.lengths), strict=True):
-            if ends[stop - 1]:
-                window.ends.append(len(window.ids) - 1)
+        return [ends[stop - 1] for stop in accumulate(tails.segments.lengths)]
 
     def _afresh(self, windows: Sequence[Window]) -> list[float]:
         """A table needs only the byte before, and a model with no cache the whole window."""

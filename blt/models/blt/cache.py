@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 from blt.batch import Batch
 from blt.models.blt.parts import LatentTransformer, LocalDecoder, LocalEncoder
 from blt.models.cache import Cache, Members, weights_in
@@ -41,14 +39,13 @@ class BLTCache(Cache):
         self.byte_states, self.offers = (
             [*map(arrays.twin, each)] for each in (self._byte_states, self._offers)
         )
-        self.encode_patches = arrays.through_torch(self._encode_patches)
 
     def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         super().fill(rows, batch)
         (encoder, latent, decoder), layout, segments = self.parts, batch.layout, batch.segments
         recent = batch.recent_ids(encoder.config.ngrams.longest)
         states = encoder.states_to_pool(recent, self.encoder_cache.filling(rows, segments))
-        patches = self._encode_patches(layout.slots, layout.own, *states)
+        patches = latent.project(encoder.patches_of(states, layout.own, layout.slots))
         offers = decoder.keys_and_values(
             latent.transformer(patches, self.latent_cache.filling(rows, layout.segments))
         )
@@ -67,7 +64,9 @@ class BLTCache(Cache):
 
     def close(self, at: Places, members: Members) -> None:
         states = [kept[members.rows, members.entries] for kept in self.byte_states]
-        patches = self.encode_patches(len(at.rows) + 1, members.own, *states)[:-1]
+        patches = self.latent.project(
+            self.encoder.patches_of(states, members.own, members.count)[: len(at.rows)]
+        )
         offers = self.decoder.keys_and_values(self.latent.transformer(patches, self.latent_cache.at(at)))
         slots = at.entries % self.offers[0].shape[1]
         for kept, new in zip(self.offers, offers, strict=True):
@@ -78,10 +77,3 @@ class BLTCache(Cache):
         offers = [kept[at.rows, slots] for kept in self.offers]
         states = self.byte_states[-1][at.rows, at.entries]
         return self.decoder.decode(states, offers, None, self.decoder_cache.at(at))
-
-    def _encode_patches(self, count: int, own: Tensor, *states: Tensor) -> Tensor:
-        encoder, latent, _ = self.parts
-        patches = encoder.pool(states[0], own, count)
-        for index, byte_states in enumerate(states):
-            patches = encoder.cross_attend(index, patches, byte_states, own)
-        return latent.project(patches)

@@ -12,6 +12,7 @@ from blt.nn.cross_attention import (
     PatchesReadBytes,
     max_by_patch,
     mean_by_patch,
+    same_for_each_patch,
 )
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.layers import RMSNorm, TensorModule, embedding, linear
@@ -19,8 +20,20 @@ from blt.nn.mixers.base import Span
 from blt.nn.transformer import Transformer
 
 
+def _as_precise_as(stream: Tensor, x: Tensor) -> Tensor:
+    """Under autocast, residual streams stay in fp32."""
+    return x if x.dtype == stream.dtype else x.to(stream.dtype)
+
+
 class LocalEncoder(nn.Module):
-    layers_in_steps = ("embedding", "transformer")
+    layers_in_steps = (
+        "embedding",
+        "transformer",
+        "queries",
+        "by_patch",
+        "patch_projection",
+        "cross_attention",
+    )
 
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
@@ -28,6 +41,9 @@ class LocalEncoder(nn.Module):
         width = config.encoder.width
         self.embedding = HashEmbedding(config.ngrams, VOCAB_SIZE, width)
         self.transformer = Transformer(config.encoder)
+        self.by_patch = {"max": max_by_patch, "mean": mean_by_patch, "learned": same_for_each_patch}[
+            config.pooling
+        ]
         if config.pooling == "learned":
             self.queries = embedding(config.cross_attention.k, width)
         else:
@@ -57,26 +73,31 @@ class LocalEncoder(nn.Module):
             states.append(layer(states[-1], span))
         return states[1 + self.first_pooled :]
 
+    def patches_of(self, states: list[Tensor], own: Tensor, patches: int) -> Tensor:
+        """From what `states_to_pool` gave."""
+        patch_states = self.pool(states[0], own, patches)
+        for index, byte_states in enumerate(states):
+            patch_states = self.cross_attend(index, patch_states, byte_states, own)
+        return patch_states
+
     def pool(self, byte_states: Tensor, own: Tensor, patches: int) -> Tensor:
         """Each patch's first state. `own` is the patch of each byte."""
         if self.config.pooling == "learned":
-            return self.queries.weight.flatten().expand(patches, -1)
-        pool = max_by_patch if self.config.pooling == "max" else mean_by_patch
-        # Back to the bytes' precision: under autocast, residual streams stay in fp32.
-        return self.patch_projection(pool(byte_states, own, patches)).to(byte_states.dtype)
+            return self.by_patch(self.queries.weight.reshape(-1), own, patches)
+        return _as_precise_as(byte_states, self.patch_projection(self.by_patch(byte_states, own, patches)))
 
     def cross_attend(self, index: int, patch_states: Tensor, byte_states: Tensor, own: Tensor) -> Tensor:
         if not self.cross_attention:
             return patch_states
-        queries = patch_states.unflatten(1, (self.config.cross_attention.k, -1))
+        queries = patch_states.reshape(len(patch_states), self.config.cross_attention.k, -1)
         attended: Tensor = self.cross_attention[index](queries, byte_states, own)
-        return attended.flatten(1)
+        return attended.reshape(patch_states.shape)
 
 
 class LatentTransformer(TensorModule):
     """Causal over the patches of one segment."""
 
-    layers_in_steps = ("transformer",)
+    layers_in_steps = ("projection", "transformer")
 
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
@@ -88,7 +109,7 @@ class LatentTransformer(TensorModule):
         return self.transformer(self.project(patch_states), patches.segments)
 
     def project(self, x: Tensor) -> Tensor:
-        return x if self.projection is None else self.projection(x).to(x.dtype)
+        return x if self.projection is None else _as_precise_as(x, self.projection(x))
 
 
 class LocalDecoder(TensorModule):
