@@ -1,5 +1,6 @@
 """The engine's decoding: what a batch gains, and how near one sequence comes to the limit of memory."""
 
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from blt.models.construction import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.training.phases import phases_of
 
-PROMPT, NEW = 128, 256
+PROMPT, NEW, BYTES_READ = 128, 256, 64
 SAMPLED: dict[str, Any] = {"seed": 0, "allow_eos": False}
 
 
@@ -77,35 +78,44 @@ def batching(lm: blt.LanguageModel, prompts: Sequence[bytes], **mode: bool) -> d
 
 
 def against_memory(lm: blt.LanguageModel, prompt: bytes, **mode: bool) -> dict[str, float]:
-    """The limit is the time to stream the matrices that a byte needs, at the rate of a plain sum or product."""
+    """Beside three ways to read the matrices that a byte needs. The rate of memory drifts, so all take turns."""
     model, device = lm.model, lm.model.device
-    by_patch = (
-        model.latent,
-        model.encoder.patch_projection,
-        model.encoder.cross_attention,
-        model.decoder.patch_projection,
+    encoder, decoder = model.encoder, model.decoder
+
+    def matrices(*parts: nn.Module) -> set[torch.Tensor]:
+        return {each.weight for part in parts for each in part.modules() if isinstance(each, nn.Linear)}
+
+    by_patch = matrices(
+        model.latent, encoder.patch_projection, encoder.cross_attention, decoder.patch_projection
     )
-    by_patch += tuple(layer.kv for layer in model.decoder.cross_attention)
-
-    def size_of(*parts: nn.Module) -> int:
-        return sum(
-            each.weight.nbytes for part in parts for each in part.modules() if isinstance(each, nn.Linear)
+    by_patch |= matrices(*(layer.kv for layer in decoder.cross_attention))
+    by_byte = matrices(model, lm.patcher) - by_patch
+    block, engine, rounds = torch.ones(2**28, device=device), blt.Engine(lm, 1, **mode), []
+    for _ in range(7):
+        run = decoding(engine, [prompt], NEW // 2)
+        passes, seconds = run["latent_passes_per_byte"], BYTES_READ / run["bytes_per_second"]
+        read = [
+            matrix
+            for index in range(BYTES_READ)
+            for matrix in (by_byte | by_patch if int((index + 1) * passes) > int(index * passes) else by_byte)
+        ]
+        ways = {
+            "matrix_vector_products": lambda read=read: [each.mv(each[0]) for each in read],
+            "sums": lambda read=read: [each.sum() for each in read],
+            "sum_of_one_block": block.sum,
+        }
+        times = harness.race(ways, device, repeats=1, warm_ups=0)
+        rate = block.nbytes / times["sum_of_one_block"]
+        times["sum_of_one_block"] = sum(each.nbytes for each in read) / rate
+        rounds.append(
+            {
+                "bytes_per_second": run["bytes_per_second"],
+                "patch_size": 1 / passes,
+                "block_gb_per_second": rate / 1e9,
+            }
+            | {f"time_over_{way}": seconds / each for way, each in times.items()}
         )
-
-    block = torch.ones(2**15, 2**13, device=device)
-    reads = {"sum": block.sum, "product": lambda: block @ block[0]}
-    engine, runs, rates = blt.Engine(lm, 1, **mode), [], []
-    for _ in range(4):
-        runs.append(decoding(engine, [prompt]))
-        rates.append(block.nbytes / min(harness.race(reads, device, repeats=3).values()))
-    run = best(runs)
-    active = size_of(model, lm.patcher) - (1 - run["latent_passes_per_byte"]) * size_of(*by_patch)
-    return {
-        "bytes_per_second": run["bytes_per_second"],
-        "patch_size": 1 / run["latent_passes_per_byte"],
-        "memory_gb_per_second": max(rates) / 1e9,
-        "time_over_reading_the_weights": max(rates) / active / run["bytes_per_second"],
-    }
+    return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
 
 
 def main() -> None:

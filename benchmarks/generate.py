@@ -1,14 +1,12 @@
 """Cached generation beside BltForCausalLM.generate(use_cache=False), the peer's only correct mode."""
 
 import copy
-from unittest import mock
 
 import harness
 import torch
 
 import blt
 from blt.batch import BOS, BYTE_OFFSET, byte_ids
-from blt.models.blt.cache import BLTCache
 from blt.models.construction import initialised
 
 CONTEXT, PROMPT, NEW = 16_384, 1024, 256
@@ -32,11 +30,12 @@ def with_patch_size(lm, prompt, wanted, tolerance, **options):
     raise SystemExit(f"No threshold gives patches of {wanted} bytes: {tried}")
 
 
-def latent_calls(work):
-    """Those after the prompt's pass."""
-    with mock.patch.object(BLTCache, "_run_latent", autospec=True, side_effect=BLTCache._run_latent) as step:
-        work()
-    return step.call_count
+def latent_calls(lm, prompts, **options):
+    """For each byte, after the prompts' passes."""
+    engine = blt.Engine(lm, rows=1)
+    results = [engine.submit(prompt, NEW, **options) for prompt in prompts]
+    engine.run()
+    return engine.latent_passes / sum(each.new_bytes for each in results)
 
 
 def seconds_a_byte(lm, prompt, **options):
@@ -53,16 +52,16 @@ def speculation(lm, data, device):
         draft: lambda draft=draft: [lm.generate(prompt, NEW, draft=draft, **GREEDY) for prompt in prompts]
         for draft in (0, 4, 8)
     }
-    times, size = harness.race(runs, device, repeats=2, warm_ups=0), NEW * len(prompts)
+    times = harness.race(runs, device, repeats=5)
     return {
         draft: {
             "same_output": run() == runs[0](),
-            "latent_calls_per_byte": latent_calls(run) / size,
+            "latent_calls_per_byte": latent_calls(lm, prompts, draft=draft, **GREEDY),
             "speed_over_plain": times[0] / times[draft],
         }
         for draft, run in runs.items()
         if draft
-    } | {"plain_latent_calls_per_byte": latent_calls(runs[0]) / size}
+    } | {"plain_latent_calls_per_byte": latent_calls(lm, prompts, **GREEDY)}
 
 
 def main():
@@ -107,7 +106,7 @@ def main():
         "speedup": theirs / one,
         "bytes_per_second": {"ours": NEW / one, "peer": NEW / theirs},
         "patch_size": size,
-        "latent_calls_per_byte": latent_calls(ours(prompt)) / NEW,
+        "latent_calls_per_byte": latent_calls(lm, [prompt], **sampled),
     }
     after = {length: [] for length in (512, 8192)}
     for length in [*after] * 3:
@@ -120,9 +119,6 @@ def main():
     results["bytes_per_second_by_patch_size"] = {
         size: NEW / seconds for size, seconds in sorted(times.items())
     }
-    prompts = [data[row * PROMPT : (row + 1) * PROMPT] for row in range(32)]
-    times = harness.race({rows: ours(prompts[:rows]) for rows in (1, 8, 32)}, device, 2, 0)
-    results["speed_over_batch_1"] = {rows: rows * times[1] / seconds for rows, seconds in times.items()}
     harness.report(results, arguments)
 
 
