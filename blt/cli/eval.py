@@ -32,6 +32,7 @@ from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
 from blt.request import Request
 from blt.schema import parse
+from blt.training.acceleration import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ def job(request: Request, sweep_folder: Path | None) -> None:
 
 
 def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) -> None:
+    keep_freed_memory()
     device, name = launch.join(config.hardware), config.model_name()
     choices = [
         TaskChoice(each, config.num_fewshot) if isinstance(each, str) else each for each in config.tasks

@@ -47,6 +47,8 @@ def attend(
     reach = min(window or longest, longest) - 1
     out: Tensor
     match choose_backend(backend, q.device, q.dtype, q.shape[-1]):
+        case "tiled" if reach < _SHORT_WINDOW and q.dtype == torch.float32 and not torch.is_grad_enabled():
+            out = _short(q, k, v, segments, reach)
         case "tiled":
             out = _TiledAttention.apply(q, k, v, segments.lengths, reach)
         case "flash":
@@ -81,6 +83,31 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, reach: int) -> T
     queries = rearrange(F.pad(q, (0, 0, 0, 0, 0, padding)), "(b q) h d -> b h q d", q=block)
     out = F.scaled_dot_product_attention(queries, band(k), band(v), (age >= 0) & (age <= oldest))
     return rearrange(out, "b h q d -> (b q) h d")[:n]
+
+
+_SHORT_WINDOW, _SHORT_BLOCK = 64, 16
+
+
+def _short(q: Tensor, k: Tensor, v: Tensor, segments: Segments, reach: int) -> Tensor:
+    """As `_banded`, in two plain products. For so few keys, those beat the CPU's flash kernel."""
+    (n, heads, width), block = q.shape, _SHORT_BLOCK
+    behind, padding = -(-reach // block) * block, -n % block
+    if (key := ("short", reach)) not in segments.derived:
+        age = _ages(block, behind, "cpu")
+        oldest = F.pad(segments.positions.clamp(max=reach), (0, padding)).view(-1, block, 1)
+        segments.derived[key] = torch.where((age >= 0) & (age <= oldest), 0.0, -torch.inf)
+    mask = segments.derived[key]
+
+    def band(x: Tensor, before: int) -> Tensor:
+        """[heads · blocks, head_width, before + block], with one head after the other."""
+        flat = x.new_empty(before + heads * (n + padding), width)
+        by_head = flat[before:].view(heads, -1, width)
+        flat[:before], by_head[:, :n], by_head[:, n:] = 0, x.transpose(0, 1), 0
+        return flat.unfold(0, before + block, block)
+
+    scores = band(q, 0).mT.bmm(band(k, behind)).view(heads, *mask.shape)
+    weights = torch.add(mask, scores, alpha=width**-0.5, out=scores).flatten(0, 1).softmax(-1)
+    return weights.bmm(band(v, behind).mT).view(heads, -1, width)[:, :n].transpose(0, 1)
 
 
 def _ages(block: int, behind: int, device: torch.device | str) -> Tensor:
