@@ -87,7 +87,7 @@ class Completion(Generic[Text]):
             self.finish_reason = "eos"
         if log_prob is not None:
             # As in scoring, a token's log-probability goes to its last byte.
-            earlier = bytes(self.sampled[before:-1])
+            earlier: bytes = bytes(self.sampled[before:-1])
             self.log_probs += [*[0.0] * len(earlier), log_prob]
             self.top_log_probs += [*({bytes([byte]): 0.0} for byte in earlier), top or {}]
 

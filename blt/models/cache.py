@@ -17,7 +17,7 @@ class Members(NamedTuple):
     rows: Array  # [m]
     entries: Array  # [m]
     own: Array  # [m]: which of the patches, in rising order; n for padding
-    count: int  # n, and one more if there may be padding or a patch with no positions
+    slots: int  # n, and one more if there may be padding or a patch with no positions
 
 
 class Cache(ABC):

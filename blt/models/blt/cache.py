@@ -65,7 +65,7 @@ class BLTCache(Cache):
     def close(self, at: Places, members: Members) -> None:
         states = [kept[members.rows, members.entries] for kept in self.byte_states]
         patches = self.latent.project(
-            self.encoder.patches_of(states, members.own, members.count)[: len(at.rows)]
+            self.encoder.patches_of(states, members.own, members.slots)[: len(at.rows)]
         )
         offers = self.decoder.keys_and_values(self.latent.transformer(patches, self.latent_cache.at(at)))
         slots = at.entries % self.offers[0].shape[1]
