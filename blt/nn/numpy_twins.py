@@ -96,13 +96,18 @@ def _(layer: Linear) -> Callable[[Array], Array]:
     (outputs, inputs), matrix = layer.weight.shape, _twin(layer.weight).T
     # BLAS may leave a thin product to one thread, which gets half of the memory's rate. So each takes a block of rows.
     blocks = layer.weight.detach().view(_divisor(outputs, torch.get_num_threads()), -1, inputs)
-    most, count = _LARGE // matrix.size, len(blocks)
+    most, count, transposed = _LARGE // matrix.size, len(blocks), blocks.mT
+    # MKL has other kernels for AMD, which alone has this flag. Each order is about twice as fast on its own side.
+    weights_first = torch.cpu.get_capabilities().get("sse4a")
 
     def product(x: Array) -> Any:
         if len(x) < most:
             return x.dot(matrix)
-        columns = blocks.bmm(torch.from_numpy(x.T).expand(count, -1, -1))
-        return np.ascontiguousarray(columns.numpy().reshape(outputs, -1).T)
+        if weights_first:
+            by_row = blocks.bmm(torch.from_numpy(x.T).expand(count, -1, -1)).numpy().transpose(2, 0, 1)
+        else:
+            by_row = torch.from_numpy(x).expand(count, -1, -1).bmm(transposed).numpy().transpose(1, 0, 2)
+        return np.ascontiguousarray(by_row).reshape(-1, outputs)
 
     return product
 

@@ -19,6 +19,9 @@ def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float3
     out = attend(*tuned, Segments.of(lengths, device), window, backend)
     ours = [out, *torch.autograd.grad(out, tuned, grad.to(device))]
     theirs = [expected, *torch.autograd.grad(expected, plain, grad.float())]
+    with torch.no_grad():  # Short windows then take a path of their own.
+        ours.append(attend(*tuned, Segments.of(lengths, device), window, backend))
+    theirs.append(expected)
     torch.testing.assert_close([x.float().cpu() for x in ours], theirs, atol=tolerance, rtol=tolerance)
 
 
