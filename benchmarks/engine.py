@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import blt
+from blt.batch import BOS, byte_ids
 from blt.composing import compose
 from blt.models.base import Model, ModelConfig
 from blt.models.construction import skeleton
@@ -33,10 +34,12 @@ def untrained(
 ) -> blt.LanguageModel:
     """With a threshold that gives `patch_size` on its own output."""
     patcher = EntropyPatcher(EntropyConfig(threshold=99.0), random_model(entropy, model.device))
-    added = blt.LanguageModel(model, patcher).generate([each[:8] for each in prompts[:8]], 128, **SAMPLED)
-    entropies = patcher.entropies(
-        blt.Batch.of_inputs([[4 + b for b in each] for each in added]).to(model.device)
+    prompts = prompts[:8]
+    added = blt.LanguageModel(model, patcher).generate(prompts, NEW, **SAMPLED)
+    texts = blt.Batch.of_inputs(
+        [[BOS, *byte_ids(prompt + new)] for prompt, new in zip(prompts, added, strict=True)]
     )
+    entropies = patcher.entropies(texts.to(model.device)).view(len(prompts), -1)[:, -NEW:]
     threshold = float(entropies.quantile(1 - 1 / patch_size))
     return blt.LanguageModel(model, patcher.with_threshold(threshold), patch_size)
 
@@ -141,9 +144,8 @@ def main() -> None:
             found["batching"] = batching(lm, prompts, **mode)
         if "small" in arguments.parts:
             model, entropy = random_model(harness.blt_config(16_384), device), harness.entropy_patcher(16_384)
-            engine = blt.Engine(
-                untrained(model, entropy.source.config, harness.PATCH_SIZE, prompts), 1, **mode
-            )
+            lm = untrained(model, entropy.source.config, harness.PATCH_SIZE, [text[:1024]])
+            engine = blt.Engine(lm, 1, **mode)
             found["small"] = best([decoding(engine, [text[:1024]]) for _ in range(4)])
         if "large" in arguments.parts:
             keys, dtype = (
