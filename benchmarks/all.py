@@ -1,4 +1,4 @@
-"""Runs every benchmark that needs no download, one after another, and prints one table."""
+"""Runs every benchmark that needs no download or trained model, one after another, and prints one table."""
 
 import subprocess
 import sys
