@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache, partial
 
+import pytest
 import torch
 
 from blt import LanguageModel, Patcher
@@ -130,6 +131,22 @@ _PATCHERS = {
 PATCHERS = list(_PATCHERS)
 BYTE_MODELS = [*PATCHERS, *list(VARIANTS)[1:], "byte_lm", "byte_cnn", "megabyte"]
 MODELS = [*BYTE_MODELS, "token_lm"]
+_UNLIKE = {
+    "global",
+    "accumulated",
+    "lookup",
+    "subword",
+    "custom",
+    "cross_everywhere",
+    "grouped",
+    "own_mixers",
+}
+_UNLIKE |= {"byte_lm", "megabyte", "token_lm"}
+
+
+def partly_slow(names):
+    """For a costly test: the quick suite takes the models that differ most, and the slow one the rest."""
+    return [name if name in _UNLIKE else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @cache

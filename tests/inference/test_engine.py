@@ -69,7 +69,7 @@ def check_requests_are_as_alone(name, engine, requests):
         )
 
 
-@pytest.mark.parametrize("name", [*zoo.MODELS, "own_mixers"])
+@pytest.mark.parametrize("name", zoo.partly_slow([*zoo.MODELS, "own_mixers"]))
 @given(requests=REQUESTS, rows=st.integers(2, 6))
 @settings(max_examples=4)
 def test_a_request_gives_what_it_gives_alone_whatever_happens_around_it(name, requests, rows):
@@ -85,7 +85,7 @@ def fixed_shapes(monkeypatch):
 CROWD = [(3 * index, index % 4, index % 6, 30, 9 if index == 2 else None) for index in range(6)]
 
 
-@pytest.mark.parametrize("name", [*zoo.MODELS, "own_mixers"])
+@pytest.mark.parametrize("name", zoo.partly_slow([*zoo.MODELS, "own_mixers"]))
 def test_so_it_does_on_fixed_shapes(name, fixed_shapes):
     check_requests_are_as_alone(name, blt.Engine(zoo.lm(name), 4, compile=True), CROWD)
 

@@ -37,7 +37,7 @@ def library(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("name", zoo.BYTE_MODELS)
+@pytest.mark.parametrize("name", zoo.partly_slow(zoo.BYTE_MODELS))
 @pytest.mark.parametrize("prompt_lengths", [[5], [0, 4, 5, 47, 48, 100]])
 def test_cached_steps_equal_the_full_pass_well_past_the_context(name, prompt_lengths, library):
     check_cache_against_full_pass(zoo.lm(name), prompt_lengths, 75)
