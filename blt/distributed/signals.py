@@ -14,18 +14,25 @@ STOP_SIGNALS = tuple(each for each in signal.Signals if each.name in ("SIGINT", 
 
 @contextmanager
 def handlers_restored(*numbers: signal.Signals) -> Iterator[None]:
+    """One that is ignored by then stays so."""
     previous = {each: signal.getsignal(each) for each in numbers}
     try:
         yield
     finally:
         for each, handler in previous.items():
-            if _can_handle_signals():
+            if _can_handle_signals() and signal.getsignal(each) != signal.SIG_IGN:
                 signal.signal(each, handler)
 
 
 def on_stop_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
     for each in STOP_SIGNALS if _can_handle_signals() else ():
         signal.signal(each, handler)
+
+
+def keep_exit_status() -> None:
+    """Once one rank has exited, the launcher sends the others SIGTERM, and would report that as the job's end."""
+    if _can_handle_signals():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def end_with_parent(parent: int, is_abandoned: Callable[[], bool] = lambda: False) -> None:

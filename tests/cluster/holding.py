@@ -1,5 +1,6 @@
 """Callbacks with which a very short run is interrupted at a known step."""
 
+import atexit
 import os
 import signal
 import time
@@ -25,6 +26,8 @@ class Hold(Callback):
             while not stop.received:
                 assert time.monotonic() < deadline, "No signal came."
                 time.sleep(0.05)
+            if trainer.global_rank == 0:
+                atexit.register(time.sleep, 3)  # So that the launcher signals it, once the other has exited.
 
 
 class TimeIsUp(Callback):

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from blt.distributed import ranks
-from blt.distributed.signals import on_stop_signals
+from blt.distributed.signals import keep_exit_status, on_stop_signals
 from blt.training.module import Module
 
 log = logging.getLogger(__name__)
@@ -47,5 +47,7 @@ class StopOnSignal(Callback):
         return self.agreed
 
     def exit(self, step: int) -> None:
+        if ranks.world_size() > 1:
+            keep_exit_status()
         log.warning(f"Stopped after step {step}. To resume, add run_dir={self.resume_from} to the command.")
         raise SystemExit(128 + self.agreed)
