@@ -38,6 +38,23 @@ class Document(NamedTuple):
     data: ByteData
     prompt_bytes: int = 0  # Context only: not scored.
 
+    @property
+    def gaps(self) -> Sequence[tuple[int, int]]:
+        """The starts and stops of later bytes that are context only. EOS is scored in the place of each one's first."""
+        return ()
+
+
+class Dialogue(Document):
+    """Its gaps are the turns between its replies. They are no field, so that it unpacks as any document does."""
+
+    gaps: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def of(cls, data: ByteData, prompt_bytes: int, gaps: Sequence[tuple[int, int]]) -> Self:
+        dialogue = cls(data, prompt_bytes)
+        dialogue.gaps = gaps
+        return dialogue
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -45,9 +62,17 @@ class Segment:
 
     ids: np.ndarray
     unscored: int = 0  # Leading positions that are context only.
+    gaps: Sequence[tuple[int, int]] = ()  # The document's, counted from here.
 
     @classmethod
-    def of(cls, document: ByteData, start: int = 0, stop: int | None = None, scored_from: int = 0) -> Self:
+    def of(
+        cls,
+        document: ByteData,
+        start: int = 0,
+        stop: int | None = None,
+        scored_from: int = 0,
+        gaps: Sequence[tuple[int, int]] = (),
+    ) -> Self:
         """Positions `start` to `stop` of BOS + document + EOS; all of them by default."""
         stop = len(document) + 1 if stop is None else stop
         ids = np.empty(stop - start + 1, dtype=np.int64)
@@ -55,7 +80,8 @@ class Segment:
         body = byte_ids(document[max(start - 1, 0) : stop])
         first = int(start == 0)
         ids[first : first + len(body)] = body
-        return cls(ids, min(max(scored_from - start, 0), stop - start))
+        own_gaps = [(a - start, min(b, stop) - start) for a, b in gaps if a < stop and start < b]
+        return cls(ids, min(max(scored_from - start, 0), stop - start), own_gaps)
 
     def __len__(self) -> int:
         return len(self.ids) - 1
@@ -195,12 +221,15 @@ class Batch(_HoldsTensors):
     def pack(cls, segments: Sequence[Segment]) -> Self:
         layout = Segments.of([len(segment) for segment in segments])
         unscored = np.repeat([segment.unscored for segment in segments], layout.lengths)
-        return cls(
-            inputs=torch.from_numpy(np.concatenate([segment.ids[:-1] for segment in segments])),
-            targets=torch.from_numpy(np.concatenate([segment.ids[1:] for segment in segments])),
-            scored=torch.from_numpy(layout.positions.numpy() >= unscored),
-            segments=layout,
-        )
+        inputs = np.concatenate([segment.ids[:-1] for segment in segments])
+        targets = np.concatenate([segment.ids[1:] for segment in segments])
+        scored = layout.positions.numpy() >= unscored
+        for segment, offset in zip(segments, layout.offsets.tolist(), strict=False):
+            for start, stop in segment.gaps:
+                scored[offset + max(start + 1, 0) : offset + stop] = False
+                if start >= 0:
+                    targets[offset + start] = EOS
+        return cls(torch.from_numpy(inputs), torch.from_numpy(targets), torch.from_numpy(scored), layout)
 
     @classmethod
     def of_inputs(cls, inputs: Sequence[Sequence[int]]) -> Self:

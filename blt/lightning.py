@@ -16,6 +16,7 @@ from blt.request import Request
 from blt.schema import parse, plain
 from blt.training import data_module, module
 from blt.training.config import OptimizerConfig, RunConfig
+from blt.training.corpora import with_chat_template
 from blt.training.optimizer import Optimizer, prepare_weights
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Module(module.Module):
         self._set_up(lm, config.optimizer, objective, config.seed)
 
     def _set_up(self, lm: LanguageModel, optimizer: OptimizerConfig, objective: Objective, seed: int) -> None:
-        prepare_weights(lm.model, optimizer)
+        prepare_weights(lm.model, optimizer, seed)
         super().__init__(lm, Optimizer(lm.model, optimizer), objective, seed)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -90,3 +91,4 @@ class DataModule(data_module.DataModule):
             "DataModule", overrides, ("data", "seed", "cache_dir", *(f"trainer.{key}" for key in sizes))
         )
         super().__init__(replace(config, model=lm.model.config, cache_dir=config.cache_dir.expanduser()))
+        lm.model.config = with_chat_template(lm.model.config, self.corpora)

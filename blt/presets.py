@@ -48,7 +48,8 @@ def generated() -> dict[str, dict[str, Any]]:
         "hardware": Hardware,
     }
     classes |= {"logger": LoggerConfig, "gpu": Device, "network": Network, **MODEL_KINDS, **PATCHER_KINDS}
-    nodes = {name: defaults_of(cls) for name, cls in classes.items()}
+    # A model gets these from what it is loaded from or trained on.
+    nodes = {name: defaults_of(cls, ["chat_template", "special_ids"]) for name, cls in classes.items()}
     nodes["sampling"] = defaults_of(Sampling, leave_out=["stop"])
     groups = ("stage", "data", "model", "patcher", "optimizer", "trainer", "logger")
     nodes["run"] = defaults_of(RunConfig, leave_out=[*groups, "inherited_seed", "sweep_dir", "overrides"])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,14 @@ from blt.errors import BLTError, first_line
 Tokenizer = Any  # tokenizers.Tokenizer, imported only when needed
 TRAINABLE = ("bpe", "wordpiece", "unigram")
 LARGEST = 2**24
+
+
+@dataclass(frozen=True)
+class SpecialIds:
+    """Of a pretrained vocabulary."""
+
+    begin: int
+    ends: tuple[int, ...]  # Any of them ends a text. Training teaches the first.
 
 
 @cache
@@ -70,6 +79,28 @@ def from_tensor(stored: Tensor) -> Tokenizer:
     from tokenizers import Tokenizer
 
     return Tokenizer.from_str(stored.cpu().numpy().tobytes().decode())
+
+
+def specials(tokenizer: Tokenizer) -> dict[str, int]:
+    added = sorted(tokenizer.get_added_tokens_decoder().items())
+    return {token.content: index for index, token in added if token.special}
+
+
+def literal(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy that takes text as it is: it normalises nothing, and adds no space."""
+    from tokenizers import Tokenizer
+
+    def without_prefix(node: dict[str, Any]) -> dict[str, Any]:
+        off = {"prepend_scheme": "never", "add_prefix_space": False}
+        return node | {key: value for key, value in off.items() if key in node}
+
+    description = json.loads(tokenizer.to_str())
+    splitting = json.loads(json.dumps(description["pre_tokenizer"]), object_hook=without_prefix)
+    normalizer = description["normalizer"] or {"normalizers": []}
+    # Replace is how SentencePiece's vocabularies spell a space.
+    kept = [each for each in normalizer.get("normalizers", [normalizer]) if each["type"] == "Replace"]
+    changes = {"normalizer": {"type": "Sequence", "normalizers": kept}, "pre_tokenizer": splitting}
+    return Tokenizer.from_str(json.dumps(description | changes))
 
 
 def spellings(tokenizer: Tokenizer) -> dict[int, bytes]:

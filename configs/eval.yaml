@@ -8,6 +8,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/help: blt
 
+# checkpoint=[A,B] scores several models side by side.
 output: null # a JSON file; by default under outputs/eval
 
 # With no data, sets or tasks: the held-out part of what the model was trained on.
@@ -19,8 +20,8 @@ batch_bytes: 8192
 tasks: [] # names in lm-eval, or local files and folders
 num_fewshot: null
 limit: null # items per task
-noise: [] # any of antspeak, drop, random_case, repeat, upper_case
-noise_on: both # or prompt, completion
+noise: [] # any of antspeak, drop, random_case, repeat, upper_case; for sets and tasks
+noise_on: both # of a task; or prompt, completion
 seed: 0
 run_code: false # allow tasks that run the code the model writes
 

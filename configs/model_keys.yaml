@@ -3,4 +3,5 @@ checkpoint: null # a run, a model folder or a hub id; by default the newest fini
 device: auto
 dtype: float32 # or bfloat16, float16
 threshold: null # another entropy threshold than the model was trained with
+context: null # the bytes in a window, if not the model's own
 trust_code: false # let the model import the classes that it names

@@ -2,16 +2,17 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from blt.cli.console import print_table
+from blt.batch import Document
 from blt.cli.eval_sets import DataSets, named_sets
+from blt.cli.eval_tables import show
 from blt.cli.jobs import run_jobs
 from blt.cli.model_keys import ModelKeys
 from blt.data.building import StoreBuilder
@@ -28,10 +29,12 @@ from blt.evaluation.noise import Noise, Strategy
 from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.files import OUTPUTS, write_json
 from blt.formats.locating import new_run_name
+from blt.formats.opening import open_model
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
+from blt.models.base import ModelConfig
 from blt.request import Request
-from blt.schema import parse
+from blt.schema import Texts, parse
 from blt.training.acceleration import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -58,8 +61,8 @@ class EvalConfig(ModelKeys):
     trainer: dict[str, Any]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive(self, "max_bytes", "batch_bytes", "limit")
-        require(self.tasks or not self.noise, "noise applies to tasks, and none is named")
         require(
             not (self.output and self.output.is_dir()),
             f"output must name a file, and {self.output} is a folder",
@@ -74,7 +77,7 @@ class EvalConfig(ModelKeys):
         ignored = self.trainer.keys() - _HARDWARE_KEYS
         unused = {f"trainer.{key}": hints.get(key, "it is for training") for key in ignored}
         if not self.tasks:
-            unused |= dict.fromkeys(("num_fewshot", "limit", "run_code"), "no task is named")
+            unused |= dict.fromkeys(("num_fewshot", "limit", "run_code", "noise_on"), "no task is named")
         return unused | ({} if self.noise else {"noise_on": "no noise is named"})
 
     @property
@@ -99,44 +102,92 @@ def job(request: Request, sweep_folder: Path | None) -> None:
         values["output"] = str(sweep_folder / "result.json")
     for key in ("tasks", "noise"):
         values[key] = [values[key]] if isinstance(values[key], str) else values[key]
-    config = parse(EvalConfig, values)
+    named = parse(Texts, values["checkpoint"] or (), "checkpoint")
+    config = parse(EvalConfig, values | {"checkpoint": None})
     request.warn_of_unused(config.unused_keys())
     run_on_ranks(
-        partial(evaluate, replace(config, checkpoint=config.model_name()), request.overrides, also),
+        partial(evaluate, config, named or [config.model_name()], request.overrides, also),
         config.hardware,
     )
 
 
-def evaluate(config: EvalConfig, overrides: Sequence[str], also: Path | None) -> None:
+def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str], also: Path | None) -> None:
+    """The first model decides the data and its sample, so that all are scored on the same bytes."""
     keep_freed_memory()
-    device, name = launch.join(config.hardware), config.model_name()
+    device = launch.join(config.hardware)
     choices = [
         TaskChoice(each, config.num_fewshot) if isinstance(each, str) else each for each in config.tasks
     ]
     tasks = Tasks(choices, config.run_code) if choices else None
-    stores = _stores(config, name)
-    lm = _load(config, name, device)
+    models = [open_model(name, config.trust_code).with_context(config.context).config for name in names]
+    stores = _stores(config, names[0], models[0])
+    for name, model in zip(names, models, strict=True):
+        require(
+            model.template_for_training == models[0].template_for_training
+            or not any(store.is_chat for store in stores.values()),
+            f"{name} has another chat template than {names[0]}. Score them on conversations one at a time.",
+        )
+    samples = {
+        name: Sample(partial(store.sample, config.max_bytes, piece=4 * models[0].context), store.has_pairs)
+        for name, store in stores.items()
+    }
+    results = []
+    for name in names:
+        results.append({"checkpoint": name, "overrides": list(overrides)})
+        results[-1] |= _scores(_load(config, name, device), samples, tasks, config)
+    if ranks.rank() == 0:
+        show(results)
+        output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"
+        for file in filter(None, (output, also)):
+            write_json(file.expanduser(), results[0] if len(results) == 1 else {"models": results})
+        log.info(f"Written to {output}")
 
-    result: dict[str, Any] = {"checkpoint": name, "step": lm.step, "overrides": list(overrides)}
-    if stores:
-        result |= _bits_per_byte(lm, stores, config)
+
+class Sample(NamedTuple):
+    documents: Callable[[], Iterable[Document]]
+    has_prompts: bool
+
+
+def _scores(
+    lm: LanguageModel, samples: Mapping[str, Sample], tasks: Tasks | None, config: EvalConfig
+) -> dict[str, Any]:
+    result: dict[str, Any] = {"step": lm.step}
+    noises = [Noise(strategy, config.noise_on, config.seed) for strategy in config.noise]
+    if samples:
+        scores = {name: _score(lm, name, each.documents(), config) for name, each in samples.items()}
+        for name, each in scores.items():
+            warn_of_drift(name, each, lm.patch_size)
+        result |= sum(scores.values(), Score()).summary()
+        result["sets"] = {name: each.summary() for name, each in scores.items()}
+    for noise in noises if samples else ():
+        result.setdefault("noised_sets", {})[noise.strategy] = {
+            name: _score(
+                lm, name, (Document(noise.document(bytes(data))) for data, _ in each.documents()), config
+            ).summary()
+            for name, each in samples.items()
+            if not each.has_prompts
+        }
     if tasks:
         result["tasks"] = tasks.run(lm, None, config.limit, config.seed)
-        noises = [Noise(strategy, config.noise_on, config.seed) for strategy in config.noise]
         result["noised"] = {
             noise.strategy: tasks.run(lm, noise, config.limit, config.seed) for noise in noises
         }
-    if ranks.rank() == 0:
-        _show(result)
-        output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"
-        for file in filter(None, (output, also)):
-            write_json(file.expanduser(), result)
-        log.info(f"Written to {output}")
+    return result
+
+
+def _score(lm: LanguageModel, name: str, documents: Iterable[Document], config: EvalConfig) -> Score:
+    result = score(lm, documents, config.batch_bytes)
+    require(
+        math.isfinite(result.nats), f"The loss on {name} is not finite: the model is damaged or has diverged."
+    )
+    return result
 
 
 def _load(config: EvalConfig, name: str, device: torch.device) -> LanguageModel:
     if config.hardware.strategy == "fsdp" and (mesh := Mesh.joined(config.hardware, device)):
-        return config.with_threshold(load_sharded(name, mesh, config.dtype, config.trust_code))
+        return config.with_threshold(
+            load_sharded(name, mesh, config.dtype, config.trust_code, config.context)
+        )
     place = str(device) if config.device == "auto" or ranks.world_size() > 1 else None
     # A run that is still training may save between one rank's reading and another's.
     while not ranks.agree(fingerprint((lm := config.load(name, place)).model.parameters())):
@@ -144,49 +195,12 @@ def _load(config: EvalConfig, name: str, device: torch.device) -> LanguageModel:
     return lm
 
 
-def _stores(config: EvalConfig, model: str) -> dict[str, ByteStore]:
-    builder, data = StoreBuilder(config.cache_dir.expanduser()), config.data
-    stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, model, config.trust_code)
+def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, ByteStore]:
+    builder, data = (
+        StoreBuilder(config.cache_dir.expanduser(), chat_template=model.template_for_training),
+        config.data,
+    )
+    stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, name, config.trust_code)
     if data.path or data.valid_path or data.hub or data.sources:
         return stores | sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))
     return stores if stores or config.tasks else sets.of_the_run(data)
-
-
-def _bits_per_byte(lm: LanguageModel, stores: dict[str, ByteStore], config: EvalConfig) -> dict[str, Any]:
-    scores = {}
-    for name, store in stores.items():
-        documents = store.sample(config.max_bytes, piece=4 * lm.model.config.context)
-        scores[name] = score(lm, documents, config.batch_bytes)
-        require(
-            math.isfinite(scores[name].nats),
-            f"The loss on {name} is not finite: the model is damaged or has diverged.",
-        )
-        warn_of_drift(name, scores[name], lm.patch_size)
-    return sum(scores.values(), Score()).summary() | {
-        "sets": {name: each.summary() for name, each in scores.items()}
-    }
-
-
-def _show(result: dict[str, Any]) -> None:
-    if sets := result.get("sets"):
-        keys = ("bpb", "bpc", "patch_size", "bytes", "documents")
-        rows = [(name, *(each[key] for key in keys)) for name, each in sets.items()]
-        print_table(("set", "bits per byte", "bits per character", "patch size", "bytes", "documents"), rows)
-    if tasks := result.get("tasks"):
-        noised = result["noised"]
-        rows = [
-            (
-                name,
-                metric,
-                values.get("items"),
-                values.get("chance"),
-                value,
-                *(run[name][metric] for run in noised.values()),
-            )
-            for name, values in tasks.items()
-            for metric, value in values.items()
-            if metric not in ("items", "chance") and "_stderr" not in metric
-        ]
-        print_table(("task", "metric", "items", "chance", "clean", *noised), rows)
-        if any(name.startswith("cute_") for name in tasks):
-            log.info("CUTE's prompts here are our own, so its scores are not comparable with published ones.")

@@ -45,7 +45,7 @@ class DataSets:
             ).name
             # Any length can be scored, but pairs that training skipped are not its held-out data.
             context = (
-                open_model(self.model, self.trust_code).config.context if source.skip_long_pairs else None
+                open_model(self.model, self.trust_code).config.context if source.drops_long_records else None
             )
             builder = replace(self.builder, context=context)
             if not (held_out or source.valid_path):

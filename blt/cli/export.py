@@ -10,6 +10,7 @@ from blt.cli.model_keys import ModelKeys, run_of
 from blt.errors import require
 from blt.files import atomic_folder
 from blt.formats.export import write_transformers
+from blt.formats.export_llama import write_llama
 from blt.formats.locating import locate
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import parse
@@ -35,13 +36,17 @@ def main(arguments: Sequence[str]) -> None:
     require(not output.exists() or not any(output.iterdir()), f"{output} exists already. Name a new folder.")
     lm = config.load(name)
     with atomic_folder(output) as draft:
-        write_transformers(draft, lm.model, lm.patcher)
-        exported = load(draft, device=config.device, dtype=config.dtype)
+        reads_tokens = bool(lm.patcher and lm.patcher.token_vocabulary())
+        (write_llama if reads_tokens else write_transformers)(draft, lm.model, lm.patcher)
+        exported = load(draft, device=config.device, dtype=config.dtype, context=lm.model.config.context)
         error = (exported.log_probs(_SAMPLE) - lm.log_probs(_SAMPLE)).abs().max().item()
         run = run_of(name)
         (draft / "README.md").write_text(
             _model_card(
-                lm, error, run.metrics if run and run.is_finished and locate(name).name == "model" else {}
+                lm,
+                reads_tokens,
+                error,
+                run.metrics if run and run.is_finished and locate(name).name == "model" else {},
             ),
             "utf-8",
         )
@@ -54,7 +59,7 @@ def main(arguments: Sequence[str]) -> None:
         )
 
 
-def _model_card(lm: LanguageModel, error: float, metrics: dict[str, float]) -> str:
+def _model_card(lm: LanguageModel, reads_tokens: bool, error: float, metrics: dict[str, float]) -> str:
     facts = {
         "Parameters, without the entropy model": f"{sum(weight.numel() for weight in lm.model.parameters()):,}",
         "Context": f"{lm.model.config.context:,} bytes",
@@ -64,16 +69,27 @@ def _model_card(lm: LanguageModel, error: float, metrics: dict[str, float]) -> s
         "Largest change of a log-probability in export": f"{error:.1e}",
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items() if value)
+    title, tags, caution = (
+        ("A language model over tokens", "llama", "")
+        if reads_tokens
+        else (
+            "A [Byte Latent Transformer](https://arxiv.org/abs/2412.09871)",
+            "blt, byte-level",
+            "\nIn transformers, pass one unpadded text at a time, and leave `use_cache` off.\n",
+        )
+    )
+    chat = "\nIt has a chat template, for `tokenizer.apply_chat_template`.\n" * bool(
+        lm.model.config.chat_template
+    )
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
-tags: [blt, byte-level]
+tags: [{tags}]
 ---
 
-# Byte Latent Transformer
+# {title}
 
-A [Byte Latent Transformer](https://arxiv.org/abs/2412.09871), exported by byte-latent-transformer
-{__version__}. Weights derived from another model remain under that model's licence.
+Exported by byte-latent-transformer {__version__}. Weights derived from another model remain under that model's licence.
 
 | | |
 |---|---|
@@ -87,6 +103,4 @@ model = AutoModelForCausalLM.from_pretrained(folder)
 ids = model.generate(**tokenizer("A BLT has", return_tensors="pt"), max_new_tokens=64)
 print(tokenizer.decode(ids[0], skip_special_tokens=True))
 ```
-
-In transformers, pass one unpadded text at a time, and leave `use_cache` off.
-"""
+{chat}{caution}"""

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from blt.batch import to_bytes
 from blt.cli.jobs import single_request
@@ -32,16 +33,20 @@ def read_input(text: str | None, file: Path | None, key: str, limit: int = -1) -
     return sys.stdin.buffer.read(limit)
 
 
-def main(arguments: Sequence[str]) -> None:
-    values = single_request("generate", arguments, verbatim=("prompt", "stop")).values
-    text, _ = values.pop("prompt"), values.pop("stop")
-    stops = [argument.removeprefix("stop=") for argument in arguments if argument.startswith("stop=")]
+def sampling_options(values: dict[str, Any], arguments: Sequence[str]) -> dict[str, Any]:
+    """Takes them out of `values`."""
+    del values["stop"]
     options = {field.name: values.pop(field.name) for field in fields(Sampling) if field.name in values}
     parse(Sampling, options)  # So that a mistake is refused before the model is read.
+    return options | {"stop": [each.removeprefix("stop=") for each in arguments if each.startswith("stop=")]}
+
+
+def main(arguments: Sequence[str]) -> None:
+    values = single_request("generate", arguments, verbatim=("prompt", "stop")).values
+    text, options = values.pop("prompt"), sampling_options(values, arguments)
     config = parse(GenerateConfig, values)
     prompt = read_input(text, config.file, "prompt")
     lm = config.load(config.model_name())
-    options["stop"] = stops
     if config.raw:
         pieces = lm.stream(prompt, **options)
     else:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from blt.data.config import DataConfig
-from blt.errors import BLTError
+from blt.errors import BLTError, require
 from blt.formats.locating import locate, run_folder_of
 from blt.inference.language_model import LanguageModel, load
 from blt.schema import parse
@@ -20,6 +20,13 @@ class ModelKeys:
     dtype: str
     threshold: float | None
     trust_code: bool
+    context: int | None
+
+    def __post_init__(self) -> None:
+        require(
+            self.context is None or (self.context >= 2 and self.context % 2 == 0),
+            "context must be even and at least 2",
+        )
 
     def model_name(self) -> str:
         if self.checkpoint:
@@ -32,7 +39,13 @@ class ModelKeys:
         return str(run.folder)
 
     def load(self, name: str, device: str | None = None) -> LanguageModel:
-        lm = load(name, device=device or self.device, dtype=self.dtype, trust_code=self.trust_code)
+        lm = load(
+            name,
+            device=device or self.device,
+            dtype=self.dtype,
+            trust_code=self.trust_code,
+            context=self.context,
+        )
         return self.with_threshold(lm)
 
     def with_threshold(self, lm: LanguageModel) -> LanguageModel:

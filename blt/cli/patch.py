@@ -34,6 +34,7 @@ class PatchConfig(SchemeConfig):
     json: bool
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive(self, "max_bytes")
         require(
             not self.output or self.output.suffix in _SUFFIXES,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, cycle, islice, pairwise
 
 from blt.cli.console import print_table
 from blt.cli.jobs import single_request
@@ -55,10 +55,12 @@ def main(arguments: Sequence[str]) -> None:
 
 def _show(corpora: Mapping[str, Corpus], documents: int) -> None:
     for name, corpus in corpora.items():
-        for number, (data, prompt_bytes) in enumerate(islice(corpus.train.documents(), documents), 1):
+        for number, document in enumerate(islice(corpus.train.documents(), documents), 1):
+            data = document.data
             print(f"{legible(name.encode())}, document {number}: {len(data):,} bytes")
-            parts = {"prompt: ": data[:prompt_bytes], "response: ": data[prompt_bytes:]}
-            for label, part in (parts if corpus.train.has_pairs else {"": data}).items():
+            edges = [0, document.prompt_bytes, *chain.from_iterable(document.gaps), len(data)]
+            parts = zip(cycle(["prompt: ", "response: "]), (data[a:b] for a, b in pairwise(edges)))
+            for label, part in parts if corpus.train.has_pairs else [("", data)]:
                 print(f"  {label}{legible(bytes(part[:_SHOWN_BYTES]))}{'…' * (len(part) > _SHOWN_BYTES)}")
     rows = [(name, len(corpus.train), len(corpus.valid)) for name, corpus in corpora.items()]
     print_table(("source", "training positions", "validation positions"), rows)

@@ -72,7 +72,7 @@ class Schemes:
                 return self._named(f"entropy:{argument}")
             if self.config.threshold is not None and patcher.thresholds_to_plot():
                 patcher = patcher.with_threshold(self.config.threshold)
-            return Scheme(name, patcher, stored.config.context, self.device)
+            return Scheme(name, patcher, self.config.context or stored.config.context, self.device)
         values = compose("patch", [f"patcher={group}"]).values["patcher"]
         if "threshold" in values:
             return self._configured(name.removesuffix(":"), self._sized(values), argument)
@@ -85,7 +85,7 @@ class Schemes:
             values = values | {"threshold": self.config.threshold}
         config = parse_patcher(values)
         model = (entropy_model or self.model) if config.needs_entropy_model else None
-        context = (
+        context = self.config.context or (
             open_model(model, self.config.trust_code).config.context if model else _CONTEXT_WITHOUT_A_MODEL
         )
         patcher = config.build(DataMaterials(self.stores, model, self.config.trust_code, math.inf)).to(

@@ -1,4 +1,4 @@
-"""`blt serve`: a model behind OpenAI's completions API."""
+"""`blt serve`: a model behind OpenAI's API."""
 
 import ipaddress
 import logging
@@ -33,6 +33,7 @@ class ServeConfig(ModelKeys):
     limits: Limits
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive(self, "rows")
         require(0 <= self.port < 2**16, f"port must be 0 to 65535, not {self.port}")
         require(self.api_key != "", "api_key is empty. Leave it out to serve without one.")

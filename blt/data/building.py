@@ -4,9 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from blt.chat import BYTE_TEMPLATE, ChatTemplate
 from blt.data import holding_out
 from blt.data.config import Source, reading_options
 from blt.data.files.discovery import FileIdentity, file_identity, find_files, is_excluded
+from blt.data.files.recognising import with_conversations_named
 from blt.data.hub import HubSplit, hub_version, stored_bytes
 from blt.data.recipe import FilesRecipe, Recipe, shard_folder
 from blt.data.report import describe_files, report_reading, warn_of_old_readers
@@ -48,6 +50,7 @@ class StoreBuilder:
     context: int | None = None  # The length that prompt and response pairs must fit in.
     workers: int = 1
     adds_checksums: bool = False  # To shards of version 1, which takes reading them whole.
+    chat_template: ChatTemplate = BYTE_TEMPLATE
 
     def corpus(self, source: Source, pin: Pin = Pin()) -> Corpus:
         """The source's training and validation stores, built if need be."""
@@ -107,13 +110,16 @@ class StoreBuilder:
         return sum(len(recipe.shard(split)) for recipe in recipes for split in SPLITS)
 
     def _options(self, source: Source, held_out: float) -> ShardOptions:
-        return ShardOptions(reading_options(source), held_out, self.context if source.has_pairs else None)
+        context, template = (
+            self.context if source.has_pairs else None,
+            self.chat_template if source.is_chat else None,
+        )
+        return ShardOptions(reading_options(source), held_out, context, template)
 
     def _read(self, source: Source, held_out: float, pin: Pin, quietly: bool = False) -> Corpus:
-        options = self._options(source, held_out)
         if source.hub:
             version = pin.revision or hub_version(source, self.cache_dir)
-            split = HubSplit(self.cache_dir, options, version, SHARD_BYTES)
+            split = HubSplit(self.cache_dir, self._options(source, held_out), version, SHARD_BYTES)
             pin = Pin(
                 pin.version or (1 if split.has_version_1() else 2),
                 version if isinstance(version, str) else None,
@@ -122,8 +128,11 @@ class StoreBuilder:
             origin = f"split {source.hub_split}" + (f" at commit {pin.revision}" if pin.revision else "")
         else:
             files, excluded = self.files(source)
+            recipes = self._recipes(self._options(source, held_out), files)
+            if not recipes[0].is_built() and (named := with_conversations_named(source, files[0])) != source:
+                source, recipes = named, self._recipes(self._options(named, held_out), files)
             origin, pin = "" if quietly else describe_files(source, files, excluded), Pin(pin.version or 2)
-            recipes, is_new = self._from_files(source, options, files)
+            is_new = self._build_missing(source, recipes)
             warn_of_old_readers(source, () if quietly else recipes, files)
         for recipe in recipes if self.adds_checksums else ():
             recipe.add_checksums()
@@ -156,16 +165,13 @@ class StoreBuilder:
             for group in groups
         ]
 
-    def _from_files(
-        self, source: Source, options: ShardOptions, files: list[Path]
-    ) -> tuple[list[Recipe], bool]:
-        recipes = self._recipes(options, files)
+    def _build_missing(self, source: Source, recipes: list[Recipe]) -> bool:
         missing = [recipe for recipe in recipes if not recipe.is_built()]
         for _ in progress(
             in_parallel(Recipe.build, missing, self.workers), f"Storing {source.label}", "shard", len(missing)
         ):
             pass
-        return recipes, bool(missing)
+        return bool(missing)
 
     def files(self, source: Source) -> tuple[list[Path], int]:
         """And how many `exclude` has left out."""

@@ -1,6 +1,7 @@
 """Where data comes from, and how it is read."""
 
 from dataclasses import dataclass, fields, replace
+from string import Formatter
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
@@ -10,6 +11,9 @@ from blt.schema import Texts, parse
 
 Format = Literal["auto", "text", "raw", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+# OpenAI's name, ShareGPT's, and LMSYS's.
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 
 # The formats that each key applies to.
 FORMATS_OF_KEY = {
@@ -56,6 +60,13 @@ class Source:
     join: str = "\n"
     skip_broken: bool = False
 
+    messages_column: _Name | None = None
+    prompt_template: str | None = None
+    chat: bool | None = (
+        None  # Whether a prompt and its response are a conversation. By default, with a template.
+    )
+    long_conversations: Literal["refuse", "skip", "cut"] = "refuse"
+
     def __post_init__(self) -> None:
         require_positive(self, "weight", "max_record_bytes", "max_bytes")
         require(self.path != "" and self.valid_path != "", "path is empty: name a file, a folder or a glob")
@@ -70,10 +81,20 @@ class Source:
         require(self.separator != "" and self.rows != "", "separator and rows cannot be empty")
         require(self.documents == "file" or not self.separator, "give documents or separator, not both")
         require(
-            (self.prompt_column is None) == (self.response_column is None),
-            "prompt_column and response_column go together",
+            self.prompt_column is None or self.prompt_template is None,
+            "give prompt_column or prompt_template, not both",
         )
-        require(not (self.column and self.has_pairs), "give column, or prompt_column and response_column")
+        require(
+            bool(self.prompt_parts) == (self.response_column is not None),
+            "prompt_column (or prompt_template) and response_column go together",
+        )
+        require(
+            not (self.column and self.response_column), "give column, or prompt_column and response_column"
+        )
+        require(
+            not (self.messages_column and (self.column or self.response_column)),
+            "with messages_column, name no other column",
+        )
         require(
             self.format != "raw" or not (self.splits_text or self.encoding),
             "format=raw keeps each file unchanged, so it takes no documents, separator or encoding",
@@ -91,7 +112,10 @@ class Source:
             unused = dict.fromkeys(file_keys.split(), "a hub dataset says itself how its files are read")
         if self.names_validation:
             unused["valid_fraction"] = "the validation data is named"
-        return unused | ({} if self.has_pairs else {"skip_long_pairs": "data.prompt_column is not set"})
+        if self.column or (self.has_pairs and not self.is_chat):
+            unused["long_conversations"] = "the rows are not conversations"
+        of_pairs = dict.fromkeys(("skip_long_pairs", "chat"), "data.prompt_column is not set")
+        return unused | ({} if self.response_column else of_pairs)
 
     @property
     def label(self) -> str:
@@ -107,7 +131,34 @@ class Source:
 
     @property
     def has_pairs(self) -> bool:
-        return self.prompt_column is not None
+        """Whether documents have a prompt, and so are packed whole. Conversations do."""
+        return self.response_column is not None or self.messages_column is not None
+
+    @property
+    def is_chat(self) -> bool:
+        wanted = self.prompt_template is not None if self.chat is None else self.chat
+        return self.messages_column is not None or (self.has_pairs and wanted)
+
+    @property
+    def drops_long_records(self) -> bool:
+        return (self.skip_long_pairs and bool(self.response_column)) or self.long_conversations != "refuse"
+
+    @property
+    def prompt_parts(self) -> list[tuple[str, str | None]]:
+        """Each fixed text of the prompt, with the column that follows it."""
+        if self.prompt_template is None:
+            return [] if self.prompt_column is None else [("", self.prompt_column)]
+        try:
+            # A shell makes a real line end hard to type.
+            parts = list(Formatter().parse(self.prompt_template.replace("\\n", "\n")))
+        except ValueError as error:
+            raise BLTError(f"prompt_template: {error}. Write a brace of the text twice") from None
+        require(
+            any(name for _, name, _, _ in parts)
+            and not any(name == "" or any(rest) for _, name, *rest in parts),
+            "prompt_template must name columns, as in {instruction}. Write a brace of the text twice",
+        )
+        return [(text, name) for text, name, _, _ in parts]
 
 
 @dataclass(frozen=True)

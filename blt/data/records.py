@@ -1,13 +1,16 @@
 """Turns a table's rows into documents, whatever file or hub they came from."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from blt.data.config import Source
+from blt.chat import Message, messages_of
+from blt.data.config import CONVERSATION_COLUMNS, Source
 from blt.errors import BLTError, require
 
 _TEXT_NAMES = {"text", "content"}
+_SYSTEM = "system"
 _MORE_THAN_A_NUMBER = (str, bytes, list, dict)
 
 
@@ -18,6 +21,9 @@ class Record(NamedTuple):
     prompt_bytes: int = 0
     place: int = 0  # The line or row, for messages.
     broken: str = ""  # Why it cannot be read. The records around it can.
+    messages: Sequence[Message] | None = (
+        None  # A conversation, which has no bytes until a template writes it.
+    )
 
 
 @dataclass
@@ -57,6 +63,7 @@ class RowReader:
     def __init__(self, source: Source, origin: str, unit: str, findings: Findings) -> None:
         self.source, self.origin, self.unit, self.findings = source, origin, unit, findings
         self.columns: list[Column] = []
+        self._prompt_parts = source.prompt_parts
         self._is_the_only_text = False  # The choice then holds only while no other column has text.
         self._is_named = False  # And here while no other column has such a name.
 
@@ -64,10 +71,13 @@ class RowReader:
         return f"{self.origin}, {self.unit} {number}"
 
     def choose(self, names: Sequence[str], textual: Sequence[str], place: str) -> list[Column]:
-        """The text column, or the prompt and response columns. `textual` are those that may hold text."""
-        keys = [key for key in ("column", "prompt_column", "response_column") if getattr(self.source, key)]
-        if keys:
-            self.columns = [_named(names, key, getattr(self.source, key), place) for key in keys]
+        """Those of the text, the conversation, or the prompt and the response. `textual` may hold text."""
+        source, prompt_key = self.source, "prompt_column" if self.source.prompt_column else "prompt_template"
+        keys = [(prompt_key, name) for _, name in self._prompt_parts]
+        keys += [(key, getattr(source, key)) for key in ("column", "response_column", "messages_column")]
+        if wanted := [(key, name) for key, name in keys if name]:
+            self.columns = [_named(names, key, name, place) for key, name in wanted]
+            self._note_other_columns(names)
         else:
             named = [name for name in names if name.strip().casefold() in _TEXT_NAMES]
             if len(candidates := named or textual) != 1:
@@ -78,6 +88,15 @@ class RowReader:
             str(each) for each in self.columns if str(each) not in self.findings.columns
         ]
         return self.columns
+
+    def _note_other_columns(self, names: Sequence[str]) -> None:
+        others = {*names} - {column.name for column in self.columns}
+        if self.source.messages_column and _SYSTEM in others:
+            self.columns.append(Column(_SYSTEM))
+        if self.source.prompt_column == "instruction" and "input" in others:
+            self.findings.warnings["input"] = (
+                f"{self.origin} has a column 'input', which is left out. data=alpaca takes it too."
+            )
 
     def record(self, row: object, number: int) -> Record:
         try:
@@ -102,23 +121,52 @@ class RowReader:
         if self._is_named and any(name in row and name != chosen for name in _TEXT_NAMES):
             raise BLTError(_unclear(self.place(number), {chosen: None, **row}))
         try:
+            if self.source.messages_column:  # Any row may have a system prompt, or lack one.
+                return [row[chosen], row.get(_SYSTEM)]
             return [row[column.name] for column in self.columns]
         except KeyError as error:
             raise _Broken(f"{self.place(number)}: the field {error} is missing.") from None
 
     def of_cells(self, cells: Sequence[object], number: int) -> Record:
-        columns = self.columns or [Column("")]
         try:
-            parts = [
-                self._bytes(_within(cell, column.inner) if column.inner else cell, column)
-                for cell, column in zip(cells, columns, strict=True)
-            ]
-        except _Broken as error:
+            record = self._conversation(*cells) if self.source.messages_column else self._text_or_pair(cells)
+        except BLTError as error:
             return Record(broken=f"{self.place(number)}: {error}")
-        text = b"".join(parts)
-        if len(text) > self.source.max_record_bytes:
+        texts = record.chunks or (each.content.encode() for each in record.messages or ())
+        if sum(map(len, texts)) > self.source.max_record_bytes:
             return Record(broken=over_the_limit(self.place(number), self.source))
-        return Record((text,), len(text) - len(parts[-1]), number)
+        return record._replace(place=number)
+
+    def _conversation(self, cell: object, system: object = None) -> Record:
+        items = _within(cell, self.columns[0].inner) or []
+        try:
+            items = json.loads(items) if isinstance(items, str) else items  # As in a CSV file.
+        except (ValueError, RecursionError):
+            raise _Broken(
+                f"{str(self.columns[0])!r} holds text that is not a JSON list of messages."
+            ) from None
+        messages = messages_of(items)
+        if system and messages and messages[0].role != _SYSTEM:
+            messages[:0] = messages_of([{"role": _SYSTEM, "content": system}])
+        return Record(messages=messages)
+
+    def _text_or_pair(self, cells: Sequence[object]) -> Record:
+        texts = (
+            self._bytes(_within(cell, column.inner) if column.inner else cell, column)
+            for cell, column in zip(cells, self.columns or [Column("")], strict=True)
+        )
+        prompt = b"".join(
+            fixed.encode() + (next(texts) if name else b"") for fixed, name in self._prompt_parts
+        )
+        response = next(texts)
+        if not self.source.is_chat:
+            return Record((prompt + response,), len(prompt))
+        # An empty column would leave the template's blank lines at either end.
+        turns = {"user": prompt.strip() if self.source.prompt_template else prompt, "assistant": response}
+        messages = [
+            {"role": role, "content": text.decode(errors="surrogateescape")} for role, text in turns.items()
+        ]
+        return Record(messages=messages_of(messages))
 
     def _bytes(self, cell: object, column: Column) -> bytes:
         if isinstance(cell, str):
@@ -135,12 +183,21 @@ class RowReader:
             raise _Broken(
                 f"{str(column)!r} holds objects with the fields {listing(cell)}. Name one, as in "
                 f"data.column={column}.FIELD; or if each object is a document, set data.rows={column}."
+                + _hint_at_conversations([column.name])
             )
         raise _Broken(f"expected text in {str(column)!r}, not the {type(cell).__name__} {cell!r:.40}.")
 
 
-def _unclear(place: str, names: Iterable[str]) -> str:
-    return f"{place}: cannot tell which column holds the text. Set data.column to one of: {listing(names)}."
+def _unclear(place: str, names: Collection[str]) -> str:
+    cause = f"{place}: cannot tell which column holds the text."
+    return f"{cause} Set data.column to one of: {listing(names)}.{_hint_at_conversations(names)}"
+
+
+def _hint_at_conversations(names: Collection[str]) -> str:
+    found = [name for name in CONVERSATION_COLUMNS if name in names]
+    if {"instruction", "input", "output"} <= {*names}:
+        return " For instructions, add data=alpaca."
+    return f" For conversations, set data.messages_column={found[0]}." if found else ""
 
 
 def _named(names: Sequence[str], key: str, wanted: str, place: str) -> Column:

@@ -19,7 +19,16 @@ from blt.errors import require
 
 log = logging.getLogger(__name__)
 
-_SKIPPED = {"empty": "empty records", "too_long": "pairs longer than the context", "broken": "broken records"}
+_COUNTS = {
+    "empty": "skipped {:,} empty records.",
+    "too_long": "skipped {:,} pairs longer than the context.",
+    "broken": "skipped {:,} broken records.",
+}
+_COUNTS_OF_CHAT = _COUNTS | {
+    "empty": "skipped {:,} conversations with no reply to train on.",
+    "too_long": "skipped {:,} conversations longer than the context.",
+    "cut": "cut {:,} conversations after the last reply that fits the context.",
+}
 _TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval|heldout|holdout)(set)?(?![a-z])")
 
@@ -102,6 +111,11 @@ def report_reading(
         )
     cause = next(filter(None, (manifest.get("first_broken") for manifest in manifests)), None)
     require(size or not cause, f"No record of {source.label} can be read. {cause}")
+    require(
+        size or not any(each.get("too_long") for each in manifests),
+        f"Every record of {source.label} is longer than model.context. Raise it.",
+    )
+    require(size or not source.is_chat, f"{source.label} holds no reply of an assistant to train on.")
     require(size, f"{source.label} is empty: it holds no text.")
 
     columns = list(dict.fromkeys(column for manifest in manifests for column in manifest.get("columns", ())))
@@ -109,14 +123,15 @@ def report_reading(
     log.info(
         f"{source.label}: {origin}{chosen}: {documents:,} document{'s' * (documents > 1)}, {size:,} bytes."
     )
-    if len({column.strip().casefold() for column in columns}) > 1 + source.has_pairs:
+    expected = len({name for _, name in source.prompt_parts if name}) + 1 + bool(source.messages_column)
+    if len({column.strip().casefold() for column in columns}) > expected:
         log.warning(
             f"Warning: the files of {source.label} differ in their text column. data.column names one for all."
         )
-    for key, what in _SKIPPED.items():
-        if skipped := sum(manifest.get(key, 0) for manifest in manifests):
+    for key, sentence in (_COUNTS_OF_CHAT if source.is_chat else _COUNTS).items():
+        if count := sum(manifest.get(key, 0) for manifest in manifests):
             first = f" The first: {cause}" if key == "broken" else ""
-            log.warning(f"{source.label}: skipped {skipped:,} {what}.{first}")
+            log.warning(f"{source.label}: {sentence.format(count)}{first}")
     warnings = {kind: text for each in reversed(manifests) for kind, text in each.get("warnings", {}).items()}
     for text in warnings.values():
         log.warning(f"Warning: {text}")

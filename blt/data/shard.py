@@ -5,21 +5,26 @@ A shard is a folder with a manifest and, for each of `train` and `valid`:
     .starts   int64: the position at which each document starts, then the total. A document of n bytes
               takes n + 1 positions, so document i starts at byte `starts[i] - i`.
     .prompts  int64, for pairs only: each document's prompt length
+    .gaps     int64, for conversations only: the positions at which each run of turns between two
+              replies starts and stops
 Since version 2, each of these has a .crc beside it, with the checksums of its blocks.
 """
 
 import hashlib
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from blt.batch import Document
+from blt.chat import ChatTemplate, Message
 from blt.data.checksums import write_sums
 from blt.data.config import Source
+from blt.data.conversations import rendered
 from blt.data.records import Findings, Record
 from blt.errors import BLTError, require
 from blt.files import write_json
@@ -38,17 +43,19 @@ class ShardOptions:
     source: Source
     held_out: float  # The fraction that goes to `valid`.
     context: int | None  # For pairs, the length that each must fit in.
+    chat_template: ChatTemplate | None = None  # For conversations.
 
 
 class _Split:
-    def __init__(self, stem: Path, has_pairs: bool, files: ExitStack) -> None:
+    def __init__(self, stem: Path, options: ShardOptions, files: ExitStack) -> None:
         def create(suffix: str) -> Any:
             return files.enter_context(stem.with_suffix(suffix).open("wb"))
 
         self.data, self.starts = create(".bytes"), create(".starts")
-        self.prompts = create(".prompts") if has_pairs else None
+        self.prompts = create(".prompts") if options.source.has_pairs else None
+        self.gaps = create(".gaps") if options.chat_template else None
         self.starts.write(_int64(0))
-        self.bytes = self.documents = 0
+        self.bytes = self.documents = self.gap_count = 0
         self.digest = hashlib.sha256()
 
     def write(self, chunk: bytes) -> None:
@@ -63,18 +70,29 @@ class _Split:
             self.prompts.write(_int64(prompt_bytes))
         self.digest.update(_int64(self.bytes) + _int64(prompt_bytes))
 
+    def add(self, document: Document) -> None:
+        start = self.bytes + self.documents
+        self.write(bytes(document.data))
+        self.end_document(document.prompt_bytes)
+        if self.gaps and document.gaps:
+            positions = b"".join(_int64(start + edge) for gap in document.gaps for edge in gap)
+            self.gaps.write(positions)
+            self.digest.update(positions)
+            self.gap_count += len(document.gaps)
+
     def summary(self) -> dict[str, Any]:
-        return {"documents": self.documents, "bytes": self.bytes, "digest": self.digest.hexdigest()}
+        gaps = {"gaps": self.gap_count} if self.gaps else {}
+        return {"documents": self.documents, "bytes": self.bytes, "digest": self.digest.hexdigest()} | gaps
 
 
 class ShardWriter(ExitStack):
     def __init__(self, folder: Path, options: ShardOptions) -> None:
         super().__init__()
         self.folder, self.options = folder, options
-        self.train = _Split(folder / "train", options.source.has_pairs, self)
-        self.valid = _Split(folder / "valid", options.source.has_pairs, self)
+        self.train = _Split(folder / "train", options, self)
+        self.valid = _Split(folder / "valid", options, self)
         self.findings = Findings()
-        self.records = self.empty = self.too_long = self.broken = 0
+        self.records = self.empty = self.too_long = self.cut = self.broken = 0
         self.first_broken = ""
 
     @property
@@ -84,6 +102,9 @@ class ShardWriter(ExitStack):
     def add(self, record: Record, origin: str) -> None:
         if record.broken:
             self._skip_broken(record.broken)
+            return
+        if record.messages is not None:
+            self._add_conversation(record.messages, f"{origin}:{record.place}")
             return
         self.records += 1
         chunks, head = iter(record.chunks), b""
@@ -103,9 +124,32 @@ class ShardWriter(ExitStack):
             )
             self.too_long += 1
         else:
-            split = self._split_for(head)
-            split.write(head)
-            split.end_document(record.prompt_bytes)
+            self._split_for(head).add(Document(head, record.prompt_bytes))
+
+    def _add_conversation(self, messages: Sequence[Message], place: str) -> None:
+        source, context = self.options.source, self.options.context
+        assert self.options.chat_template
+        try:
+            result = rendered(messages, self.options.chat_template, context)
+        except BLTError as error:
+            self._skip_broken(f"{place}: {error}")
+            return
+        self.records += 1
+        require(
+            not result.needed or source.drops_long_records,
+            f"{place}: this conversation needs {result.needed} positions or more, and model.context is {context}. "
+            "Raise it (and entropy.model.context, if both stages run), or set data.long_conversations=cut or skip.",
+        )
+        if result.needed and not (result.documents and source.long_conversations == "cut"):
+            self.too_long += 1
+        elif not any(len(each.data) > each.prompt_bytes for each in result.documents):
+            self.empty += 1
+        else:
+            self.cut += bool(result.needed)
+            # Not by its bytes, so that models with other templates hold out the same conversations.
+            split = self._split_for("".join(each.content for each in messages).encode())
+            for document in result.documents:
+                split.add(document)
 
     def _skip_broken(self, cause: str) -> None:
         if not self.options.source.skip_broken:
@@ -126,6 +170,7 @@ class ShardWriter(ExitStack):
             "valid": self.valid.summary(),
             "empty": self.empty,
             "too_long": self.too_long,
+            "cut": self.cut,
             "broken": self.broken,
             "first_broken": self.first_broken,
             "documents": self.records - self.empty - self.too_long,  # A long one lies in several pieces.

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from blt.chat import BYTE_TEMPLATE
 from blt.data.building import StoreBuilder
 from blt.data.config import Source
+from blt.data.conversations import rendered
 from blt.data.files.reading import read_file
+from blt.data.files.recognising import with_conversations_named
 from blt.errors import BLTError, first_line
 
 _READ_BYTES = 16 * 2**20  # Of files, as they lie on disk.
@@ -35,6 +38,7 @@ def extent_of(source: Source, cache_dir: Path) -> Extent:
 def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
     sizes = {file: file.stat().st_size for file in builder.files(source)[0]}
     total, step = sum(sizes.values()), -(-sum(sizes.values()) // _READ_BYTES) or 1
+    source = with_conversations_named(source, next(iter(sizes)))
     # Small files are read whole, which shows what compression and other columns take.
     chosen = [file for file, size in sizes.items() if size <= _READ_BYTES][::step]
     positions, text = 0, bytearray()
@@ -59,5 +63,6 @@ def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
 
 def _chunks(file: Path, source: Source) -> Iterator[tuple[bytes, bool]]:
     for record in read_file(file, source):
-        yield from ((chunk, False) for chunk in record.chunks)
+        turns = rendered(record.messages or (), BYTE_TEMPLATE, None).documents  # As a byte model reads them.
+        yield from ((chunk, False) for chunk in record.chunks or [bytes(each.data) for each in turns])
         yield b"", not record.broken

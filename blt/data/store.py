@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from blt.batch import Document, Segment
+from blt.batch import Dialogue, Document, Segment
 from blt.data.checksums import Damage, check_range, mapped, sums_file, sums_size
 from blt.errors import BLTError
 from blt.files import digest
@@ -36,6 +36,7 @@ class Shard:
     has_pairs: bool
     has_sums: bool
     repair: Callable[[], None] = field(compare=False, repr=False)
+    gaps: int | None = None  # None unless it holds conversations.
 
     @classmethod
     def open(cls, stem: Path, manifest: dict[str, Any], has_pairs: bool, repair: Callable[[], None]) -> Self:
@@ -50,6 +51,7 @@ class Shard:
             has_pairs,
             manifest["format_version"] > 1,
             repair,
+            manifest[stem.name].get("gaps"),
         )
 
     def __len__(self) -> int:
@@ -65,6 +67,7 @@ class Shard:
         """With their sizes, and without their checksums."""
         sizes = {".bytes": self.bytes, ".starts": 8 * (self.documents + 1)}
         sizes |= {".prompts": 8 * self.documents} if self.has_pairs else {}
+        sizes |= {".gaps": 16 * self.gaps} if self.gaps else {}
         return {self.stem.with_suffix(suffix): size for suffix, size in sizes.items()}
 
     def has_its_sizes(self) -> bool:
@@ -105,7 +108,7 @@ class Shard:
         data = mapped(file, "u1")
         return [
             (
-                Document(data[first - number : last - number - 1], prompt),
+                self._document(data[first - number : last - number - 1], prompt, first),
                 max(start - first, 0),
                 min(stop, last) - first,
             )
@@ -113,6 +116,16 @@ class Shard:
                 range(index, index + count), edges, edges[1:], prompts, strict=False
             )
         ]
+
+    def _document(self, data: np.ndarray, prompt_bytes: int, position: int) -> Document:
+        if not self.gaps:
+            return Document(data, prompt_bytes)
+        first, last = mapped(self.stem.with_suffix(".gaps"), "<i8").searchsorted(
+            [position, position + len(data) + 1]
+        )
+        self._numbers(".gaps", max(first - 1, 0), last + 1)  # Checks what could have misled the search.
+        edges = (self._numbers(".gaps", first, last) - position).tolist()
+        return Dialogue.of(data, prompt_bytes, list(zip(edges[::2], edges[1::2], strict=True)))
 
     def _numbers(self, suffix: str, start: int, stop: int) -> np.ndarray:
         file = self.stem.with_suffix(suffix)
@@ -171,6 +184,10 @@ class ByteStore:
     def has_pairs(self) -> bool:
         return any(shard.has_pairs for shard in self.shards)
 
+    @property
+    def is_chat(self) -> bool:
+        return any(shard.gaps is not None for shard in self.shards)
+
     @cached_property
     def _offsets(self) -> list[int]:
         return [0, *accumulate(map(len, self.shards))]
@@ -184,7 +201,7 @@ class ByteStore:
 
     def segments(self, start: int, stop: int) -> list[Segment]:
         return [
-            Segment.of(document.data, first, last, document.prompt_bytes)
+            Segment.of(document.data, first, last, document.prompt_bytes, document.gaps)
             for document, first, last in self._documents_within(start, stop)
         ]
 

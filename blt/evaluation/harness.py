@@ -88,7 +88,11 @@ class HarnessModel(LM):  # type: ignore[misc]
         return [answers[index] for index in range(len(requests))]
 
     def _score(self, pairs: list[Any]) -> list[tuple[float, bool]]:
-        documents = [Document((prompt + rest).encode(), len(prompt.encode())) for prompt, rest in pairs]
+        # A token begins with its space, so the harness gives a token model's continuation the context's last.
+        context = str.rstrip if self.lm.patcher and self.lm.patcher.token_vocabulary() else str
+        documents = [
+            Document((prompt + rest).encode(), len(context(prompt).encode())) for prompt, rest in pairs
+        ]
         return [(values.double().sum().item(), greedy) for values, greedy in self.lm.score(documents)]
 
     def _generate(self, requests: list[Any]) -> list[str]:

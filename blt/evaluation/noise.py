@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from blt.batch import to_bytes
+
 Strategy = Literal["antspeak", "drop", "random_case", "repeat", "upper_case"]
 
 
@@ -48,6 +50,9 @@ class Noise:
 
     def completion(self, text: str) -> str:
         return text if self.on == "prompt" else self._apply(text)
+
+    def document(self, data: bytes) -> bytes:
+        return to_bytes(self._apply(data.decode(errors="surrogateescape")))
 
     def _apply(self, text: str) -> str:
         """Seeded by the text, so that a question reads the same before each of its choices.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE
+from blt.chat import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK, ChatTemplate
 from blt.errors import BLTError
 from blt.files import write_json
 from blt.formats.folder import write_tensors
@@ -34,38 +35,49 @@ def write_transformers(folder: Path, model: Model, patcher: Patcher | None) -> N
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": 0,
-        "suppress_tokens": [0, BOS, 3],
+        "suppress_tokens": [0, BOS, 3, *[BYTE_OFFSET + ord(MARK)] * bool(model.config.chat_template)],
         "use_cache": False,  # Its cache is wrong after the first byte.
     }
     write_json(folder / "generation_config.json", generation)
-    _write_tokenizer(folder)
+    _write_tokenizer(folder, has_mark=model.config.chat_template is not None)
+    write_chat_template(folder, model.config.chat_template)
+
+
+def write_chat_template(folder: Path, template: ChatTemplate | None) -> None:
+    if template:
+        (folder / "chat_template.jinja").write_text(template.jinja or EXPORTED_BYTE_TEMPLATE, "utf-8")
 
 
 def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The config and the tensors of the equivalent `BltForCausalLM`."""
     if not isinstance(model, BLT):
-        raise _no_equivalent(f"it is of kind {model.config.kind}, not a BLT")
-    if not all(is_stock(module) for each in (model, patcher) if each for module in each.modules()):
-        raise _no_equivalent("it has layers, hooks or a patcher of your own")
+        raise no_equivalent(f"it is of kind {model.config.kind}, not a BLT")
+    require_stock(model, patcher)
     if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
-        raise _no_equivalent("its patches do not come from a transformer entropy model")
+        raise no_equivalent("its patches do not come from a transformer entropy model")
     _check_equivalent(model.config, patcher, patcher.source.config)
     if window := model.config.latent.window:
         log.warning(
             f"Warning: transformers has no latent window, so beyond {window:,} patches its results differ."
         )
-    tensors = _renamed(model, _rescaled(model), "model.")
-    tensors |= _renamed(patcher, patcher.state_dict(), "model.patcher.")
+    tensors = renamed(model, _rescaled(model), "model.")
+    tensors |= renamed(patcher, patcher.state_dict(), "model.patcher.")
     return _config(model, patcher, patcher.source), tensors
 
 
-def _no_equivalent(reason: str) -> BLTError:
+def no_equivalent(reason: str) -> BLTError:
     return BLTError(f"transformers has no equivalent of this model: {reason}.")
+
+
+def require_stock(model: Model, patcher: Patcher | None) -> None:
+    if not all(is_stock(module) for each in (model, patcher) if each for module in each.modules()):
+        raise no_equivalent("it has layers, hooks or a patcher of your own")
 
 
 def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: TransformerConfig) -> None:
     encoder, decoder, rule = config.encoder, config.decoder, patcher.config
     heads = {encoder.heads, encoder.key_heads, decoder.heads, decoder.key_heads, config.cross_heads}
+    stacks = (encoder, config.latent, decoder, entropy)
     obstacles = {
         f"it patches by the {rule.rule} rule, not the global one": rule.rule != "global",
         "its patches have a maximum length": rule.max_length is not None,
@@ -77,12 +89,11 @@ def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: Trans
         "its local and cross-attention heads are grouped, or differ in number": len(heads) > 1,
         "its encoder and decoder differ in window": encoder.window != decoder.window,
         "its encoder and decoder differ in norm_eps": encoder.norm_eps != decoder.norm_eps,
-        "it normalises queries and keys": any(
-            each.qk_norm for each in (encoder, config.latent, decoder, entropy)
-        ),
+        "it normalises queries and keys": any(each.qk_norm for each in stacks),
+        "its attention has biases or a head_size": any(each.qkv_bias or each.head_size for each in stacks),
     }
     if reasons := [reason for reason, applies in obstacles.items() if applies]:
-        raise _no_equivalent("; ".join(reasons))
+        raise no_equivalent("; ".join(reasons))
 
 
 def _rescaled(model: BLT) -> dict[str, Tensor]:
@@ -106,7 +117,7 @@ def _rescaled(model: BLT) -> dict[str, Tensor]:
     }
 
 
-def _renamed(module: nn.Module, weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def renamed(module: nn.Module, weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     pieces_of = naming(module, "transformers", prefix)
     parts: dict[str, list[Tensor]] = {}
     for name, value in weights.items():
@@ -118,7 +129,7 @@ def _renamed(module: nn.Module, weights: dict[str, Tensor], prefix: str) -> dict
     return {name: torch.cat(each) for name, each in parts.items()}
 
 
-def _stack(config: TransformerConfig, context: int) -> dict[str, Any]:
+def stack_settings(config: TransformerConfig, context: int) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": config.rope_theta}
     if scaling := config.rope_scaling:
         rope |= {"rope_type": "linear", "factor": scaling.factor}
@@ -145,7 +156,7 @@ def _config(model: BLT, patcher: EntropyPatcher, source: ByteLM) -> dict[str, An
     config, cross = model.config, model.config.cross_attention
 
     def local(stack: TransformerConfig, everywhere: bool) -> dict[str, Any]:
-        return _stack(stack, config.context) | {
+        return stack_settings(stack, config.context) | {
             "cross_attn_all_layers": everywhere,
             "cross_attn_k": cross.k,
             "hidden_size_global": config.latent.width,
@@ -167,29 +178,34 @@ def _config(model: BLT, patcher: EntropyPatcher, source: ByteLM) -> dict[str, An
         "patching_mode": "entropy",
         "patching_threshold": patcher.config.threshold,
         "encoder_config": local(config.encoder, False),
-        "global_config": _stack(config.latent, config.latent.window or config.context),
+        "global_config": stack_settings(config.latent, config.latent.window or config.context),
         "decoder_config": local(config.decoder, cross.decoder == "all"),
-        "patcher_config": _stack(source.config, source.config.context)
+        "patcher_config": stack_settings(source.config, source.config.context)
         | {"sliding_window": source.config.window},
     }
 
 
-def _write_tokenizer(folder: Path) -> None:
+def _write_tokenizer(folder: Path, has_mark: bool) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-    tokens = _SPECIAL_TOKENS + byte_characters()
+    special = list(EXPORTED_NAMES) if has_mark else _SPECIAL_TOKENS
+    tokens = special[:BYTE_OFFSET] + byte_characters()
+    if has_mark:
+        tokens[BYTE_OFFSET + ord(MARK)] = special[-1]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.add_special_tokens(tokens[:BYTE_OFFSET])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[tokens[BOS], "$A"], special_tokens=[(tokens[BOS], BOS)]
+    )
+    tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "pad_token": tokens[0],
         "bos_token": tokens[BOS],
         "eos_token": tokens[EOS],
-        "split_special_tokens": True,  # "<s>" in a text is three bytes.
+        "split_special_tokens": not has_mark,  # "<s>" in a text is three bytes.
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }

@@ -15,6 +15,7 @@ from blt import vocabulary
 from blt.errors import BLTError, first_line, require
 from blt.files import atomic_folder, check_version, read_json, write_error, write_json
 from blt.formats.checkpoint import checksums_of, damaged_files
+from blt.formats.merging import plain_names
 from blt.formats.stored import StoredModel, filled
 from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors, stored_tensors
 from blt.identity import stable
@@ -43,7 +44,7 @@ def describe(model: Model, patcher: Patcher | None, patch_size: float | None) ->
     """What config.json holds."""
     rebuilt = skeleton(model.config)
     require(
-        stored_tensors(rebuilt).keys() == stored_tensors(model).keys()
+        stored_tensors(rebuilt).keys() == plain_names(stored_tensors(model)).keys()
         and type(rebuilt).forward is type(model).forward,
         f"{type(model).__name__} cannot be saved, since it differs from what its config builds, and would not "
         "load. Make your changes in a model's constructor, and return that model from its config's build method.",

@@ -1,48 +1,155 @@
-"""A Llama's layers as the start of the latent transformer (the paper's section 6.2)."""
+"""Reads models of the Llama family in the layout of transformers: whole, or as a BLT's latent transformer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from blt import vocabulary
+from blt.chat import ChatTemplate
+from blt.errors import require
 from blt.files import read_json
 from blt.formats.locating import locate
 from blt.formats.naming import naming
 from blt.formats.settings import Settings
-from blt.formats.tensors import TensorFiles, Weights
+from blt.formats.stored import StoredModel
+from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors
 from blt.formats.transformers import stack_values
+from blt.models.construction import skeleton
+from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.transformer import Transformer
+from blt.patching.pretrained_tokens import PretrainedTokens, PretrainedTokensConfig
 from blt.schema import parse
+
+# By model_type, what each adds to a Llama. SmolLM2 is a llama.
+FAMILIES: dict[str, dict[str, bool]] = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {"qkv_bias": True},
+    "qwen3": {"qk_norm": True, "qk_gain": True},
+}
+# In bytes. A window's logits, over a large vocabulary, take gigabytes from here on.
+_LONGEST_DEFAULT_CONTEXT = 16_384
+
+
+def reordered(name: str, value: Tensor, stack: TransformerConfig, to_ours: bool) -> Tensor:
+    """Their RoPE pairs the two halves of a head, and ours pairs neighbours. Changes `value` in place."""
+    has_values = name.endswith(("qkv.weight", "qkv_bias.weight"))
+    if has_values or name.endswith(("query_gain.weight", "key_gain.weight")):
+        rotated = value[: stack.query_width + stack.key_width] if has_values else value
+        orders = ["(head half pair) ...", "(head pair half) ..."][:: 1 if to_ours else -1]
+        rotated.copy_(rearrange(rotated, " -> ".join(orders), half=2, pair=stack.head_width // 2))
+    return value
+
+
+class _LlamaWeights(Weights):
+    def __init__(self, folder: Path, module: nn.Module, stack: TransformerConfig) -> None:
+        super().__init__(TensorFiles(folder), module, naming(module, "transformers", "model."))
+        self.stack = stack
+
+    def _read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return reordered(name, super()._read(name, rows, device, dtype), self.stack, to_ours=True)
+
+
+def _stack_values(settings: Settings) -> dict[str, Any]:
+    settings.expect(model_type=tuple(FAMILIES), quantization_config=None, use_sliding_window=False)
+    family = settings["model_type"]
+    window = settings.get("sliding_window") if family == "mistral" else None
+    return stack_values(settings, 10_000.0) | FAMILIES[family] | {"window": window}
 
 
 @dataclass(frozen=True)
 class Llama:
+    """Its layers alone."""
+
     config: TransformerConfig
     weights: Weights
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """From a folder or hub id in the layout of transformers."""
+        """From a folder or hub id."""
         folder = locate(name)
         settings = Settings(read_json(folder / "config.json"), f"{folder / 'config.json'}: ")
-        settings.expect(model_type=("llama", "mistral"))
-        values = stack_values(settings, 10_000.0) | {"window": settings.get("sliding_window")}
-        config = parse(TransformerConfig, values, settings.origin)
+        config = parse(TransformerConfig, _stack_values(settings), settings.origin)
         with torch.device("meta"):
             layers = nn.ModuleDict({"transformer": Transformer(config)})
-        return cls(config, Weights(TensorFiles(folder), layers, naming(layers, "transformers", "model.")))
+        return cls(config, _LlamaWeights(folder, layers, config))
 
     def latent_weights(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Under their names in a BLT."""
-        rotated = self.config.width + self.config.key_width
-        for name, value in self.weights.items(device, torch.float32):
-            if name.endswith("qkv.weight"):
-                # Its RoPE pairs the two halves of a head; ours pairs neighbours.
-                value[:rotated] = rearrange(
-                    value[:rotated], "(h half d) w -> (h d half) w", half=2, d=self.config.head_width // 2
-                )
-            yield f"latent.{name}", value
+        return ((f"latent.{name}", value) for name, value in self.weights.items(device, torch.float32))
+
+
+def open_llama(folder: Path, description: dict[str, Any]) -> StoredModel:
+    settings = Settings(description, f"{folder / 'config.json'}: ")
+    values = _stack_values(settings)
+    require(
+        (folder / "tokenizer.json").exists(),
+        f"{folder} has no tokenizer.json. Write one with transformers: AutoTokenizer, then save_pretrained.",
+    )
+    tokenizer, named = (
+        vocabulary.obtain_tokenizer(str(folder), 0, list),
+        _optional(folder, "tokenizer_config"),
+    )
+    values |= {
+        # A token has at least one byte, so a window never holds more than the model was trained on.
+        "context": min(settings["max_position_embeddings"], _LONGEST_DEFAULT_CONTEXT) // 2 * 2,
+        "tokenizer": "pretrained",
+        "vocab_size": settings["vocab_size"],
+        "tie_embeddings": settings.get("tie_word_embeddings", False),
+        "special_ids": _special_ids(folder, description, tokenizer.token_to_id(_text(named, "eos_token"))),
+        "chat_template": _chat_template(folder, named, tokenizer),
+    }
+    config = parse(TokenLMConfig, values, settings.origin)
+    weights = _LlamaWeights(folder, skeleton(config), config)
+    # Some files also hold RoPE's frequencies, or a tied head a second time.
+    refuse_extra_tensors(weights, but_for=("rotary_emb.inv_freq", "lm_head.weight"))
+    patcher = PretrainedTokens(parse(PretrainedTokensConfig, config.required_patcher()), tokenizer)
+    return StoredModel(config, weights, (patcher, _Held(folder, patcher)))
+
+
+class _Held(Weights):
+    """Of a module that has its values already."""
+
+    def __init__(self, folder: Path, module: nn.Module) -> None:
+        super().__init__(TensorFiles(folder), nn.Module(), lambda name: [Piece(name)])
+        self.expected = module.state_dict()
+
+    def _read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return self.expected[name].to(device)
+
+
+def _optional(folder: Path, stem: str) -> dict[str, Any]:
+    return read_json(file) if (file := folder / f"{stem}.json").exists() else {}
+
+
+def _text(named: dict[str, Any], key: str) -> str:
+    token = named.get(key) or ""
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _special_ids(folder: Path, description: dict[str, Any], tokenizers_end: int | None) -> dict[str, Any]:
+    ends: list[int] = []
+    for each in (_optional(folder, "generation_config").get("eos_token_id"), description.get("eos_token_id")):
+        ends = ends or (each if isinstance(each, list) else [] if each is None else [each])
+    # The tokenizer's is the one with which a chat template ends a turn.
+    ends = list(dict.fromkeys([*[tokenizers_end] * (tokenizers_end is not None), *ends]))  # type: ignore[list-item]
+    require(ends, f"{folder / 'config.json'}: eos_token_id is missing.")
+    begin = description.get("bos_token_id")
+    return {"begin": ends[0] if begin is None else begin, "ends": ends}
+
+
+def _chat_template(
+    folder: Path, named: dict[str, Any], tokenizer: vocabulary.Tokenizer
+) -> ChatTemplate | None:
+    file = folder / "chat_template.jinja"
+    jinja = file.read_text("utf-8") if file.exists() else named.get("chat_template")
+    if isinstance(jinja, list):
+        jinja = {each["name"]: each["template"] for each in jinja}.get("default")
+    ends = (_text(named, key) for key in ("bos_token", "eos_token"))
+    return ChatTemplate(jinja, tuple(vocabulary.specials(tokenizer)), *ends) if jinja else None

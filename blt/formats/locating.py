@@ -79,7 +79,7 @@ def _download(repository: str) -> Path:
     from huggingface_hub.errors import GatedRepoError
 
     try:
-        wanted = ["*.json", "model*.safetensors", "entropy_model/*"]
+        wanted = ["*.json", "chat_template.jinja", "model*.safetensors", "entropy_model/*"]
         folder = Path(snapshot_download(repository, allow_patterns=wanted))
         if not any(folder.glob("*.safetensors")):
             snapshot_download(repository, allow_patterns=["consolidated.pth"])

@@ -15,6 +15,9 @@ Layout = Literal["meta", "transformers"]
 _BLOCK = {
     "attention_norm": ("attention_norm", "input_layernorm"),
     "qkv": ("attention.wq attention.wk attention.wv", "self_attn.q_proj self_attn.k_proj self_attn.v_proj"),
+    "qkv_bias": ("", "self_attn.q_proj self_attn.k_proj self_attn.v_proj"),
+    "query_gain": ("", "self_attn.q_norm"),
+    "key_gain": ("", "self_attn.k_norm"),
     "out": ("attention.wo", "self_attn.o_proj"),
     "ffn_norm": ("ffn_norm", "post_attention_layernorm"),
     "gate_up": ("feed_forward.w1 feed_forward.w3", "mlp.gate_proj mlp.up_proj"),
@@ -39,7 +42,7 @@ _PARTS = {"encoder": "local_encoder.", "latent": "global_transformer.", "decoder
 
 
 def naming(module: nn.Module, layout: Layout, prefix: str = "") -> Naming:
-    """For a BLT, a byte LM, an entropy patcher or a latent transformer, stored under `prefix`."""
+    """For a BLT, a byte or token LM, an entropy patcher or a latent transformer, stored under `prefix`."""
     column = int(layout == "transformers")
 
     def pieces(name: str) -> list[Piece]:
@@ -53,7 +56,7 @@ def naming(module: nn.Module, layout: Layout, prefix: str = "") -> Naming:
             assert isinstance(embedding, HashEmbedding)
             stored = f"{prefix}encoder_hash_tok_embedding.weight"
             return [Piece(stored, rows, int(table[1]) * rows, embedding.config.tables * rows)]
-        if path == "decoder.head" and layout == "transformers":
+        if path in ("decoder.head", "head") and layout == "transformers":
             return [Piece("lm_head.weight")]
 
         part, _, rest = path.partition(".")
@@ -65,8 +68,9 @@ def naming(module: nn.Module, layout: Layout, prefix: str = "") -> Naming:
         else:
             names = [_OTHERS[rest][column]]
         sizes = [rows // len(names)] * len(names)
-        if isinstance(owner, Attention) and path.endswith(".qkv"):
-            sizes = [owner.config.width, owner.config.key_width, owner.config.key_width]
-        return [Piece(f"{stem}{each}.weight", size) for each, size in zip(names, sizes, strict=True)]
+        if isinstance(owner, Attention) and path.endswith((".qkv", ".qkv_bias")):
+            sizes = [owner.config.query_width, owner.config.key_width, owner.config.key_width]
+        ending = "bias" if path.endswith("_bias") else "weight"
+        return [Piece(f"{stem}{each}.{ending}", size) for each, size in zip(names, sizes, strict=True)]
 
     return pieces

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from blt.files import read_json
 from blt.formats.folder import open_lightning_checkpoint, open_model_folder
+from blt.formats.llama import open_llama
 from blt.formats.locating import locate
 from blt.formats.meta import open_meta
 from blt.formats.run_folder import open_checkpoint, open_newest_checkpoint
@@ -21,7 +22,7 @@ def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
         return open_meta(folder)
     description = read_json(folder / "config.json")
     if "model_type" in description:
-        return open_transformers(folder, description)
+        return (open_transformers if description["model_type"] == "blt" else open_llama)(folder, description)
     if "args" in description:
         return open_meta(folder)
     return open_model_folder(folder, description, trust_code)

@@ -7,6 +7,7 @@ from blt.errors import require
 from blt.files import read_json
 from blt.formats.checkpoint import CheckpointTensors, DamagedCheckpoint, checkpoints_in
 from blt.formats.folder import check_trusted, check_undamaged, open_patcher
+from blt.formats.merging import MergedTensors
 from blt.formats.stored import StoredModel
 from blt.formats.tensors import Piece, TensorFiles, Weights
 from blt.models.construction import skeleton
@@ -28,9 +29,10 @@ def open_checkpoint(checkpoint: Path, trust_code: bool) -> StoredModel:
     check_trusted(description | {"model": recorded["model"]}, checkpoint, trust_code)
     config, totals = parse_model(recorded["model"], f"{run / 'run.json'}: model"), tensors.progress["totals"]
     seed = recorded["seed"] if recorded.get("inherited_seed") is None else recorded["inherited_seed"]
+    plain = MergedTensors(tensors, recorded["optimizer"].get("lora_scale", 1.0))
     return StoredModel(
         config,
-        Weights(tensors, skeleton(config, seed), lambda name: [Piece(f"model.{name}")]),
+        Weights(plain, skeleton(config, seed), lambda name: [Piece(f"model.{name}")]),
         open_patcher(TensorFiles(run / "patcher"), description) if description else None,
         totals["positions"] / totals["patches"] if totals["patches"] else None,
         seed,

@@ -28,7 +28,7 @@ class Settings:
             options = allowed if isinstance(allowed, tuple) else (allowed,)
             require(
                 self.get(key, options[0]) in options,
-                f"{self.origin}{key}={self.get(key)!r} is not supported: only {options[0]!r} is.",
+                f"{self.origin}{key}={self.get(key)!r} is not supported. It must be {' or '.join(map(repr, options))}.",
             )
 
 

@@ -1,8 +1,8 @@
 """A model on disk, in any layout, before its weights are read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,9 @@ class StoredModel:
     patch_size: float | None = None  # In training.
     seed: int = 0  # That the model was built with.
     step: int | None = None  # Of a checkpoint, or of a run's best model.
+
+    def with_context(self, context: int | None) -> Self:
+        return self if context is None else replace(self, config=replace(self.config, context=context))
 
     def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
         return filled(skeleton(self.config, self.seed), self.weights, device, dtype)

@@ -183,9 +183,9 @@ class Weights:
         return value
 
 
-def refuse_extra_tensors(*weights: Weights) -> None:
-    files = weights[0].files
-    extra = sorted(files.shapes.keys() - {name for each in weights for name in each.stored_names})
+def refuse_extra_tensors(*weights: Weights, but_for: tuple[str, ...] = ()) -> None:
+    files, used = weights[0].files, {name for each in weights for name in each.stored_names}
+    extra = sorted(name for name in files.shapes.keys() - used if not name.endswith(but_for))
     require(
         not extra, f"{files.folder} holds tensors that its config has no place for: {', '.join(extra[:3])}"
     )

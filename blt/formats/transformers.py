@@ -1,9 +1,11 @@
 """Reads the layout of the transformers library, without that library."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from blt.batch import VOCAB_SIZE
+from blt.chat import BYTE_TEMPLATE, EXPORTED_BYTE_TEMPLATE
 from blt.formats.naming import naming
 from blt.formats.settings import Settings, latent_window
 from blt.formats.stored import StoredModel
@@ -21,10 +23,10 @@ _RELEASED_WINDOW = 512
 def stack_values(settings: Settings, default_theta: float) -> dict[str, Any]:
     """A TransformerConfig's values, from any Llama-like config."""
     width, heads = settings["hidden_size"], settings["num_attention_heads"]
-    settings.expect(hidden_act="silu", head_dim=(None, width // heads), attention_bias=False, mlp_bias=False)
+    settings.expect(hidden_act="silu", attention_bias=False, mlp_bias=False)
     stored = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     rope = Settings({"rope_type": stored.get("type", "default")} | stored, settings.origin)
-    rope.expect(rope_type=("default", "linear", "llama3"))
+    rope.expect(rope_type=("default", "linear", "llama3"), partial_rotary_factor=1.0)
     scaling = None if rope["rope_type"] == "default" else {"factor": rope["factor"]}
     if scaling and rope["rope_type"] == "llama3":
         scaling["original_context"] = rope["original_max_position_embeddings"]
@@ -34,6 +36,7 @@ def stack_values(settings: Settings, default_theta: float) -> dict[str, Any]:
         "layers": settings["num_hidden_layers"],
         "width": width,
         "heads": heads,
+        "head_size": None if settings.get("head_dim") == width / heads else settings.get("head_dim"),
         "kv_heads": settings.get("num_key_value_heads"),
         "ffn_width": settings.get("intermediate_size") or 8 * width // 3,
         "rope_theta": rope.get("rope_theta", settings.get("rope_theta", default_theta)),
@@ -45,7 +48,9 @@ def stack_values(settings: Settings, default_theta: float) -> dict[str, Any]:
 def open_transformers(folder: Path, description: dict[str, Any]) -> StoredModel:
     settings = Settings(description, f"{folder / 'config.json'}: ")
     settings.expect(model_type="blt", patching_mode="entropy", patch_in_forward=True, vocab_size=VOCAB_SIZE)
-    config = _blt_config(settings)
+    config, template = _blt_config(settings), folder / "chat_template.jinja"
+    if template.exists() and template.read_text("utf-8") == EXPORTED_BYTE_TEMPLATE:
+        config = replace(config, chat_template=BYTE_TEMPLATE)
     entropy = settings.section("patcher_config")
     entropy_values = stack_values(entropy, 10_000.0) | {
         "window": entropy.get("sliding_window", _RELEASED_WINDOW),

@@ -10,6 +10,7 @@ from blt.patching.base import Patcher
 # The states of UTF-8. The others lie within a character.
 ANY_BYTES, CHARACTER_BOUNDARY = 0, 1
 STATES = 9
+_TOKEN_BYTES = 4
 
 
 def _transitions() -> np.ndarray:
@@ -43,10 +44,19 @@ TRANSITIONS: list[list[int]] = _transitions().tolist()
 
 class Alphabet:
     def __init__(
-        self, spellings: Sequence[bytes], encode: Callable[[bytes], list[int]], repeat_length: int
+        self,
+        spellings: Sequence[bytes],
+        inputs: Callable[[int, bytes], list[int]],
+        end_ids: Sequence[int],
+        id_bytes: int,
     ) -> None:
-        """`repeat_length` is how many ids make a repetition, unless the user says."""
-        self.spellings, self.encode, self.repeat_length = spellings, encode, repeat_length
+        """`id_bytes` is about how many bytes an id stands for."""
+        spellings = list(spellings)
+        for each in end_ids:
+            spellings[each] = b""
+        self.spellings, self.inputs, self.id_bytes = spellings, inputs, id_bytes
+        # The ids that make a repetition, unless the user says. Nearly every single byte has come before.
+        self.repeat_length = _TOKEN_BYTES // id_bytes
         sizes, table = np.array([*map(len, spellings)]), _transitions()
         text, starts = np.frombuffer(b"".join(spellings), np.uint8), sizes.cumsum() - sizes
         states = np.where(sizes > 0, np.arange(STATES)[:, None], -1)
@@ -55,16 +65,18 @@ class Alphabet:
             states[:, going] = table[states[:, going], text[starts[going] + place]]
         # [2 · state + whether EOS is allowed, id]: to be added to the logits.
         self.penalties = np.where(states < 0, np.float32(-np.inf), np.float32(0)).repeat(2, axis=0)
-        self.penalties[[2 * ANY_BYTES + 1, 2 * CHARACTER_BOUNDARY + 1], EOS] = 0
+        self.penalties[np.ix_([2 * ANY_BYTES + 1, 2 * CHARACTER_BOUNDARY + 1], end_ids)] = 0
 
     def window(self, text: bytes, start: int) -> list[int]:
-        """The inputs from position `start` on. The first is BOS or a byte."""
-        return [text[start - 1] + BYTE_OFFSET if start else BOS, *self.encode(text[start:])]
+        """The inputs from position `start` on."""
+        return self.inputs(text[start - 1] + BYTE_OFFSET if start else BOS, text[start:])
 
 
-# Nearly every single byte has come before, so it takes a few to make a repetition.
 BYTES = Alphabet(
-    [b""] * BYTE_OFFSET + [bytes([byte]) for byte in range(256)], lambda data: byte_ids(data).tolist(), 4
+    [b""] * BYTE_OFFSET + [bytes([byte]) for byte in range(256)],
+    lambda first, data: [first, *byte_ids(data).tolist()],
+    [EOS],
+    1,
 )
 
 
@@ -80,4 +92,4 @@ def by_spelling(
 
 def alphabet_of(patcher: Patcher | None) -> Alphabet:
     tokens = patcher.token_vocabulary() if patcher else None
-    return Alphabet(tokens.spellings, tokens.encode, 1) if tokens else BYTES
+    return Alphabet(tokens.spellings, tokens.inputs, tokens.end_ids, _TOKEN_BYTES) if tokens else BYTES

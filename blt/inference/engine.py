@@ -184,8 +184,10 @@ class Engine:
         ) or any(self._entries(row) > room.entries or self._slack(row) > room.slack for row in unfilled)
 
     def _entries(self, row: Row) -> int:
-        left = row.completion.sampling.max_new_bytes - row.completion.new_bytes
-        return min(len(row.window.ids) + min(left, _RESERVED_BYTES), self.model.config.context) + 1
+        left, held = row.completion.sampling.max_new_bytes - row.completion.new_bytes, len(row.window.ids)
+        coming = -(-min(left, _RESERVED_BYTES) // self.alphabet.id_bytes)
+        # A pretrained vocabulary may spell a byte with two ids, and so hold more than the context.
+        return max(min(held + coming, self.model.config.context), held) + 1
 
     def _slack(self, row: Row) -> int:
         draft = min(row.completion.sampling.draft, self.model.config.context)
@@ -196,7 +198,7 @@ class Engine:
         old, rows = self._room, self._running
         entries = max(map(self._entries, rows))
         entries = (
-            min(max(entries, 2 * old.entries), self.model.config.context + 1)
+            max(entries, min(2 * old.entries, self.model.config.context + 1))
             if entries > old.entries
             else old.entries
         )

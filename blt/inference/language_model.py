@@ -12,8 +12,10 @@ from torch import Tensor
 from blt.batch import Batch, Document, to_bytes
 from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
+from blt.formats.merging import merged
 from blt.formats.opening import open_model
 from blt.formats.tensors import stored_tensors
+from blt.inference.chatting import CHAT_BYTES, chat_prompt, template_of
 from blt.inference.completion import Completion, Text, Variants
 from blt.inference.engine import Engine, wanted_alternatives
 from blt.inference.sampling import Sampling
@@ -145,6 +147,21 @@ class LanguageModel:
         engine = Engine(self, 1)
         return engine.stream(engine.add(Completion(prompt, Sampling.of(max_new_bytes, options))))
 
+    def chat(
+        self, messages: Any, max_new_bytes: int = CHAT_BYTES, *, stream: bool = False, **options: Any
+    ) -> Any:
+        """The assistant's reply, or with `stream` its pieces. A list of conversations gives a list.
+
+        A message is a dict of `role` and `content`. The options are those of `generate`.
+        """
+        template = template_of(self.model)
+        is_several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        require(not (stream and is_several), "stream takes one conversation.")
+        prompts = [chat_prompt(template, each) for each in (messages if is_several else [messages])]
+        if stream:
+            return self.stream(prompts[0], max_new_bytes, **options)
+        return self.generate(prompts if is_several else prompts[0], max_new_bytes, **options)
+
     def with_threshold(self, threshold: float) -> "LanguageModel":
         """The same weights under another entropy threshold. A lower one spends more compute per byte."""
         if self.patcher is None:
@@ -152,13 +169,13 @@ class LanguageModel:
         return replace(self, patcher=self.patcher.with_threshold(threshold))
 
     def save(self, folder: str | Path) -> None:
-        """Write a model folder."""
+        """Write a model folder. The adapters of `optimizer.lora_rank` are merged in it."""
         weights = stored_tensors(self.model) | vars(self.model).get("whole_tables", dict)()
-        tensors = named_as_stored(weights, self.patcher)
         require(
-            all(type(value) is Tensor for value in tensors.values()),
+            all(type(value) is Tensor for value in weights.values()),
             "This model is sharded over a run's ranks, so one of them cannot save it. Load the run's checkpoint.",
         )
+        tensors = named_as_stored(merged(weights, self.model), self.patcher)
         write_model_folder(Path(folder), describe(self.model, self.patcher, self.patch_size), tensors)
 
     def prepare(self, batch: Batch) -> Batch:
@@ -186,13 +203,15 @@ def load(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = torch.float32,
     trust_code: bool = False,
+    context: int | None = None,
 ) -> LanguageModel:
-    """Load a run folder, a model folder, Meta's or transformers' layout, or a hub id.
+    """Load a run folder, a model folder, Meta's or transformers' layout, or a hub id. A Llama loads as a token model.
 
     `trust_code` allows importing the classes that a model folder names: a user's model, mixer or patcher.
+    `context` is the bytes in a window, if not the model's own.
     """
     dtype = floating_type(dtype)
-    stored, device = open_model(path, trust_code), usable_device(device)
+    stored, device = open_model(path, trust_code).with_context(context), usable_device(device)
     return LanguageModel(
         stored.load_model(device, dtype), stored.load_patcher(device), stored.patch_size, stored.step
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from blt.batch import Batch, Document, Segment
 from blt.errors import require
-from blt.inference.alphabet import alphabet_of, by_spelling
+from blt.inference.alphabet import BYTES, alphabet_of, by_spelling
 from blt.inference.windows import BATCH_BYTES, grouped, window_batches, windows
 from blt.models.base import Model, evaluating
 from blt.patching.base import Patcher
@@ -58,15 +58,15 @@ def with_alternatives(
     for plain in window_batches([Document(data)], model.config.context, BATCH_BYTES):
         batch = patcher.patch(plain.to(model.device)) if patcher else plain.to(model.device)
         with evaluating(model):
-            logits = model.run(batch).logits.float().log_softmax(-1)
+            output = model.run(batch)
+        logits, own = output.logits.float().log_softmax(-1), output.losses.neg().tolist()
         require(not logits.isnan().any(), _NAN)
-        own = logits.gather(1, (batch.tokens or batch).targets[:, None])[:, 0].tolist()
         places = range(len(batch)) if batch.token_ends is None else batch.token_ends.tolist()
         best = zip(*(each.tolist() for each in logits.topk(count)), strict=True)
-        found = dict(zip(places, zip(own, best, strict=True), strict=True))
+        found = dict(zip(places, best, strict=True))
         targets = plain.targets.tolist()
         for place in plain.scored.nonzero()[:, 0].tolist():
-            value, (values, ids) = found.get(place, (0.0, ([0.0][:count], [targets[place]][:count])))
-            log_probs.append(value)
-            tops.append(by_spelling(spellings, ids, values))
+            values, ids = found.get(place, ([0.0][:count], [targets[place]][:count]))
+            log_probs.append(own[place] + 0.0)  # Never minus zero.
+            tops.append(by_spelling(spellings if place in found else BYTES.spellings, ids, values))
     return log_probs, tops

@@ -16,11 +16,13 @@ from blt.models.construction import is_built_in, skeleton
 CPU = torch.device("cpu")
 
 
-def load_sharded(name: str, mesh: Mesh, dtype: str, trust_code: bool) -> LanguageModel:
+def load_sharded(
+    name: str, mesh: Mesh, dtype: str, trust_code: bool, context: int | None = None
+) -> LanguageModel:
     """All ranks must call this, and then make as many passes as each other: see `in_lockstep`."""
     device, values = mesh.device, floating_type(dtype)
     while True:
-        stored = open_model(name, trust_code)
+        stored = open_model(name, trust_code).with_context(context)
         is_empty = is_built_in(stored.config)
         # A user's constructor may keep values that are not saved.
         model = skeleton(stored.config).to(values) if is_empty else stored.load_model(CPU, values)

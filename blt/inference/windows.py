@@ -24,7 +24,7 @@ def windows(document: Document, context: int, with_eos: bool = False) -> Iterato
     while position < size:
         start = window_start(position, context)
         stop = min(start + context, size)
-        yield Segment.of(document.data, start, stop, scored_from=position)
+        yield Segment.of(document.data, start, stop, position, document.gaps)
         position = stop
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
+from blt.chat import BYTE_TEMPLATE, ChatTemplate
 from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
 from blt.nn.config import TransformerConfig
@@ -27,6 +28,7 @@ from blt.plugins import is_ours, still_applies
 class ModelConfig(ABC):
     kind: str = "custom"
     context: int  # Positions in a training row, and in a window when scoring longer text.
+    chat_template: ChatTemplate | None = None  # Training on conversations sets it.
 
     # Whether batches must arrive patched. A model that chooses its own patches does not need that.
     needs_patches: ClassVar[bool] = False
@@ -74,6 +76,10 @@ class ModelConfig(ABC):
     def ids(self) -> int:
         """How many logits a position has."""
         return VOCAB_SIZE
+
+    @property
+    def template_for_training(self) -> ChatTemplate:
+        return self.chat_template or BYTE_TEMPLATE
 
     @property
     def takes_any_patcher(self) -> bool:
@@ -184,6 +190,10 @@ class Model(nn.Module, ABC):
     def parts_of(self, name: str) -> list[str]:
         """The parts, as `optimizer.freeze` names them, that the weight `name` belongs to; narrowest first."""
         return [name.partition(".")[0]]
+
+    def runs_per_byte(self, name: str, patch_size: float) -> float | None:
+        """How often the layer `name` runs. Without that, a budget counts a frozen layer as one that trains."""
+        return None
 
     def shard_units(self) -> list[nn.Module]:
         """The modules that FSDP gathers one at a time. The other weights are gathered together."""

@@ -11,7 +11,7 @@ from blt.models.cache import Cache
 from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations
-from blt.nn.layers import RMSNorm, embedding, linear
+from blt.nn.layers import RMSNorm, TiedHead, embedding, linear
 from blt.nn.mixers.base import Span
 from blt.nn.stepping import Array, Places, Room
 from blt.nn.transformer import Transformer, stack_activations, stack_flops
@@ -20,6 +20,7 @@ from blt.nn.transformer import Transformer, stack_activations, stack_flops
 @dataclass(frozen=True, kw_only=True)
 class ByteLMConfig(ModelConfig, TransformerConfig):
     kind: str = "byte_lm"
+    tie_embeddings: bool = False  # The head uses the embedding's weights.
 
     def __post_init__(self) -> None:
         ModelConfig.__post_init__(self)
@@ -45,7 +46,7 @@ class ByteLM(Model):
         self.embedding = embedding(config.ids, config.width)
         self.transformer = Transformer(config)
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self.head = linear(config.width, config.ids)
+        self.head = TiedHead(self.embedding) if config.tie_embeddings else linear(config.width, config.ids)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.logits(batch.inputs, batch.segments)
@@ -55,6 +56,9 @@ class ByteLM(Model):
 
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm}
+
+    def runs_per_byte(self, name: str, patch_size: float) -> float:
+        return 1 / patch_size
 
     def new_cache(self, room: Room) -> "ByteLMCache":
         return ByteLMCache(self, room)

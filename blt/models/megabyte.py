@@ -106,6 +106,9 @@ class Megabyte(Model):
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm, "patches": self.latent}
 
+    def runs_per_byte(self, name: str, patch_size: float) -> float:
+        return 1 / patch_size if name.startswith("latent") else 1
+
     def new_cache(self, room: Room) -> "MegabyteCache":
         return MegabyteCache(self, room)
 

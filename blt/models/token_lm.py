@@ -3,15 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from blt.batch import VOCAB_SIZE, Batch
-from blt.errors import require_at_most, require_positive
+from blt.chat import BYTE_TEMPLATE, PLAIN_TEMPLATE, ChatTemplate
+from blt.errors import require, require_at_most, require_positive
 from blt.models.base import Output
 from blt.models.byte_lm import ByteLM, ByteLMConfig
 from blt.nn.costs import Activations
 from blt.nn.transformer import stack_activations, stack_flops
-from blt.vocabulary import LARGEST, TRAINABLE, obtain_tokenizer
+from blt.vocabulary import LARGEST, TRAINABLE, SpecialIds, obtain_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class TokenLMConfig(ByteLMConfig):
     kind: str = "token_lm"
     tokenizer: str = "bpe"  # bpe, wordpiece or unigram to train one; or a path or hub name
     vocab_size: int = 8192
+    special_ids: SpecialIds | None = None  # Those of a pretrained model, whose ids are its tokenizer's alone.
 
     needs_patches: ClassVar[bool] = True  # Its patcher is the tokenizer.
 
@@ -28,11 +31,19 @@ class TokenLMConfig(ByteLMConfig):
         super().__post_init__()
         require_positive(self, "vocab_size")
         require_at_most(self, vocab_size=LARGEST)
+        special = (self.special_ids.begin, *self.special_ids.ends) if self.special_ids else ()
+        require(
+            all(0 <= each < self.vocab_size for each in special), "a special token is not in the vocabulary"
+        )
 
     @property
     def ids(self) -> int:
         """The byte ids come first, to spell out whatever the tokenizer cannot encode. Its own ids follow."""
-        return VOCAB_SIZE + self.vocab_size
+        return self.vocab_size + (0 if self.special_ids else VOCAB_SIZE)
+
+    @property
+    def template_for_training(self) -> ChatTemplate:
+        return self.chat_template or (PLAIN_TEMPLATE if self.special_ids else BYTE_TEMPLATE)
 
     def build(self) -> "TokenLM":
         return TokenLM(self)
@@ -44,14 +55,17 @@ class TokenLMConfig(ByteLMConfig):
         return (kept.of_logits(self.ids) + stack_activations(self, kept)) / patch_size
 
     def resolved(self) -> Self:
-        if self.tokenizer in TRAINABLE:
+        if self.tokenizer in TRAINABLE or self.special_ids:
             return self
         return replace(
             self, vocab_size=obtain_tokenizer(self.tokenizer, self.vocab_size, list).get_vocab_size()
         )
 
     def required_patcher(self) -> dict[str, Any]:
-        return {"kind": "tokens", "tokenizer": self.tokenizer, "vocab_size": self.vocab_size}
+        pretrained = (
+            {"kind": "pretrained_tokens", "special_ids": self.special_ids} if self.special_ids else {}
+        )
+        return {"kind": "tokens", "tokenizer": self.tokenizer, "vocab_size": self.vocab_size} | pretrained
 
 
 class TokenLM(ByteLM):
@@ -62,22 +76,22 @@ class TokenLM(ByteLM):
     def run(self, batch: Batch, with_states: bool = False) -> Output:
         if batch.tokens is None:
             return super().run(batch, with_states)
-        output = super().run(batch.tokens, with_states)
-        # Its patches are its tokens, and a byte's state is that of the latest finished token.
-        tokens = output.states.get("bytes")
-        states = (
-            {} if tokens is None else {"bytes": tokens[batch.layout.ends.cumsum(0) - 1], "patches": tokens}
-        )
-        return replace(
-            output, losses=_spread(output.losses, batch, 0), layouts=(batch.layout,), states=states
-        )
+        output, layout, states = super().run(batch.tokens, with_states), batch.layout, {}
+        if "bytes" in output.states and batch.token_ends is not None:
+            # Its patches are its tokens, and a byte's state is that of the latest finished token.
+            patches = output.states["bytes"][
+                torch.searchsorted(batch.token_ends, layout.ends.nonzero()[:, 0])
+            ]
+            states = {"bytes": patches[layout.read], "patches": patches}
+        return replace(output, losses=_spread(output.losses, batch), layouts=(layout,), states=states)
 
     def losses_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert batch.tokens is not None
         losses, hits = super().losses_and_hits(batch.tokens)
-        return _spread(losses, batch, 0), _spread(hits, batch, True)
+        return _spread(losses, batch), _spread((~hits).float(), batch) == 0
 
 
-def _spread(values: Tensor, batch: Batch, elsewhere: float) -> Tensor:
+def _spread(values: Tensor, batch: Batch) -> Tensor:
+    """A token of no bytes shares its place with the next."""
     assert batch.token_ends is not None
-    return values.new_full((len(batch),), elsewhere).index_copy(0, batch.token_ends, values)
+    return values.new_zeros(len(batch)).index_add(0, batch.token_ends, values)

@@ -55,14 +55,22 @@ class TransformerConfig:
     dropout: float = 0.0  # Of what each mixer and feed-forward network adds to the residual stream.
     qk_norm: bool = False  # Scales each head's queries and keys to a root mean square of 1.
     zero_start: bool = False  # The projections into the residual stream start at zero.
+    head_size: int | None = None  # By default width / heads.
+    qkv_bias: bool = False
+    qk_gain: bool = False  # A learned gain for each channel, after `qk_norm`.
 
     def __post_init__(self) -> None:
-        require_positive(self, "layers", "width", "heads", "kv_heads", "window")
+        require_positive(self, "layers", "width", "heads", "kv_heads", "window", "head_size")
         require_positive(self, "ffn_width", "ffn_multiple", "rope_theta", "norm_eps")
         require_at_most(self, layers=DEEPEST, width=WIDEST, ffn_width=8 * WIDEST, ffn_multiple=WIDEST)
+        require_at_most(self, heads=WIDEST, head_size=WIDEST)
         require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
         require(self.mixer, "mixer cannot be an empty list")
-        require(self.width % self.heads == 0, f"heads ({self.heads}) must divide width ({self.width})")
+        require(self.qk_norm or not self.qk_gain, "qk_gain needs qk_norm")
+        require(
+            self.head_size or self.width % self.heads == 0,
+            f"heads ({self.heads}) must divide width ({self.width})",
+        )
         require(self.head_width % 2 == 0, f"width / heads must be even for RoPE, not {self.head_width}")
         require(
             self.heads % self.key_heads == 0, f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})"
@@ -73,7 +81,11 @@ class TransformerConfig:
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.head_size or self.width // self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_width
 
     @property
     def key_heads(self) -> int:

@@ -67,11 +67,38 @@ class RMSNorm(TensorModule):
         return rms_norm(x, self.weight.to(x.dtype), self.eps)
 
 
+class Bias(TensorModule):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width, device="meta"))
+        _created(self, 0.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.weight.to(x.dtype)
+
+
+class TiedHead(TensorModule):
+    """Holds no weight of its own, so that moving, sharding or loading the model cannot untie it."""
+
+    table: Embedding
+
+    def __init__(self, table: Embedding) -> None:
+        super().__init__()
+        vars(self)["table"] = table
+
+    @property
+    def weight(self) -> Tensor:
+        return self.table.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight)
+
+
 def is_stock(module: nn.Module) -> bool:
     """Whether the module itself, its children aside, is as this package made it."""
     made_here = is_ours(type(module)) or hasattr(module, "init_std") or type(module) is nn.ModuleList
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    altered = hasattr(module, "init_std") and type(module) not in (Linear, Embedding, RMSNorm)
+    altered = hasattr(module, "init_std") and type(module) not in (Linear, Embedding, RMSNorm, Bias)
     return made_here and not (hooked or altered) and getattr(module, "bias", None) is None
 
 

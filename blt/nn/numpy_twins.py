@@ -23,7 +23,7 @@ from blt.nn.cross_attention import (
     same_for_each_patch,
 )
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients
-from blt.nn.layers import Embedding, Linear, RMSNorm, is_stock
+from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead, is_stock
 from blt.nn.mixers.attention import Attention, KeysAndValues
 from blt.nn.mixers.base import Mixer
 from blt.nn.stepping import Arrays, Places
@@ -92,7 +92,7 @@ class _Embedding:
 
 
 @_twin.register
-def _(layer: Linear) -> Callable[[Array], Array]:
+def _(layer: Linear | TiedHead) -> Callable[[Array], Array]:
     (outputs, inputs), matrix = layer.weight.shape, _twin(layer.weight).T
     # BLAS may leave a thin product to one thread, which gets half of the memory's rate. So each takes a block of rows.
     blocks = layer.weight.detach().view(_divisor(outputs, torch.get_num_threads()), -1, inputs)
@@ -161,6 +161,10 @@ class _KeysAndValues:
     def __init__(self, state: KeysAndValues) -> None:
         self.state, self.config = state, state.layer.config
         self.qkv, self.out = _twin(state.layer.qkv), _twin(state.layer.out)
+        self.bias = None if state.layer.qkv_bias is None else _twin(state.layer.qkv_bias.weight)
+        self.gains = (
+            [_twin(state.layer.query_gain), _twin(state.layer.key_gain)] if self.config.qk_gain else []
+        )
         self.keys, self.values, self.slots = map(_twin, (state.keys, state.values, state.slots))
         self.rotations = _twin(torch.view_as_complex(state.rotations))
 
@@ -173,9 +177,12 @@ class _KeysAndValues:
             shared["attention"] = (rows, slice(None), slot), used, mask, self.rotations.take(at.positions, 0)
         place, used, mask, rotation = shared["attention"]
         _, key_heads, _, head_width = self.keys.shape
-        qkv = self.qkv(x).reshape(len(x), -1, head_width)
+        qkv = (self.qkv(x) if self.bias is None else self.qkv(x) + self.bias).reshape(len(x), -1, head_width)
         qk = qkv[:, :-key_heads]
-        if self.config.qk_norm:
+        if self.gains:
+            for gain, part in zip(self.gains, (qk[:, :-key_heads], qk[:, -key_heads:]), strict=True):
+                part[:] = gain(part)
+        elif self.config.qk_norm:
             qk[:] = _normalised(qk, self.config.norm_eps)
         pairs = qk.view(np.complex64)
         pairs *= rotation

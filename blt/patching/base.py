@@ -28,8 +28,10 @@ class TokenVocabulary(Protocol):
     """The ids of a model that predicts whole tokens."""
 
     spellings: list[bytes]
+    end_ids: tuple[int, ...]
 
-    def encode(self, data: bytes) -> list[int]: ...
+    def inputs(self, first_input: int, data: bytes) -> list[int]:
+        """What the model reads to predict what follows `data`. A byte model would read `first_input` before it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from blt.patching.base import PatcherConfig
 from blt.patching.custom import CustomConfig
 from blt.patching.entropy import EntropyConfig
 from blt.patching.fixed import SpaceConfig, StridedConfig
+from blt.patching.pretrained_tokens import PretrainedTokensConfig
 from blt.patching.subword import SubwordConfig
 from blt.patching.tokenization import TokenizationConfig
 from blt.plugins import TARGET, Plugin
@@ -14,7 +15,15 @@ from blt.schema import parse_kind
 
 PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
     config.kind: config
-    for config in (EntropyConfig, StridedConfig, SpaceConfig, SubwordConfig, TokenizationConfig, CustomConfig)
+    for config in (
+        EntropyConfig,
+        StridedConfig,
+        SpaceConfig,
+        SubwordConfig,
+        TokenizationConfig,
+        PretrainedTokensConfig,
+        CustomConfig,
+    )
 }
 
 

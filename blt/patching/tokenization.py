@@ -4,14 +4,14 @@ import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from blt import vocabulary
-from blt.batch import BYTE_OFFSET, EOS, VOCAB_SIZE, Batch, Segment, byte_ids, to_bytes
+from blt.batch import BOS, BYTE_OFFSET, EOS, Batch, Segment, to_bytes
 from blt.errors import require
 from blt.patching.base import Materials, Patcher, PatcherConfig
 
@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 
 _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 _MOST_SPELT_OUT = 0.1
+
+# An id, and how many of the text's bytes it stands for.
+Token = tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +31,7 @@ class TokenizationConfig(PatcherConfig):
     vocab_size: int
 
     def build(self, materials: Materials) -> "Tokenization":
-        tokenizer = materials.tokenizer(self.tokenizer, self.vocab_size)
-        require(
-            tokenizer.get_vocab_size() <= self.vocab_size,
-            f"model.vocab_size must be at least {tokenizer.get_vocab_size()} for this tokenizer.",
-        )
-        return Tokenization(self, tokenizer)
+        return Tokenization(self, materials.tokenizer(self.tokenizer, self.vocab_size))
 
     def check(self, patcher: Patcher, sample: Batch) -> None:
         assert isinstance(patcher, Tokenization)
@@ -47,32 +45,56 @@ class TokenizationConfig(PatcherConfig):
 class Tokenization(Patcher):
     """Its boundaries depend on later bytes. That is sound here, since a token is predicted whole."""
 
+    # The ids of a byte model come first, to spell out whatever the tokenizer cannot encode.
+    leading_spellings: tuple[bytes, ...] = (*[b""] * BYTE_OFFSET, *(bytes([byte]) for byte in range(256)))
+    end_ids: tuple[int, ...] = (EOS,)
+
     def __init__(self, config: TokenizationConfig, tokenizer: vocabulary.Tokenizer) -> None:
         super().__init__()
+        require(
+            tokenizer.get_vocab_size() <= config.vocab_size,
+            f"model.vocab_size must be at least {tokenizer.get_vocab_size()} for this tokenizer.",
+        )
         self.config, self.tokenizer = config, tokenizer
         self.register_buffer("tokenizer_json", vocabulary.as_tensor(tokenizer))
-        spellings = vocabulary.spellings(tokenizer)
+        own = vocabulary.spellings(tokenizer)
         # By model id. Ids that stand for no bytes have an empty spelling.
-        self.spellings = [b""] * BYTE_OFFSET + [bytes([byte]) for byte in range(256)]
-        self.spellings += [spellings.get(index, b"") for index in range(config.vocab_size)]
+        self.spellings = [*self.leading_spellings, *(own.get(each, b"") for each in range(config.vocab_size))]
 
     def encode(self, data: bytes) -> list[int]:
-        """Loses nothing: invalid UTF-8, and text that would not come back as it was, is spelt out."""
-        ids: list[int] = []
-        for index, part in enumerate(_INVALID_BYTES.split(data.decode(errors="surrogateescape"))):
-            tokens = None if index % 2 else self._exact_tokens(part)
-            ids += tokens or byte_ids(to_bytes(part)).tolist()
-        return ids
+        return [each for each, _ in self.tokens(data, starts_document=False)]
 
-    def _exact_tokens(self, text: str) -> list[int] | None:
-        ids = [VOCAB_SIZE + each for each in self.tokenizer.encode(text, add_special_tokens=False).ids]
+    def tokens(self, data: bytes, starts_document: bool) -> list[Token]:
+        """Loses nothing: invalid UTF-8, and text that would not come back as it was, is spelt out."""
+        parts = _INVALID_BYTES.split(data.decode(errors="surrogateescape"))
+        return [
+            token
+            for index, part in enumerate(parts)
+            for token in (None if index % 2 else self.exact_tokens(part)) or self.spelt_out(part)
+        ]
+
+    def exact_tokens(self, text: str) -> list[Token] | None:
+        first = len(self.leading_spellings)
+        ids = [first + each for each in self.tokenizer.encode(text, add_special_tokens=False).ids]
         pieces = [self.spellings[each] for each in ids]
-        return ids if all(pieces) and b"".join(pieces) == text.encode() else None
+        is_exact = all(pieces) and b"".join(pieces) == text.encode()
+        return list(zip(ids, map(len, pieces), strict=True)) if is_exact else None
+
+    def spelt_out(self, text: str) -> list[Token]:
+        return [(byte + BYTE_OFFSET, 1) for byte in to_bytes(text)]
+
+    def segments(self, first_input: int, ids: list[int]) -> list[Segment]:
+        """Their targets, end to end, are `ids`. `first_input` is BOS, or the byte before a window."""
+        return [Segment(np.array([first_input, *ids]))]
+
+    def inputs(self, first_input: int, data: bytes) -> list[int]:
+        ids = [each for each, _ in self.tokens(data, first_input == BOS)]
+        return list(self.segments(first_input, [*ids, self.end_ids[0]])[-1].ids[:-1].tolist())
 
     def check_lossless(self, texts: Iterable[str]) -> float:
         """Returns the share of sample lines that must be spelt out, and refuses a large one."""
         lines = list(islice((line for text in texts for line in text.splitlines(keepends=True)), 2000))
-        share = sum(self._exact_tokens(line) is None for line in lines) / max(len(lines), 1)
+        share = sum(self.exact_tokens(line) is None for line in lines) / max(len(lines), 1)
         require(
             share <= _MOST_SPELT_OUT,
             f"The tokenizer loses or changes bytes in {share:.0%} of the lines of a sample, so its bits per "
@@ -87,25 +109,33 @@ class Tokenization(Patcher):
         return self.patch(batch).layout.ends
 
     def patch(self, batch: Batch) -> Batch:
-        lengths, segments, sizes = batch.segments.lengths, [], []
-        columns = (tensor.cpu().split(lengths) for tensor in (batch.inputs, batch.targets, batch.scored))
-        for inputs, targets, scored in zip(*columns, strict=True):
-            data = bytes((targets[targets != EOS] - BYTE_OFFSET).tolist())
-            # No token may straddle the point where scoring begins.
-            unscored = int((~scored).sum())
-            ids = (
-                self.encode(data[:unscored])
-                + self.encode(data[unscored:])
-                + [EOS] * (len(targets) - len(data))
-            )
-            segments.append(Segment(np.array([int(inputs[0]), *ids])))
-            sizes += [len(self.spellings[each]) or 1 for each in ids]
-        device = batch.inputs.device
-        token_ends = torch.tensor(list(accumulate(sizes)), device=device) - 1
-        # A target is the next position's input.
-        ends = torch.zeros_like(batch.scored).index_fill_(0, token_ends, True).roll(1)
+        inputs, targets, scored = (each.cpu().numpy() for each in (batch.inputs, batch.targets, batch.scored))
+        segments, all_sizes = list[Segment](), list[int]()
+        for start, stop in pairwise(np.cumsum([0, *batch.segments.lengths])):
+            own = slice(start, stop)
+            tokens = self._tokens_of_segment(inputs[own], targets[own], scored[own])
+            segments += self.segments(int(inputs[start]), [each for each, _ in tokens])
+            all_sizes += [size for _, size in tokens]
+        sizes, device = np.array(all_sizes), batch.inputs.device
+        firsts, packed = sizes.cumsum() - sizes, Batch.pack(segments)
+        # Where a reply ends within a conversation, the target is EOS and not the token that follows.
+        is_end = targets[firsts] == EOS
+        packed.targets[torch.from_numpy(is_end)] = self.end_ids[0]
+        token_ends = np.where(is_end, firsts, firsts + np.maximum(sizes - 1, 0))
+        # A target is the next position's input, so a patch ends where a token's targets begin.
+        ends = torch.zeros_like(batch.scored).index_fill_(0, torch.from_numpy(firsts).to(device), True)
         return replace(
             replace(batch, closes_patches=False).with_patches(ends),
-            tokens=Batch.pack(segments).to(device),
-            token_ends=token_ends,
+            tokens=packed.to(device),
+            token_ends=torch.from_numpy(token_ends).to(device),
         )
+
+    def _tokens_of_segment(self, inputs: np.ndarray, targets: np.ndarray, scored: np.ndarray) -> list[Token]:
+        has_end = bool(targets[-1] == EOS)
+        following = np.append(inputs[1:], targets[-1])[: len(inputs) - has_end]
+        data = (following - BYTE_OFFSET).astype(np.uint8).tobytes()
+        # No token may straddle a point where scoring begins or ends.
+        is_text = (scored & (targets != EOS))[: len(data)]
+        cuts = [0, *(np.diff(is_text).nonzero()[0] + 1).tolist(), len(data)]
+        parts = (self.tokens(data[a:b], not a and inputs[0] == BOS) for a, b in pairwise(cuts))
+        return [token for part in parts for token in part] + [(self.end_ids[0], 1)] * has_end

@@ -16,7 +16,19 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from blt.errors import BLTError
-from blt.serving.protocol import BOS_NAME, EOS_NAME, CompletionRequest, Ids, Limits, Reply, bytes_of, ids_of
+from blt.inference.chatting import template_of
+from blt.serving.chat import ChatReply, ChatRequest
+from blt.serving.protocol import (
+    BOS_NAME,
+    EOS_NAME,
+    CompletionRequest,
+    Ids,
+    Limits,
+    Reply,
+    TextReply,
+    bytes_of,
+    ids_of,
+)
 from blt.serving.worker import Job, Piece, Worker
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -51,6 +63,7 @@ class Service:
         keyed.get("/v1/models")(self.models)
         keyed.get("/v1/models/{name:path}")(self.model)
         keyed.post("/v1/completions")(self.completions)
+        keyed.post("/v1/chat/completions")(self.chat)
         # As vLLM has them, since lm-evaluation-harness asks a server for its tokenizer in that way.
         keyed.get("/tokenizer_info")(self.tokenizer_info)
         keyed.post("/tokenize")(self.tokenize)
@@ -89,7 +102,15 @@ class Service:
         asked = await self._body(request, CompletionRequest)
         await self.model(asked.model or self.name)
         job = Job(asked.completions(self.limits), bool(asked.stream), bool(asked.echo))
-        return _Answer(self, job, Reply(asked, job.completions, self.name))
+        return _Answer(self, job, TextReply(asked, job.completions, self.name))
+
+    async def chat(self, request: Request) -> Response:
+        asked = await self._body(request, ChatRequest)
+        await self.model(asked.model or self.name)
+        job = Job(
+            asked.completions(template_of(self.worker.engine.model), self.limits), bool(asked.stream), False
+        )
+        return _Answer(self, job, ChatReply(asked, job.completions, self.name))
 
     @contextmanager
     def serving(self, job: Job) -> Iterator[None]:

@@ -2,9 +2,10 @@
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
@@ -38,20 +39,17 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class CompletionRequest(BaseModel):
-    """An option that would be ignored is refused. A null is the default."""
+class Request(BaseModel):
+    """What both routes take. An option that would be ignored is refused. A null is the default."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     model: str | None = None
-    prompt: str | Ids | list[str] | list[Ids]
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
     stop: str | Annotated[list[str], Field(max_length=MOST_STOPS)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    echo: bool | None = None
-    logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
     user: str | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -66,25 +64,14 @@ class CompletionRequest(BaseModel):
     frequency_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
     presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
-    best_of: Literal[1] | None = None
-    suffix: Literal[""] | None = None
 
-    @property
-    def prompts(self) -> Sequence[str | Ids]:
-        prompt: Any = self.prompt
-        return [prompt] if isinstance(prompt, str) or (prompt and isinstance(prompt[0], int)) else prompt
-
-    def completions(self, limits: Limits) -> list[Completion[str]]:
+    def completions_of(
+        self, prompts: Sequence[bytes], size: int, alternatives: int | None, limits: Limits
+    ) -> list[Completion[str]]:
         """Prompt by prompt."""
-        size = min(DEFAULT_MAX_TOKENS, limits.max_tokens) if self.max_tokens is None else self.max_tokens
         require(
             size <= limits.max_tokens, f"max_tokens can be at most {limits.max_tokens:,}. It counts bytes."
         )
-        require(
-            0 < len(self.prompts) * (self.n or 1) <= MOST_CHOICES,
-            f"Prompts times n must be 1 to {MOST_CHOICES}.",
-        )
-        prompts = [bytes_of(each) for each in self.prompts]
         require(
             sum(map(len, prompts)) <= limits.max_prompt_bytes,
             f"A request's prompts can hold at most {limits.max_prompt_bytes:,} bytes.",
@@ -96,10 +83,31 @@ class CompletionRequest(BaseModel):
         )
         sampling, variants = Sampling.of(size, options | {"stop": stops}), Variants()
         return [
-            Completion(data.decode(errors="surrogateescape"), sampling, variants(data), self.logprobs)
+            Completion(data.decode(errors="surrogateescape"), sampling, variants(data), alternatives)
             for data in prompts
             for _ in range(self.n or 1)
         ]
+
+
+class CompletionRequest(Request):
+    prompt: str | Ids | list[str] | list[Ids]
+    echo: bool | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
+    best_of: Literal[1] | None = None
+    suffix: Literal[""] | None = None
+
+    @property
+    def prompts(self) -> Sequence[str | Ids]:
+        prompt: Any = self.prompt
+        return [prompt] if isinstance(prompt, str) or (prompt and isinstance(prompt[0], int)) else prompt
+
+    def completions(self, limits: Limits) -> list[Completion[str]]:
+        require(
+            0 < len(self.prompts) * (self.n or 1) <= MOST_CHOICES,
+            f"Prompts times n must be 1 to {MOST_CHOICES}.",
+        )
+        size = min(DEFAULT_MAX_TOKENS, limits.max_tokens) if self.max_tokens is None else self.max_tokens
+        return self.completions_of([bytes_of(each) for each in self.prompts], size, self.logprobs, limits)
 
     def has_marker(self, choice: int) -> bool:
         return _has_marker(self.prompts[choice // (self.n or 1)])
@@ -129,30 +137,32 @@ def ids_of(text: str) -> list[int]:
     return {BOS_NAME: [BOS], EOS_NAME: [EOS]}.get(text) or [byte + BYTE_OFFSET for byte in bytes_of(text)]
 
 
-def _name(spelling: bytes) -> str:
+def name_of(spelling: bytes) -> str:
     """As OpenAI spells a token that is no text by itself."""
     if (text := spelling.decode(errors="ignore")).encode() == spelling:
         return text or EOS_NAME
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-class Reply:
+class Reply(ABC):
     """Turns the pieces of one request into chunks, or into one answer."""
 
-    def __init__(
-        self, request: CompletionRequest, completions: Sequence[Completion[str]], model: str
-    ) -> None:
+    prefix: ClassVar[str]
+    kind: ClassVar[str]
+    kind_of_chunk: ClassVar[str]
+
+    def __init__(self, request: Request, completions: Sequence[Completion[str]], model: str) -> None:
         self.request, self.completions = request, completions
         self._head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
+            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "object": self.kind_of_chunk if request.stream else self.kind,
             "created": int(time.time()),
             "model": model,
         }
-        # The characters that have begun in each choice's prompt and text.
-        self._characters = [
-            0 if request.echo else len(each.prompt.decode(errors="replace")) for each in completions
-        ]
+
+    @abstractmethod
+    def content(self, pieces: Sequence[Piece], is_chunk: bool) -> dict[str, Any]:
+        """The text and log-probabilities of one choice."""
 
     def chunk(self, piece: Piece) -> dict[str, Any]:
         return self._head | {"choices": [self._choice([piece])]}
@@ -171,9 +181,33 @@ class Reply:
         reason = pieces[-1].finish_reason
         return {
             "index": pieces[0].index,
+            **self.content(pieces, bool(self.request.stream)),
+            "finish_reason": "stop" if reason == "eos" else reason,
+        }
+
+    def _usage(self) -> dict[str, int]:
+        prompts = sum(each.prompt_bytes for each in self.completions[:: self.request.n or 1])
+        new = sum(each.new_bytes for each in self.completions)
+        return {"prompt_tokens": prompts, "completion_tokens": new, "total_tokens": prompts + new}
+
+
+class TextReply(Reply):
+    prefix, kind, kind_of_chunk = "cmpl", "text_completion", "text_completion"
+    request: CompletionRequest
+
+    def __init__(
+        self, request: CompletionRequest, completions: Sequence[Completion[str]], model: str
+    ) -> None:
+        super().__init__(request, completions, model)
+        # The characters that have begun in each choice's prompt and text.
+        self._characters = [
+            0 if request.echo else len(each.prompt.decode(errors="replace")) for each in completions
+        ]
+
+    def content(self, pieces: Sequence[Piece], is_chunk: bool) -> dict[str, Any]:
+        return {
             "text": "".join(each.text for each in pieces),
             "logprobs": None if self.request.logprobs is None else self._log_probs(pieces),
-            "finish_reason": "stop" if reason == "eos" else reason,
         }
 
     def _log_probs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
@@ -184,12 +218,7 @@ class Reply:
             for place, (value, top) in enumerate(zip(piece.log_probs, piece.top_log_probs, strict=True)):
                 byte = piece.data[place : place + 1]
                 self._characters[piece.index] += not b"\x80" <= byte < b"\xc0"
-                named = {_name(byte): value} | {_name(each): top[each] for each in top if each != byte}
-                entries.append((_name(byte), value, named, max(self._characters[piece.index] - 1, 0)))
+                named = {name_of(byte): value} | {name_of(each): top[each] for each in top if each != byte}
+                entries.append((name_of(byte), value, named, max(self._characters[piece.index] - 1, 0)))
         keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {key: [entry[column] for entry in entries] for column, key in enumerate(keys)}
-
-    def _usage(self) -> dict[str, int]:
-        prompts = sum(each.prompt_bytes for each in self.completions[:: self.request.n or 1])
-        new = sum(each.new_bytes for each in self.completions)
-        return {"prompt_tokens": prompts, "completion_tokens": new, "total_tokens": prompts + new}

@@ -5,17 +5,10 @@ from collections.abc import Callable
 
 from blt.data.rows import Mixture
 from blt.errors import BLTError, require
-from blt.models.base import ModelConfig
 from blt.nn.costs import UnknownCost
 from blt.objective import Objective
 from blt.training.config import MOST_STEPS, RunConfig
-
-
-def training_flops_per_byte(
-    model: ModelConfig, patch_size: float, objective: Objective | None = None
-) -> float:
-    """The backward pass costs twice the forward pass."""
-    return 3 * model.ask_cost("flops_per_byte", patch_size) + (objective.flops_per_byte() if objective else 0)
+from blt.training.flops import flops_of_run
 
 
 def steps_of_run(
@@ -44,7 +37,7 @@ def steps_within(
         return config.trainer.max_steps
     try:
         objective = config.objective.build(Objective) if config.objective else None
-        step_flops = config.bytes_per_step * training_flops_per_byte(config.model, patch_size, objective)
+        step_flops = config.bytes_per_step * flops_of_run(config, objective)(patch_size)
         most = int(budget / step_flops)
         require(
             most <= MOST_STEPS,

@@ -43,9 +43,13 @@ class OptimizerConfig:
     lr_scale: dict[str, float | None] = field(
         default_factory=lambda: dict.fromkeys(("hash_tables", "encoder", "latent", "decoder"))
     )
+    lora_rank: int | None = None  # Trains adapters of this rank, and nothing else.
+    lora_scale: float = 1.0  # Of an adapter's output: peft's alpha over the rank.
 
     def __post_init__(self) -> None:
         require_positive(self, "lr", "muon_lr", "embedding_lr_scale", "eps", "clip", "average_steps")
+        require_positive(self, "lora_rank", "lora_scale")
+        require_at_most(self, lora_rank=4096)
         require(all(0 <= beta < 1 for beta in self.betas), "betas must be at least 0 and below 1")
         require(min(self.weight_decay, self.embedding_weight_decay) >= 0, "weight decay cannot be negative")
         require(self.warmup_steps >= 0, "warmup_steps cannot be negative")
@@ -58,6 +62,7 @@ class OptimizerConfig:
 
     def unused_keys(self) -> dict[str, str]:
         unused = {} if self.name == "muon" else {"muon_lr": "the optimizer is not Muon"}
+        unused |= {} if self.lora_rank else {"lora_scale": "optimizer.lora_rank is not set"}
         return unused | (
             {} if self.schedule == "wsd" else {"decay_fraction": "optimizer.schedule is not wsd"}
         )
@@ -78,6 +83,7 @@ class TrainerConfig(Hardware):
     keep_checkpoints: int = 2
     keep_best: bool = True
     progress_bar: bool = True
+    frozen_precision: Literal["auto", "fp32", "bf16"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -181,7 +187,13 @@ class RunConfig:
         if not (self.patcher and self.patcher.needs_entropy_model):
             keys = ("entropy_model", "entropies", "entropy_precision", "calibration_tolerance")
             unused |= dict.fromkeys(keys, "nothing here patches by entropy")
+        if not (self.optimizer.freeze or self.optimizer.lora_rank):
+            unused["trainer.frozen_precision"] = "nothing is frozen"
         return unused | ({} if self.patcher else {"patcher": "this model takes no patcher"})
+
+    def freezes_in_bf16(self, computes_in_bf16: bool) -> bool:
+        wanted = self.trainer.frozen_precision
+        return wanted == "bf16" or (wanted == "auto" and computes_in_bf16 and bool(self.optimizer.lora_rank))
 
     @property
     def model_seed(self) -> int:

@@ -12,16 +12,18 @@ from blt.distributed.mesh import Mesh, Topology
 from blt.distributed.tables import shard_tables, shardable, table_rows
 from blt.errors import require
 from blt.formats.llama import Llama
+from blt.formats.merging import plain_names
 from blt.formats.opening import open_model
 from blt.models.base import Model
 from blt.models.construction import initialised, is_built_in, skeleton
 from blt.nn.attention import choose_backend
-from blt.nn.layers import first_weights
+from blt.nn.layers import first_weight, first_weights
 from blt.nn.mixers.attention import Attention
 from blt.objective import Objective
 from blt.training.acceleration import checkpoint_activations, compile_layers, use_attention
 from blt.training.budget import steps_within
 from blt.training.config import RunConfig
+from blt.training.freezing import adapters
 from blt.training.optimizer import prepare_weights
 from blt.training.planning.memory import state_bytes
 
@@ -34,7 +36,9 @@ def check_fits(config: RunConfig) -> None:
     """Refuse what cannot work on this hardware, before any data is read."""
     device = torch.device(launch.device_type(config.trainer))
     model, topology = skeleton(config.model), Topology.of_this_job(config.trainer)
-    prepare_weights(model, config.optimizer)
+    _prepare(model, config, device)
+    if config.optimizer.lora_rank and not (config.init_from or config.continue_from):
+        log.warning("Warning: without init_from, the adapters train on weights that stay random.")
     sharded = {table for each in shardable(model, topology) for table in each.hash_tables}
     require(
         topology.ranks == 1
@@ -60,6 +64,11 @@ def check_fits(config: RunConfig) -> None:
     )
 
 
+def _prepare(model: Model, config: RunConfig, device: torch.device) -> None:
+    in_bf16 = launch.compute_dtype(config.trainer, device) == torch.bfloat16
+    prepare_weights(model, config.optimizer, config.seed, config.freezes_in_bf16(in_bf16))
+
+
 def _attention_backends(config: RunConfig, model: Model, device: torch.device) -> list[str]:
     dtype = launch.compute_dtype(config.trainer, device)
     widths = {module.config.head_width for module in model.modules() if isinstance(module, Attention)}
@@ -75,7 +84,7 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
     """Shard it and give it memory. `starting_weights` then has the values that it lacks."""
     hardware, is_empty = config.trainer, is_built_in(config.model)
     dtype = launch.compute_dtype(hardware, device)
-    prepare_weights(model, config.optimizer)
+    _prepare(model, config, device)
     use_attention(model, hardware.attention)
     if hardware.compile:
         compile_layers(model)
@@ -87,15 +96,25 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
         fsdp.shard(model, model.shard_units(), mesh, dtype)
         if not is_empty:
             fsdp.allow_unused_weights(model)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     log.info(
         f"{config.model._target_ or config.model.kind}: {sum(weight.numel() for weight in model.parameters()):,} "
         f"parameters on {ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}, "
         f"attention back end: {' and '.join(_attention_backends(config, model, device)) or 'none'}."
+        + f" {trained:,} of them train."
+        * any(not weight.requires_grad for weight in model.parameters())
     )
     model.to_empty(device=device) if is_empty else model.to(device)
 
 
 def starting_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    held = plain_names(model.state_dict())
+    yield from ((held.get(name, name), value) for name, value in _plain_weights(config, model, device))
+    for name, layer in adapters(model):
+        yield f"{name}.weight", first_weight(layer, config.seed, name).to(device)
+
+
+def _plain_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
     rows = table_rows(model)
     if config.init_from:
         yield from open_model(config.init_from, config.trust_code).weights.items(device, torch.float32, rows)

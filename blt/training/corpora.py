@@ -9,6 +9,7 @@ from blt.data.overlap import with_overlaps
 from blt.data.rows import Grid, Mixture
 from blt.distributed import ranks
 from blt.formats.locating import locate, run_folder_of
+from blt.models.base import ModelConfig
 from blt.training.config import RunConfig
 from blt.training.continuing import origin
 from blt.training.runs import Run
@@ -19,7 +20,13 @@ log = logging.getLogger(__name__)
 
 def build_corpora(config: RunConfig, workers: int | None = None) -> dict[str, Corpus]:
     """As the run has had them, if it has begun. `workers` is for preparing ahead of a run."""
-    builder = StoreBuilder(config.cache_dir, config.model.context, workers or 1, adds_checksums=bool(workers))
+    builder = StoreBuilder(
+        config.cache_dir,
+        config.model.context,
+        workers or 1,
+        bool(workers),
+        config.model.template_for_training,
+    )
     sources = config.data.named_sources()
     if config.data.sources:
         total = sum(source.weight for source in sources.values())
@@ -45,6 +52,12 @@ def with_stage_one(config: RunConfig, corpora: dict[str, Corpus]) -> tuple[RunCo
         name: earlier if (earlier := each.in_version_1) and earlier.train.digest in trained_on else each
         for name, each in corpora.items()
     }
+
+
+def with_chat_template(model: ModelConfig, corpora: Mapping[str, Corpus]) -> ModelConfig:
+    """A model that reads conversations keeps the template that they were written with."""
+    reads_chat = any(corpus.train.is_chat for corpus in corpora.values())
+    return replace(model, chat_template=model.template_for_training) if reads_chat else model
 
 
 def checked_for_overlap(config: RunConfig, corpora: Mapping[str, Corpus]) -> dict[str, Corpus]:

@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from blt.errors import require
 from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
 from blt.files import digest
 from blt.formats.folder import describe, named_as_stored
+from blt.formats.merging import merged
 from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Output, Term
@@ -28,8 +28,8 @@ from blt.models.construction import seeded
 from blt.nn.costs import UnknownCost
 from blt.objective import Objective, check_frozen
 from blt.patching.entropy_pass import EntropyPass
-from blt.training.budget import training_flops_per_byte
 from blt.training.data_module import DataModule
+from blt.training.flops import flops_of
 from blt.training.optimizer import Optimizer, lr_factor
 from blt.training.tally import Sums, Tally, Totals, added, counts_of, require_finite
 
@@ -44,7 +44,7 @@ class Module(LightningModule):
         # Not a submodule, so that a teacher is neither saved nor wrapped for DDP.
         self.objective: Objective
         vars(self)["objective"] = objective.eval()
-        flops_per_byte = partial(training_flops_per_byte, lm.model.config, objective=objective)
+        flops_per_byte = flops_of(lm.model, objective)
         try:
             flops_per_byte(1.0)
             self.tally = Tally(flops_per_byte)
@@ -208,7 +208,9 @@ class Module(LightningModule):
 
     def trained_tensors(self) -> dict[str, Tensor]:
         """What a model folder would hold now."""
-        return stored_tensors(self.model) | (self.optimizer.averages() if self.global_step else {})
+        return merged(
+            stored_tensors(self.model) | (self.optimizer.averages() if self.global_step else {}), self.model
+        )
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._validation[dataloader_idx].append(sums_of(self.model, self._patched(batch)))

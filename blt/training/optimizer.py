@@ -15,6 +15,7 @@ from blt.distributed.sharing import on_one_rank_each
 from blt.errors import require
 from blt.models.base import Model
 from blt.training.config import OptimizerConfig
+from blt.training.freezing import add_adapters, keep_frozen_in_bf16
 
 _MUON_MOMENTUM = 0.95
 
@@ -32,8 +33,10 @@ def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
     return config.final_lr_fraction + (1 - config.final_lr_fraction) * left
 
 
-def prepare_weights(model: Model, config: OptimizerConfig) -> None:
-    """Freeze parts and make gradients sparse. This must come before sharding."""
+def prepare_weights(
+    model: Model, config: OptimizerConfig, seed: int = 0, frozen_in_bf16: bool = False
+) -> None:
+    """Freeze parts, add adapters and make gradients sparse. This must come before sharding."""
     present = {part for name, _ in model.named_parameters() for part in model.parts_of(name)}
     for part in (*config.freeze, *(part for part, scale in config.lr_scale.items() if scale)):
         require(
@@ -46,6 +49,9 @@ def prepare_weights(model: Model, config: OptimizerConfig) -> None:
             weight.requires_grad_(False)
         if isinstance(module, nn.Embedding) and "hash_tables" in parts:
             module.sparse = config.sparse_hash_updates
+    add_adapters(model, config, seed)
+    if frozen_in_bf16:
+        keep_frozen_in_bf16(model)
     require(
         any(weight.requires_grad for weight in model.parameters()),
         "optimizer.freeze leaves nothing to train.",

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from lightning.pytorch import Callback
@@ -36,7 +37,13 @@ from blt.training.checkpoints import Checkpoints, Progress
 from blt.training.claiming import claimed
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import new_model, place_model, starting_weights
-from blt.training.corpora import build_corpora, checked_for_overlap, mixture_of, with_stage_one
+from blt.training.corpora import (
+    build_corpora,
+    checked_for_overlap,
+    mixture_of,
+    with_chat_template,
+    with_stage_one,
+)
 from blt.training.data_module import DataModule
 from blt.training.logs import failures_survived, open_loggers
 from blt.training.module import Module
@@ -66,6 +73,7 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
         keep_freed_memory()
     ranks.on_first(lambda: run.check_can_hold(config))
     config, corpora = with_stage_one(config, build_corpora(config))
+    config = replace(config, model=with_chat_template(config.model, corpora))
     corpora = checked_for_overlap(config, corpora)
     with ExitStack() as scope:
         ranks.on_first(lambda: scope.enter_context(claimed(run, config, corpora)))

@@ -30,7 +30,13 @@ LOCK_FILE = ".lock"
 # A run's weights, optimizer state or batches depend on these, so a resume or a continuation must agree on them.
 STATE_KEYS = (
     *("seed", "model", "patcher", "trainer.batch_bytes"),
-    *("optimizer.name", "optimizer.freeze", "optimizer.average_steps"),
+    *(
+        "optimizer.name",
+        "optimizer.freeze",
+        "optimizer.average_steps",
+        "optimizer.lora_rank",
+        "optimizer.lora_scale",
+    ),
 )
 _FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
 # What says where and how a run was started, and not what it does.
@@ -126,7 +132,8 @@ class Run:
         return ", ".join(
             f"{key} (was {old}, now {new})"
             for key, (old, new) in changes(self.record["config"], config).items()
-            if f"{key}.".startswith(prefixes)
+            # The template follows from the data, whose content is checked.
+            if f"{key}.".startswith(prefixes) and not key.startswith("model.chat_template")
         )
 
     def config_from_here(self) -> dict[str, Any]:

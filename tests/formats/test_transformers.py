@@ -11,18 +11,13 @@ from transformers import (
     AutoTokenizer,
     BltConfig,
     BltForCausalLM,
-    LlamaConfig,
-    LlamaForCausalLM,
 )
 
 import blt
 from blt import BLTError
-from blt.batch import Segments
 from blt.formats.export import transformers_form
-from blt.formats.llama import Llama
 from blt.models.construction import initialised
 from blt.nn.config import RopeScaling
-from blt.nn.transformer import Transformer
 from tests import commands, zoo
 from tests.commands import read_json
 
@@ -98,46 +93,3 @@ def test_an_exported_model_scores_and_generates_in_transformers_and_imports_unch
 def test_a_model_with_no_equivalent_is_refused_with_the_reason(name, reason):
     with pytest.raises(BLTError, match=reason):
         transformers_form(zoo.lm(name).model, zoo.lm(name).patcher)
-
-
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-
-
-def tiny_llama(rope):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = LlamaConfig(
-        vocab_size=9,
-        num_key_value_heads=2,
-        initializer_range=0.2,
-        rope_parameters=rope | {"rope_theta": 100.0},
-        **sizes,
-    )
-    (llama := LlamaForCausalLM(config)).save_pretrained("llama")
-    return llama
-
-
-@pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "linear", "factor": 2.0}, LLAMA_3])
-def test_the_latent_transformer_gives_a_llamas_hidden_states(rope):
-    llama, ours = tiny_llama(rope), Llama.open("llama")
-    stack, inputs = Transformer(ours.config), torch.randn(60, 48)
-    weights = ours.latent_weights(torch.device("cpu"))
-    stack.load_state_dict({name.removeprefix("latent.transformer."): value for name, value in weights})
-    states = llama.model.norm(stack(inputs, Segments.of([60])))
-    torch.testing.assert_close(
-        states, llama.model(inputs_embeds=inputs[None]).last_hidden_state[0], atol=1e-4, rtol=0
-    )
-
-
-def test_training_from_a_llama_moves_its_layers_at_a_tenth_of_the_rate(corpus):
-    down = tiny_llama(LLAMA_3).model.layers[1].mlp.down_proj.weight
-    options = ("trainer.max_steps=1", "optimizer.lr=0.01", "optimizer.weight_decay=0")
-    commands.train(corpus, "stage=blt", "patcher=space", "latent_from=llama", *options)
-    trained = blt.load("run").model.latent.transformer.layers[1].down.weight
-    assert (trained - down).abs().max().item() == pytest.approx(0.001, rel=0.01)

@@ -1,5 +1,6 @@
 """The Byte Latent Transformer."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -64,6 +65,11 @@ class BLT(Model):
 
     def parts_of(self, name: str) -> list[str]:
         return ["hash_tables"] * (".hash_tables." in name) + super().parts_of(name)
+
+    def runs_per_byte(self, name: str, patch_size: float) -> float:
+        if re.match(r"encoder\.cross_attention\.\d+\.(q|out)\b|decoder\.cross_attention\.\d+\.kv\b", name):
+            return self.config.cross_attention.k / patch_size
+        return 1 / patch_size if name.startswith("latent.") or ".patch_projection" in name else 1
 
     def shard_units(self) -> list[nn.Module]:
         tables = [module for name, module in self.named_modules() if name.endswith(".hash_tables")]

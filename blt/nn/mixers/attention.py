@@ -12,7 +12,7 @@ from blt.nn.attention import Backend, attend
 from blt.nn.config import TransformerConfig
 from blt.nn.forks import Forks
 from blt.nn.fused import rms_norm
-from blt.nn.layers import linear
+from blt.nn.layers import Bias, RMSNorm, linear
 from blt.nn.mixers.base import Mixer
 from blt.nn.rope import rotate, rotations
 from blt.nn.stepping import Array, Placement, Places, Room
@@ -24,8 +24,11 @@ class Attention(Mixer):
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__(config, layer)
         self.backend: Backend = "auto"
-        self.qkv = linear(config.width, config.width + 2 * config.key_width, layer)
-        self.out = linear(config.width, config.width, layer, config.zero_start)
+        self.qkv = linear(config.width, config.query_width + 2 * config.key_width, layer)
+        self.qkv_bias = Bias(self.qkv.out_features) if config.qkv_bias else None
+        if config.qk_gain:
+            self.query_gain, self.key_gain = (RMSNorm(config.head_width, config.norm_eps) for _ in range(2))
+        self.out = linear(config.query_width, config.width, layer, config.zero_start)
 
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
         return self.attend(*self.queries_keys_values(x, self.rotation(segments)), segments)
@@ -48,9 +51,13 @@ class Attention(Mixer):
     def queries_keys_values(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[n, width] to three of [n, heads, head_width]."""
         heads, key_heads = self.config.heads, self.config.key_heads
-        qkv = self.qkv(x).unflatten(1, (heads + 2 * key_heads, -1))
-        qk, v = qkv.split_with_sizes([heads + key_heads, key_heads], dim=1)
-        if self.config.qk_norm:
+        qkv = self.qkv(x) if self.qkv_bias is None else self.qkv_bias(self.qkv(x))
+        qk, v = qkv.unflatten(1, (heads + 2 * key_heads, -1)).split_with_sizes(
+            [heads + key_heads, key_heads], dim=1
+        )
+        if self.config.qk_gain:
+            qk = torch.cat([self.query_gain(qk[:, :heads]), self.key_gain(qk[:, heads:])], dim=1)
+        elif self.config.qk_norm:
             qk = rms_norm(qk, qk.new_ones(qk.shape[-1]), self.config.norm_eps)
         q, k = rotate(qk, rotation).split_with_sizes([heads, key_heads], dim=1)
         # As a view, v would keep the unrotated queries and keys alive until the backward pass.
@@ -61,10 +68,11 @@ class Attention(Mixer):
 
     def flops(self, length: float) -> float:
         config = self.config
-        return 4 * config.width * (config.width + config.key_width + costs.mean_keys(length, config.window))
+        keys = costs.mean_keys(length, config.window)
+        return 4 * config.width * (config.query_width + config.key_width) + 4 * config.query_width * keys
 
     def kept_values(self) -> float:
-        return 3 * self.config.width + 2 * self.config.key_width
+        return self.config.width + 2 * self.config.query_width + 2 * self.config.key_width
 
     def state_for(self, room: Room) -> "KeysAndValues":
         return KeysAndValues(self, room)

@@ -17,6 +17,7 @@ from blt.nn.costs import UnknownCost
 from blt.training.callbacks.passes import passes
 from blt.training.callbacks.stopping import StopOnSignal
 from blt.training.data_module import DataModule
+from blt.training.freezing import adapters
 from blt.training.module import Module
 from blt.training.runs import Run
 
@@ -48,7 +49,8 @@ class Finishing(Callback):
             "steps": step,
             "train_bytes": int(totals.positions),
             **self._flops(module, patch_size),
-            "parameters": sum(weight.numel() for weight in lm.model.parameters()),
+            "parameters": sum(weight.numel() for weight in lm.model.parameters())
+            - sum(layer.weight.numel() for _, layer in adapters(lm.model)),
             "train_seconds": totals.seconds,
             **passes(self.data, step),
             **self._overlaps(),

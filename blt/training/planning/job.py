@@ -12,6 +12,7 @@ from blt.errors import require_positive
 from blt.models.base import Model
 from blt.models.construction import skeleton
 from blt.training.config import RunConfig
+from blt.training.flops import flops_of
 from blt.training.optimizer import prepare_weights
 
 
@@ -51,9 +52,9 @@ class Job:
 
     @classmethod
     def of(cls, config: RunConfig, nodes: int) -> Self:
-        model = skeleton(config.model)
-        prepare_weights(model, config.optimizer)
-        return cls(config, model, nodes)
+        job = cls(config, skeleton(config.model), nodes)
+        prepare_weights(job.model, config.optimizer, config.seed, config.freezes_in_bf16(job.in_bf16))
+        return job
 
     def with_trainer(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, trainer=replace(self.config.trainer, **changes)))
@@ -80,6 +81,10 @@ class Job:
     @property
     def patch_size(self) -> float:
         return self.config.patcher.expected_patch_size if self.config.patcher else 1.0
+
+    @property
+    def training_flops_per_byte(self) -> float:
+        return flops_of(self.model)(self.patch_size)
 
     @property
     def passes(self) -> int:

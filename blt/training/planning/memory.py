@@ -8,6 +8,7 @@ from blt.distributed.mesh import Topology
 from blt.distributed.tables import shardable, sharded_weights
 from blt.models.base import Model
 from blt.nn.costs import Activations
+from blt.nn.layers import TiedHead
 from blt.training.config import OptimizerConfig
 from blt.training.optimizer import treatment
 from blt.training.planning.job import Job
@@ -19,14 +20,14 @@ _COPIES = {"adamw": 4, "muon": 3, "rows": 3}
 def state_bytes(
     model: Model, optimizer: OptimizerConfig, topology: Topology | None = None, gradients: bool = True
 ) -> int:
-    """One rank's weights, gradients and moments, all in fp32. Call `prepare_weights` first."""
+    """One rank's weights, gradients and moments. Call `prepare_weights` first."""
     total, tables = 0, sharded_weights(model, topology) if topology else set()
     for name, weight in model.named_parameters():
         method, copies = treatment(model, name, optimizer)[0], 1
         if weight.requires_grad:
             copies = _COPIES[method] + bool(optimizer.average_steps) - (method != "rows" and not gradients)
         shards = 1 if topology is None else topology.ranks if weight in tables else topology.shards
-        total += 4 * weight.numel() * copies // shards
+        total += weight.element_size() * weight.numel() * copies // shards
     return total
 
 
@@ -66,7 +67,11 @@ def _fixed_bytes(job: Job) -> int:
         waiting = job.passes > 1 and not topology.reduces_each_pass
         return state + _gathered_bytes(job) + gradients * waiting
     # Autocast keeps a bf16 copy of each matrix until the backward pass, and DDP copies gradients into buckets.
-    matrices = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
+    matrices = sum(
+        module.weight.numel()
+        for module in model.modules()
+        if isinstance(module, nn.Linear | TiedHead) and module.weight.element_size() == 4
+    )
     return state + 2 * matrices * job.in_bf16 + gradients * (topology.ranks > 1)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from blt.data.sizing import Extent, extent_of
 from blt.nn.costs import UnknownCost
-from blt.training.budget import steps_within, training_flops_per_byte
+from blt.training.budget import steps_within
 from blt.training.config import RunConfig
+from blt.training.freezing import adapters
 from blt.training.planning.job import Device, Job, Network
 from blt.training.planning.memory import peak_bytes, rows_that_fit, state_bytes
 from blt.training.planning.timing import StepTime, step_time
@@ -43,9 +44,11 @@ def plan(
     data = {name: extent_of(each, config.cache_dir) for name, each in config.data.named_sources().items()}
     first = _Phase(Job.of(stage_one, nodes), device, network, data) if stage_one else None
     phase = _Phase(job, device, network, data, entropy_flops, first)
-    parameters = Counter[str]()
+    parameters, added = Counter[str](), dict(adapters(job.model))
     for name, weight in job.model.named_parameters():
-        parameters[job.model.parts_of(name)[0]] += weight.numel()
+        parameters["adapters" if name.removesuffix(".weight") in added else job.model.parts_of(name)[0]] += (
+            weight.numel()
+        )
     return {
         "parameters": {**parameters, "total": parameters.total()},
         "flops_per_byte": _if_known(phase.flops_per_byte),
@@ -133,7 +136,7 @@ class _Phase:
         return step_time(self.job, self.flows, self.device, self.network)
 
     def flops(self) -> float:
-        return self.size * training_flops_per_byte(self.job.config.model, self.job.patch_size)
+        return self.size * self.job.training_flops_per_byte
 
     def flops_per_byte(self) -> dict[str, float]:
         model, patch_size = self.job.config.model, self.job.patch_size
@@ -141,7 +144,7 @@ class _Phase:
         return {
             "forward": forward,
             "forward_with_entropy_model": forward + self.entropy_flops,
-            "training": training_flops_per_byte(model, patch_size),
+            "training": self.job.training_flops_per_byte,
         } | model.other_flops(patch_size)
 
     def data_sizes(self) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from blt.training.budget import training_flops_per_byte
 from blt.training.planning.job import Device, Job, Network
 from blt.training.planning.traffic import Flow
 
@@ -27,8 +26,9 @@ def step_time(job: Job, flows: Sequence[Flow], device: Device, network: Network)
 
     # All wait for the rank with the most rows. Checkpointed layers run forward twice.
     positions = -(-config.rows_per_step // topology.ranks) * config.model.context
-    flops = positions * training_flops_per_byte(config.model, job.patch_size)
-    computing = flops * (4 / 3 if config.trainer.activation_checkpointing else 1) / device.rate(job.in_bf16)
+    flops = positions * job.training_flops_per_byte
+    again = config.trainer.activation_checkpointing * config.model.ask_cost("flops_per_byte", job.patch_size)
+    computing = (flops + positions * again) / device.rate(job.in_bf16)
     hidden, exposed = (sending(flow for flow in flows if flow.overlaps is each) for each in (True, False))
     needs = {"computing": computing} | sending(flows)
     return StepTime(

@@ -56,7 +56,10 @@ def _weights(job: Job) -> Iterator[Flow]:
     """FSDP gathers each unit for the forward pass and again for the backward pass, and the rest once, in fp32."""
     others = set(job.model.parameters()) - sharded_weights(job.model, job.topology)
     in_units = {weight for unit in job.model.shard_units() for weight in unit.parameters()}
-    size = sum(weight.numel() * (2 * job.value_bytes if weight in in_units else 4) for weight in others)
+    size = sum(
+        weight.numel() * (2 * job.value_bytes if weight in in_units else weight.element_size())
+        for weight in others
+    )
     yield _among_shards(job, "weights", size * job.passes)
 
 
@@ -73,7 +76,8 @@ def _tables(job: Job, text: bytes) -> Iterator[Flow]:
     for embedding in shardable(job.model, job.topology):
         rows = job.config.bytes_per_step * _distinct_rows(job, embedding.config, text)
         journeys = 1 + any(weight.requires_grad for weight in embedding.hash_tables.parameters())
-        yield _all_to_all(job, "tables", rows * (8 + 4 * embedding.width * journeys), job.topology.ranks)
+        row_bytes = embedding.width * next(embedding.hash_tables.parameters()).element_size()
+        yield _all_to_all(job, "tables", rows * (8 + row_bytes * journeys), job.topology.ranks)
 
 
 def _distinct_rows(job: Job, ngrams: NgramConfig, text: bytes) -> float:

@@ -1,0 +1,31 @@
+"""Tells a table of conversations from one of text, by its columns."""
+
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from blt.data.config import CONVERSATION_COLUMNS, Source
+from blt.data.files.reading import format_of, read_file
+from blt.errors import BLTError
+
+_FIRST_ROWS = 20
+
+
+def with_conversations_named(source: Source, file: Path) -> Source:
+    """Where no column is named and none holds text, one that holds conversations is taken."""
+    if (
+        source.column
+        or source.has_pairs
+        or format_of(file, source) in ("text", "raw")
+        or _reads(source, file)
+    ):
+        return source
+    candidates = (replace(source, messages_column=name) for name in CONVERSATION_COLUMNS)
+    return next((each for each in candidates if _reads(each, file)), source)
+
+
+def _reads(source: Source, file: Path) -> bool:
+    with suppress(BLTError):
+        return any(each.messages or any(each.chunks) for each in islice(read_file(file, source), _FIRST_ROWS))
+    return False

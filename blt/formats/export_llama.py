@@ -1,0 +1,49 @@
+"""Writes a token model that came from the Llama family back in the layout of transformers."""
+
+from pathlib import Path
+
+from blt import vocabulary
+from blt.files import write_json
+from blt.formats.export import no_equivalent, renamed, require_stock, stack_settings, write_chat_template
+from blt.formats.folder import write_tensors
+from blt.formats.llama import FAMILIES, reordered
+from blt.models.base import Model
+from blt.models.token_lm import TokenLM
+from blt.patching.base import Patcher
+
+_ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+
+
+def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
+    if not (isinstance(model, TokenLM) and model.config.special_ids and patcher):
+        raise no_equivalent("it is a token model with ids for bytes, and not a BLT or a Llama")
+    require_stock(model, patcher)
+    config, ids = model.config, model.config.special_ids
+    features = {key: True for key in ("qkv_bias", "qk_norm", "qk_gain") if getattr(config, key)}
+    family = "mistral" if config.window else next(name for name, each in FAMILIES.items() if each == features)
+    special = {"bos_token_id": ids.begin, "eos_token_id": list(ids.ends)}
+    settings = {
+        "model_type": family,
+        "architectures": [f"{_ARCHITECTURES[family]}ForCausalLM"],
+        "dtype": str(model.embedding.weight.dtype).removeprefix("torch."),
+        "vocab_size": config.vocab_size,
+        "tie_word_embeddings": config.tie_embeddings,
+        "head_dim": config.head_width,
+        "sliding_window": config.window,
+    }
+    write_json(folder / "config.json", settings | stack_settings(config, config.context) | special)
+    write_json(folder / "generation_config.json", special)
+    weights = {
+        name: reordered(name, each.clone(), config, to_ours=False)
+        for name, each in model.state_dict().items()
+    }
+    write_tensors(folder, renamed(model, weights, "model."))
+
+    tokenizer, template = vocabulary.from_tensor(patcher.get_buffer("tokenizer_json")), config.chat_template
+    tokenizer.save(str(folder / "tokenizer.json"))
+    names = {
+        "bos_token": template.bos_token or None if template else None,
+        "eos_token": tokenizer.id_to_token(ids.ends[0]),
+    }
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names)
+    write_chat_template(folder, template)
