@@ -1,32 +1,42 @@
-"""The largest difference between a Llama's hidden states and those of the latent transformer made from it."""
+"""A model of the Llama family here and in transformers: its logits, and its scores through the harness's `hf` model."""
+
+from typing import Any
 
 import harness
 import torch
-from transformers import AutoModel, AutoTokenizer
+from lm_eval.models.huggingface import HFLM
 
-from blt.batch import Segments
-from blt.formats.llama import Llama
-from blt.nn.transformer import Transformer
+import blt
+from blt.batch import Batch, Segment
+from blt.evaluation.tasks import TaskChoice, Tasks
 
 
 @torch.no_grad()
-def main():
+def largest_difference(lm: blt.LanguageModel, peer: HFLM, text: str) -> float:
+    theirs = peer.model(peer.tokenizer(text, return_tensors="pt").input_ids.to(peer.device)).logits[0]
+    ours = lm.model.run(lm.prepare(Batch.pack([Segment.of(text.encode())]))).logits
+    return (ours[-len(theirs) :] - theirs).abs().max().item()
+
+
+def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--tasks", nargs="*", default=[], help="files or names, as for eval.py")
+    parser.add_argument("--limit", type=int)
     arguments = parser.parse_args()
-    theirs = AutoModel.from_pretrained(arguments.model, dtype=torch.float32).to(arguments.device)
-    llama = Llama.open(arguments.model)
-    ours = Transformer(llama.config).to(arguments.device)
-    weights = llama.latent_weights(arguments.device)
-    ours.load_state_dict({name.removeprefix("latent.transformer."): value for name, value in weights})
-
-    text = harness.text(arguments.data, 800).decode(errors="ignore")
-    ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt").input_ids
-    inputs = theirs.embed_tokens(ids.to(arguments.device))
-    # The latent transformer has no final norm.
-    states = theirs.norm(ours(inputs[0], Segments.of([ids.numel()], arguments.device)))
-    expected = theirs(inputs_embeds=inputs).last_hidden_state[0]
-    results = {"positions": ids.numel(), "largest_difference": (states - expected).abs().max().item()}
+    lm = blt.load(arguments.model, device=arguments.device)
+    peer = HFLM(arguments.model, device=str(arguments.device), dtype="float32", batch_size=16)
+    text = harness.text(arguments.data, 2000).decode(errors="ignore")
+    results: dict[str, Any] = {"largest_difference_of_logits": largest_difference(lm, peer, text)}
+    for task in arguments.tasks:
+        ours = Tasks([TaskChoice(task)], run_code=False).run(lm, None, arguments.limit)
+        theirs = Tasks([TaskChoice(task)], run_code=False).scores_of(peer, arguments.limit)
+        for name, metrics in ours.items():
+            results[name] = {
+                key: {"ours": value, "hf": theirs[name][key]}
+                for key, value in metrics.items()
+                if key in ("acc", "acc_norm")
+            }
     harness.report(results, arguments)
 
 

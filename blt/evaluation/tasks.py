@@ -75,9 +75,10 @@ class Tasks:
         from blt.evaluation.harness import HarnessModel
 
         model = HarnessModel(lm, noise=noise, seed=seed)
-        return model.led_by_first(partial(self._scores, model, limit))
+        return model.led_by_first(partial(self.scores_of, model, limit))
 
-    def _scores(self, model: Any, limit: int | None) -> Scores:
+    def scores_of(self, model: Any, limit: int | None) -> Scores:
+        """For any model of the harness."""
         from lm_eval.evaluator import evaluate
 
         for task in self.loaded["tasks"].values():

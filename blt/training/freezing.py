@@ -47,6 +47,9 @@ def add_adapters(model: Model, config: OptimizerConfig, seed: int) -> None:
     )
     with seeded(seed):
         peft.inject_adapter_in_model(settings, model, ADAPTER)
+    for name in names:
+        # Under autocast, peft would copy each input to fp32 and back.
+        vars(model.get_submodule(name))["cast_input_dtype_enabled"] = False
     for name, layer in adapters(model):
         # As in peft, the product starts at zero. Ours are the same on any device and under any sharding.
         vars(layer)["init_std"] = layer.in_features**-0.5 if ".lora_A." in name else 0.0

@@ -222,7 +222,7 @@ def test_the_harness_gets_the_scores_of_eval(http, monkeypatch, tmp_path):
     ]
     Path("quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tasks = Tasks([TaskChoice("quiz.jsonl", 2)], False)
-    assert tasks._scores(remote, None) == tasks.run(lm, None, None)
+    assert tasks.scores_of(remote, None) == tasks.run(lm, None, None)
 
     def ask(model, kind, *arguments):
         return getattr(model, kind)([Instance(kind, {}, each, 0) for each in arguments])

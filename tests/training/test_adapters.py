@@ -132,8 +132,10 @@ def test_frozen_parts_spare_the_products_that_torch_counts(name, options):
 
 
 def test_the_plan_puts_lora_on_the_1b_model_within_24_gb():
-    for name, keys in {"full": (), "lora": ("optimizer.lora_rank=16",)}.items():
+    adapters = ("optimizer.lora_rank=16", "trainer.activation_checkpointing=true")
+    for name, keys in {"full": adapters[1:], "lora": adapters}.items():
         commands.blt("plan", "stage=blt", "model=blt_1b", "gpu=rtx_4090", *keys, f"output={name}.json")
     full, lora = read_json("full.json"), read_json("lora.json")
     assert (full["verdict"]["fits"], lora["verdict"]["fits"]) == (False, True)
+    assert lora["memory_gb_per_device"]["ddp"]["at_one_patch_a_byte"] < 24
     assert 2 / 3 < lora["flops_per_byte"]["training"] / full["flops_per_byte"]["training"] < 0.75
