@@ -15,7 +15,7 @@ quickstart: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST) -m "not slow"
 
-# Several ranks, sweeps, compiling and long runs.
+# Several ranks, sweeps, compiling, long runs and a model from the hub.
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from blt.errors import BLTError, first_line, require
@@ -84,11 +84,19 @@ class ChatTemplate:
             if index and message.role == "assistant" and message.is_trained:
                 prompt = self._render(messages[:index], True, _DAY_OF_TRAINING)
                 whole = self._render(messages[: index + 1], False, _DAY_OF_TRAINING)
-                require(
-                    whole.startswith(prompt),
-                    "The model's chat template writes a reply elsewhere than after its prompt, so it cannot be trained.",
-                )
-                yield prompt, whole[len(prompt) :].partition(MARK)[0]
+                if whole.startswith(prompt):
+                    yield prompt, whole[len(prompt) :].partition(MARK)[0]
+                else:  # As Mistral's, which writes the system prompt only while the user's turn is the last.
+                    yield prompt, (self.reply_lead + message.content).encode()
+
+    @cached_property
+    def reply_lead(self) -> str:
+        """The space that some templates write between a prompt and its reply. It is no part of the message."""
+        turns = [Message("user", "Hello"), Message("assistant", "Good day")]
+        prompt, whole = (
+            self._render(each, each[-1].role == "user", _DAY_OF_TRAINING) for each in (turns[:1], turns)
+        )
+        return " " * whole.startswith(prompt + b" ")
 
     def _render(self, messages: Sequence[Message], asks_for_reply: bool, now: datetime) -> bytes:
         if self.jinja is None:
@@ -126,11 +134,15 @@ EXPORTED_BYTE_TEMPLATE = """\
 {%- endfor -%}
 {{- '\\ufdd4assistant\\n' if add_generation_prompt -}}
 """
-# For a pretrained vocabulary, which may have no token for MARK.
-PLAIN_TEMPLATE = ChatTemplate(
-    "{% for each in messages %}{{ '' if loop.first else '\\n\\n' }}{{ each.role | capitalize }}:\n"
-    "{{ each.content }}{% endfor %}{{ '\\n\\nAssistant:\\n' if add_generation_prompt }}"
-)
+
+
+def plain_template(bos_token: str) -> ChatTemplate:
+    """For a pretrained vocabulary, which may have no token for MARK."""
+    jinja = (
+        "{{ bos_token }}{% for each in messages %}{{ '' if loop.first else '\\n\\n' }}{{ each.role | capitalize }}:\n"
+        "{{ each.content }}{% endfor %}{{ '\\n\\nAssistant:\\n' if add_generation_prompt }}"
+    )
+    return ChatTemplate(jinja, (bos_token,) if bos_token else (), bos_token)
 
 
 @lru_cache

@@ -24,6 +24,7 @@ class SpecialIds:
 
     begin: int
     ends: tuple[int, ...]  # Any of them ends a text. Training teaches the first.
+    added_begin: str = ""  # Its name, if the tokenizer puts it before every text.
 
 
 @cache

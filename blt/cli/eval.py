@@ -131,6 +131,8 @@ def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str],
         name: Sample(partial(store.sample, config.max_bytes, piece=4 * models[0].context), store.has_pairs)
         for name, store in stores.items()
     }
+    for name in (name for name, each in samples.items() if each.has_prompts and config.noise):
+        log.warning(f"Warning: {name} gets no noise, since it has prompts and is not plain text.")
     results = []
     for name in names:
         results.append({"checkpoint": name, "overrides": list(overrides)})
@@ -156,7 +158,8 @@ def _scores(
     if samples:
         scores = {name: _score(lm, name, each.documents(), config) for name, each in samples.items()}
         for name, each in scores.items():
-            warn_of_drift(name, each, lm.patch_size)
+            if not samples[name].has_prompts:  # Training's patch size is of prompts too, and this is not.
+                warn_of_drift(name, each, lm.patch_size)
         result |= sum(scores.values(), Score()).summary()
         result["sets"] = {name: each.summary() for name, each in scores.items()}
     for noise in noises if samples else ():

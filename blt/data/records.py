@@ -174,6 +174,8 @@ class RowReader:
                 return cell.encode()
             except UnicodeEncodeError:
                 raise _Broken("the text holds half of a surrogate pair, or is not validly encoded.") from None
+        if self.source.prompt_template and type(cell) in (int, float):
+            return str(cell).encode()
         if isinstance(cell, bytes) or cell is None:
             return cell or b""
         if isinstance(cell, list):
@@ -208,7 +210,8 @@ def _named(names: Sequence[str], key: str, wanted: str, place: str) -> Column:
         require(len(found) < 2, f"{place} has {len(found)} columns named {column.name!r}.")
         if found:
             return column._replace(name=found[0])
-    raise _Broken(f"{place} has no column {wanted!r}. Set data.{key} to one of: {listing(names)}.")
+    remedy = f"data.{key} can name" if key == "prompt_template" else f"Set data.{key} to one of"
+    raise _Broken(f"{place} has no column {wanted!r}. {remedy}: {listing(names)}.")
 
 
 def _within(value: Any, path: str) -> object:

@@ -115,7 +115,11 @@ def report_reading(
         size or not any(each.get("too_long") for each in manifests),
         f"Every record of {source.label} is longer than model.context. Raise it.",
     )
-    require(size or not source.is_chat, f"{source.label} holds no reply of an assistant to train on.")
+    has_rows = any(each.get("empty") for each in manifests)
+    require(
+        size or not (source.is_chat and has_rows),
+        f"{source.label} holds no reply of an assistant to train on.",
+    )
     require(size, f"{source.label} is empty: it holds no text.")
 
     columns = list(dict.fromkeys(column for manifest in manifests for column in manifest.get("columns", ())))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from blt.chat import BYTE_TEMPLATE
+from blt.chat import BYTE_TEMPLATE, ChatTemplate
 from blt.data.building import StoreBuilder
 from blt.data.config import Source
 from blt.data.conversations import rendered
@@ -23,14 +23,14 @@ class Extent:
     text: bytes = b""  # A sample.
 
 
-def extent_of(source: Source, cache_dir: Path) -> Extent:
+def extent_of(source: Source, cache_dir: Path, template: ChatTemplate = BYTE_TEMPLATE) -> Extent:
     held_out = 0.0 if source.names_validation else source.valid_fraction
     if source.hub:
         if not source.max_bytes:
             return Extent(None, "a hub dataset is not read for a plan. Set data.max_bytes")
         return Extent(source.max_bytes * (1 - held_out), "data.max_bytes")
     try:
-        return _of_files(source, StoreBuilder(cache_dir), held_out)
+        return _of_files(source, StoreBuilder(cache_dir, chat_template=template), held_out)
     except BLTError as error:  # Plans are often made away from the data.
         return Extent(None, first_line(error))
 
@@ -44,7 +44,7 @@ def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
     positions, text = 0, bytearray()
     for file in chosen or list(sizes)[:1]:
         limit = len(text) + _KEPT_BYTES // max(len(chosen), 1)
-        for chunk, ends_document in _chunks(file, source):
+        for chunk, ends_document in _chunks(file, source, builder.chat_template):
             positions += len(chunk) + ends_document
             text += chunk[: limit - len(text)]
             if not chosen and len(text) == limit:
@@ -61,8 +61,8 @@ def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
     return Extent(size * (1 - held_out), basis, bytes(text))
 
 
-def _chunks(file: Path, source: Source) -> Iterator[tuple[bytes, bool]]:
+def _chunks(file: Path, source: Source, template: ChatTemplate) -> Iterator[tuple[bytes, bool]]:
     for record in read_file(file, source):
-        turns = rendered(record.messages or (), BYTE_TEMPLATE, None).documents  # As a byte model reads them.
+        turns = rendered(record.messages or (), template, None).documents
         yield from ((chunk, False) for chunk in record.chunks or [bytes(each.data) for each in turns])
         yield b"", not record.broken

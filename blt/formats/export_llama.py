@@ -22,6 +22,10 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     features = {key: True for key in ("qkv_bias", "qk_norm", "qk_gain") if getattr(config, key)}
     family = "mistral" if config.window else next(name for name, each in FAMILIES.items() if each == features)
     special = {"bos_token_id": ids.begin, "eos_token_id": list(ids.ends)}
+    scaling = config.rope_scaling
+    scaled = (
+        int(scaling.factor * (scaling.original_context or 0)) if scaling else 0
+    )  # transformers wants that many.
     settings = {
         "model_type": family,
         "architectures": [f"{_ARCHITECTURES[family]}ForCausalLM"],
@@ -31,7 +35,9 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
         "head_dim": config.head_width,
         "sliding_window": config.window,
     }
-    write_json(folder / "config.json", settings | stack_settings(config, config.context) | special)
+    write_json(
+        folder / "config.json", settings | stack_settings(config, max(config.context, scaled)) | special
+    )
     write_json(folder / "generation_config.json", special)
     weights = {
         name: reordered(name, each.clone(), config, to_ours=False)
@@ -42,7 +48,7 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     tokenizer, template = vocabulary.from_tensor(patcher.get_buffer("tokenizer_json")), config.chat_template
     tokenizer.save(str(folder / "tokenizer.json"))
     names = {
-        "bos_token": template.bos_token or None if template else None,
+        "bos_token": (template.bos_token if template else ids.added_begin) or None,
         "eos_token": tokenizer.id_to_token(ids.ends[0]),
     }
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names)

@@ -102,7 +102,7 @@ def open_llama(folder: Path, description: dict[str, Any]) -> StoredModel:
         "tokenizer": "pretrained",
         "vocab_size": settings["vocab_size"],
         "tie_embeddings": settings.get("tie_word_embeddings", False),
-        "special_ids": _special_ids(folder, description, tokenizer.token_to_id(_text(named, "eos_token"))),
+        "special_ids": _special_ids(folder, description, named, tokenizer),
         "chat_template": _chat_template(folder, named, tokenizer),
     }
     config = parse(TokenLMConfig, values, settings.origin)
@@ -133,13 +133,21 @@ def _text(named: dict[str, Any], key: str) -> str:
     return str(token["content"] if isinstance(token, dict) else token)
 
 
-def _special_ids(folder: Path, description: dict[str, Any], tokenizers_end: int | None) -> dict[str, Any]:
+def _special_ids(
+    folder: Path, description: dict[str, Any], named: dict[str, Any], tokenizer: vocabulary.Tokenizer
+) -> dict[str, Any]:
     ends: list[int] = []
     for each in (_optional(folder, "generation_config").get("eos_token_id"), description.get("eos_token_id")):
         ends = ends or (each if isinstance(each, list) else [] if each is None else [each])
     # The tokenizer's is the one with which a chat template ends a turn.
-    ends = list(dict.fromkeys([*[tokenizers_end] * (tokenizers_end is not None), *ends]))  # type: ignore[list-item]
+    ends = [
+        each
+        for each in dict.fromkeys([tokenizer.token_to_id(_text(named, "eos_token")), *ends])
+        if each is not None
+    ]
     require(ends, f"{folder / 'config.json'}: eos_token_id is missing.")
+    if (sample := tokenizer.encode("a")).special_tokens_mask[:1] == [1]:
+        return {"begin": sample.ids[0], "ends": ends, "added_begin": sample.tokens[0]}
     begin = description.get("bos_token_id")
     return {"begin": ends[0] if begin is None else begin, "ends": ends}
 

@@ -159,8 +159,13 @@ class LanguageModel:
         require(not (stream and is_several), "stream takes one conversation.")
         prompts = [chat_prompt(template, each) for each in (messages if is_several else [messages])]
         if stream:
-            return self.stream(prompts[0], max_new_bytes, **options)
-        return self.generate(prompts if is_several else prompts[0], max_new_bytes, **options)
+            pieces = enumerate(self.stream(prompts[0], max_new_bytes, **options))
+            return (each if index else each.removeprefix(template.reply_lead) for index, each in pieces)
+        replies = [
+            each.removeprefix(template.reply_lead)
+            for each in self.generate(prompts, max_new_bytes, **options)
+        ]
+        return replies if is_several else replies[0]
 
     def with_threshold(self, threshold: float) -> "LanguageModel":
         """The same weights under another entropy threshold. A lower one spends more compute per byte."""

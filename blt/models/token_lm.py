@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blt.batch import VOCAB_SIZE, Batch
-from blt.chat import BYTE_TEMPLATE, PLAIN_TEMPLATE, ChatTemplate
+from blt.chat import BYTE_TEMPLATE, ChatTemplate, plain_template
 from blt.errors import require, require_at_most, require_positive
 from blt.models.base import Output
 from blt.models.byte_lm import ByteLM, ByteLMConfig
@@ -43,7 +43,9 @@ class TokenLMConfig(ByteLMConfig):
 
     @property
     def template_for_training(self) -> ChatTemplate:
-        return self.chat_template or (PLAIN_TEMPLATE if self.special_ids else BYTE_TEMPLATE)
+        return self.chat_template or (
+            plain_template(self.special_ids.added_begin) if self.special_ids else BYTE_TEMPLATE
+        )
 
     def build(self) -> "TokenLM":
         return TokenLM(self)

@@ -29,7 +29,7 @@ class PretrainedTokens(Tokenization):
         super().__init__(config, tokenizer)
         self.begin_id, self.end_ids = config.special_ids.begin, config.special_ids.ends
         bare = tokenizer.encode("a", add_special_tokens=False).ids
-        self.adds_begin = tokenizer.encode("a").ids[:1] != bare[:1]
+        self.adds_begin = bool(config.special_ids.added_begin)
         self.adds_space = b"".join(self.spellings[each] for each in bare) == b" a"  # As SentencePiece does.
         self.tokenizer = vocabulary.literal(tokenizer)
         self.specials = {MARK + name.encode(): each for name, each in vocabulary.specials(tokenizer).items()}

@@ -107,10 +107,9 @@ class Service:
     async def chat(self, request: Request) -> Response:
         asked = await self._body(request, ChatRequest)
         await self.model(asked.model or self.name)
-        job = Job(
-            asked.completions(template_of(self.worker.engine.model), self.limits), bool(asked.stream), False
-        )
-        return _Answer(self, job, ChatReply(asked, job.completions, self.name))
+        template = template_of(self.worker.engine.model)
+        job = Job(asked.completions(template, self.limits), bool(asked.stream), echoes=False)
+        return _Answer(self, job, ChatReply(asked, job.completions, self.name, template.reply_lead))
 
     @contextmanager
     def serving(self, job: Job) -> Iterator[None]:

@@ -39,17 +39,21 @@ class ChatRequest(Request):
 class ChatReply(Reply):
     prefix, kind, kind_of_chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, request: Request, completions: Sequence[Completion[str]], model: str) -> None:
+    def __init__(
+        self, request: Request, completions: Sequence[Completion[str]], model: str, lead: str
+    ) -> None:
         super().__init__(request, completions, model)
+        self.lead = lead
         self._begun: set[int] = set()
 
     def content(self, pieces: Sequence[Piece], is_chunk: bool) -> dict[str, Any]:
-        index = pieces[0].index
+        index, text = pieces[0].index, "".join(each.text for each in pieces)
         # Clients add up the fields of a choice's chunks, so only the first names the role.
-        message = {"role": "assistant"} if index not in self._begun else {}
+        first = {"role": "assistant", "content": text.removeprefix(self.lead)}
+        message = {"content": text} if index in self._begun else first
         self._begun.add(index)
         return {
-            "delta" if is_chunk else "message": message | {"content": "".join(each.text for each in pieces)},
+            "delta" if is_chunk else "message": message,
             "logprobs": None if self.completions[index].alternatives is None else _log_probs(pieces),
         }
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import blt
 from blt.batch import BYTE_OFFSET, EOS, Batch, Segment
-from blt.chat import BYTE_TEMPLATE, MARK, PLAIN_TEMPLATE, Message, messages_of
+from blt.chat import BYTE_TEMPLATE, MARK, ChatTemplate, Message, messages_of, plain_template
 from blt.data.building import StoreBuilder
 from blt.data.checksums import mapped
 from blt.data.config import Source
@@ -83,7 +83,7 @@ def test_each_form_gives_the_same_document_and_trains_on_the_replies_alone(row, 
     assert trained_on([whole(store)]) == "Hello.|A sign.|"
 
 
-@given(conversations, st.sampled_from([BYTE_TEMPLATE, PLAIN_TEMPLATE]), st.sampled_from([4, 10, 500]))
+@given(conversations, st.sampled_from([BYTE_TEMPLATE, plain_template("<s>")]), st.sampled_from([4, 10, 500]))
 def test_only_replies_are_scored_and_each_once_in_any_windows(messages, template, context):
     documents = rendered(messages, template, None).documents
     replies = [each.content for each in messages[1:] if each.role == "assistant" and each.is_trained]
@@ -166,6 +166,19 @@ def test_a_reply_of_weight_0_and_a_conversation_with_no_reply_teach_nothing(capl
     rows = [{"messages": [*OPENAI[:2], OPENAI[2] | {"weight": 0}, *OPENAI[3:]]}, {"messages": OPENAI[:2]}]
     assert trained_on([whole(stored(rows))]) == "A sign.|"
     assert "skipped 1 conversations with no reply" in caplog.text
+
+
+def test_a_template_that_moves_the_system_prompt_gives_each_reply_its_own_prompt():
+    jinja = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}["
+        "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}]"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    documents = rendered(messages_of(OPENAI), ChatTemplate(jinja, ("</s>",)), None).documents
+    assert [(data[:size], data[size:]) for data, size in documents] == [
+        (b"[Be brief.Hi]", b" Hello."),
+        ("[Hi] Hello.\udcff</s>[Be brief.字?]".encode(errors="surrogateescape"), b" A sign."),
+    ]
 
 
 def test_columns_that_were_read_as_text_still_are():

@@ -10,6 +10,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blt
+from blt.batch import BOS
+from blt.chat import messages_of
 from tests import commands, llamas, zoo
 from tests.commands import read_json, refusal
 from tests.serving.test_server import official, serving
@@ -121,16 +123,28 @@ def test_export_carries_the_template(tuned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "has_template"), [("smollm2", False), ("mistral", True)])
+@pytest.mark.parametrize(
+    ("family", "has_template"), [("smollm2", False), ("llama", False), ("mistral", True)]
+)
 def test_a_llama_learns_to_chat_and_carries_on(family, has_template):
     llamas.saved(family, has_template=has_template)
     chats = write_chats(Path("chats.jsonl"))
     commands.train(chats, "init_from=llama", "trainer.max_steps=60", "optimizer.embedding_lr_scale=1")
     commands.blt("train", "continue_from=run", "run_dir=longer", "trainer.max_steps=120")
-    assert [each.strip() for each in blt.load("longer").chat([ASKED, LATER], temperature=0)] == [
-        "Noted.",
-        "Yes",
-    ]
+    lm = blt.load("longer")
+    assert lm.chat([ASKED, LATER], temperature=0) == ["Noted.", "Yes"]
+    assert "".join(lm.chat(ASKED, stream=True, temperature=0)) == "Noted."
+    with serving(lm) as http:
+        answer = official(http).chat.completions.create(model="blt", messages=ASKED, temperature=0)
+    assert answer.choices[0].message.content == "Noted."
+    commands.blt("export", "checkpoint=longer", "output=exported")
+    theirs = AutoTokenizer.from_pretrained("exported").apply_chat_template(LATER, add_generation_prompt=True)
+    assert theirs["input_ids"] == lm.patcher.inputs(
+        BOS, lm.model.config.chat_template.prompt(messages_of(LATER))
+    )
+    commands.blt("plan", "init_from=llama", f"data.path={chats}", "output=plan.json")
+    planned, metrics = read_json("plan.json")["data"]["bytes"], read_json("run/metrics.json")
+    assert planned == pytest.approx(metrics["train_bytes"] / metrics["passes"], rel=0.05)
 
 
 @pytest.mark.slow

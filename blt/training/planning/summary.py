@@ -41,7 +41,10 @@ def plan(
             flops_per_second=scale * device.flops_per_second,
             fp32_flops_per_second=scale * device.fp32_flops_per_second,
         )
-    data = {name: extent_of(each, config.cache_dir) for name, each in config.data.named_sources().items()}
+    data = {
+        name: extent_of(each, config.cache_dir, config.model.template_for_training)
+        for name, each in config.data.named_sources().items()
+    }
     first = _Phase(Job.of(stage_one, nodes), device, network, data) if stage_one else None
     phase = _Phase(job, device, network, data, entropy_flops, first)
     parameters, added = Counter[str](), dict(adapters(job.model))
