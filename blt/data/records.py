@@ -130,8 +130,10 @@ class RowReader:
     def of_cells(self, cells: Sequence[object], number: int) -> Record:
         try:
             record = self._conversation(*cells) if self.source.messages_column else self._text_or_pair(cells)
-        except BLTError as error:
+        except _Broken as error:
             return Record(broken=f"{self.place(number)}: {error}")
+        except BLTError as error:  # A bad message, which still shows that this is a conversation.
+            return Record(broken=f"{self.place(number)}: {error}", messages=())
         texts = record.chunks or (each.content.encode() for each in record.messages or ())
         if sum(map(len, texts)) > self.source.max_record_bytes:
             return Record(broken=over_the_limit(self.place(number), self.source))
@@ -145,6 +147,10 @@ class RowReader:
             raise _Broken(
                 f"{str(self.columns[0])!r} holds text that is not a JSON list of messages."
             ) from None
+        if not isinstance(items, list) or (items and not any(isinstance(each, Mapping) for each in items)):
+            raise _Broken(
+                f"{str(self.columns[0])!r} must hold a list of objects, each with a role and a content."
+            )
         messages = messages_of(items)
         if system and messages and messages[0].role != _SYSTEM:
             messages[:0] = messages_of([{"role": _SYSTEM, "content": system}])

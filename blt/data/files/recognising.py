@@ -27,5 +27,9 @@ def with_conversations_named(source: Source, file: Path) -> Source:
 
 def _reads(source: Source, file: Path) -> bool:
     with suppress(BLTError):
-        return any(each.messages or any(each.chunks) for each in islice(read_file(file, source), _FIRST_ROWS))
+        for record in islice(read_file(file, source), _FIRST_ROWS):
+            if record.messages is not None or any(record.chunks):
+                return True
+            if record.broken and not source.skip_broken:  # It may be endless.
+                break
     return False
