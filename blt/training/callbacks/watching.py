@@ -14,6 +14,7 @@ from blt.distributed.tables import exchanges, table_rows
 from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.files import atomic_file
 from blt.formats.stored import with_tensors
+from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import in_lockstep
 from blt.models.construction import skeleton
@@ -43,12 +44,19 @@ class _Watcher(Callback, ABC):
                 name: value if name in tables else whole(value)
                 for name, value in module.trained_tensors().items()
             }
+            for name, like in stored_tensors(lm.model).items():
+                if "hash_tables" not in lm.model.parts_of(name):  # A frozen matrix may be kept in bf16.
+                    tensors[name] = tensors[name].to(like.dtype)
             with_tensors(lm.model, tensors).to(module.device).eval()
             for name, exchange in exchanges(module.model).items():
                 exchange.serve_too(lm.model.get_submodule(name))
             self.watch(lm, trainer, module)
             with_tensors(
-                lm.model, {name: torch.empty(each.shape, device="meta") for name, each in tensors.items()}
+                lm.model,
+                {
+                    name: torch.empty(each.shape, dtype=each.dtype, device="meta")
+                    for name, each in tensors.items()
+                },
             )
 
     @abstractmethod
