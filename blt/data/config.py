@@ -62,9 +62,7 @@ class Source:
 
     messages_column: _Name | None = None
     prompt_template: str | None = None
-    chat: bool | None = (
-        None  # Whether a prompt and its response are a conversation. By default, with a template.
-    )
+    chat: bool | None = None  # Whether a pair is a conversation. By default, with a template.
     long_conversations: Literal["refuse", "skip", "cut"] = "refuse"
 
     def __post_init__(self) -> None:

@@ -21,9 +21,7 @@ class Record(NamedTuple):
     prompt_bytes: int = 0
     place: int = 0  # The line or row, for messages.
     broken: str = ""  # Why it cannot be read. The records around it can.
-    messages: Sequence[Message] | None = (
-        None  # A conversation, which has no bytes until a template writes it.
-    )
+    messages: Sequence[Message] | None = None  # A conversation has no bytes until a template writes it.
 
 
 @dataclass

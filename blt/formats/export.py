@@ -90,7 +90,9 @@ def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: Trans
         "its encoder and decoder differ in window": encoder.window != decoder.window,
         "its encoder and decoder differ in norm_eps": encoder.norm_eps != decoder.norm_eps,
         "it normalises queries and keys": any(each.qk_norm for each in stacks),
-        "its attention has biases or a head_size": any(each.qkv_bias or each.head_size for each in stacks),
+        "its attention has biases, a head_size or rope_halves": any(
+            each.qkv_bias or each.head_size or each.rope_halves for each in stacks
+        ),
     }
     if reasons := [reason for reason, applies in obstacles.items() if applies]:
         raise no_equivalent("; ".join(reasons))

@@ -6,12 +6,10 @@ from blt import vocabulary
 from blt.files import write_json
 from blt.formats.export import no_equivalent, renamed, require_stock, stack_settings, write_chat_template
 from blt.formats.folder import write_tensors
-from blt.formats.llama import FAMILIES, reordered
+from blt.formats.llama import FAMILIES
 from blt.models.base import Model
 from blt.models.token_lm import TokenLM
 from blt.patching.base import Patcher
-
-_ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
 
 def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
@@ -23,12 +21,11 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     family = "mistral" if config.window else next(name for name, each in FAMILIES.items() if each == features)
     special = {"bos_token_id": ids.begin, "eos_token_id": list(ids.ends)}
     scaling = config.rope_scaling
-    scaled = (
-        int(scaling.factor * (scaling.original_context or 0)) if scaling else 0
-    )  # transformers wants that many.
+    # transformers wants at least this many positions.
+    scaled = int(scaling.factor * (scaling.original_context or 0)) if scaling else 0
     settings = {
         "model_type": family,
-        "architectures": [f"{_ARCHITECTURES[family]}ForCausalLM"],
+        "architectures": [f"{family.capitalize()}ForCausalLM"],
         "dtype": str(model.embedding.weight.dtype).removeprefix("torch."),
         "vocab_size": config.vocab_size,
         "tie_word_embeddings": config.tie_embeddings,
@@ -39,11 +36,7 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
         folder / "config.json", settings | stack_settings(config, max(config.context, scaled)) | special
     )
     write_json(folder / "generation_config.json", special)
-    weights = {
-        name: reordered(name, each.clone(), config, to_ours=False)
-        for name, each in model.state_dict().items()
-    }
-    write_tensors(folder, renamed(model, weights, "model."))
+    write_tensors(folder, renamed(model, model.state_dict(), "model."))
 
     tokenizer, template = vocabulary.from_tensor(patcher.get_buffer("tokenizer_json")), config.chat_template
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -17,7 +17,7 @@ from blt.formats.locating import locate
 from blt.formats.naming import naming
 from blt.formats.settings import Settings
 from blt.formats.stored import StoredModel
-from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors
+from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
 from blt.formats.transformers import stack_values
 from blt.models.construction import skeleton
 from blt.models.token_lm import TokenLMConfig
@@ -37,23 +37,8 @@ FAMILIES: dict[str, dict[str, bool]] = {
 _LONGEST_DEFAULT_CONTEXT = 16_384
 
 
-def reordered(name: str, value: Tensor, stack: TransformerConfig, to_ours: bool) -> Tensor:
-    """Their RoPE pairs the two halves of a head, and ours pairs neighbours. Changes `value` in place."""
-    has_values = name.endswith(("qkv.weight", "qkv_bias.weight"))
-    if has_values or name.endswith(("query_gain.weight", "key_gain.weight")):
-        rotated = value[: stack.query_width + stack.key_width] if has_values else value
-        orders = ["(head half pair) ...", "(head pair half) ..."][:: 1 if to_ours else -1]
-        rotated.copy_(rearrange(rotated, " -> ".join(orders), half=2, pair=stack.head_width // 2))
-    return value
-
-
-class _LlamaWeights(Weights):
-    def __init__(self, folder: Path, module: nn.Module, stack: TransformerConfig) -> None:
-        super().__init__(TensorFiles(folder), module, naming(module, "transformers", "model."))
-        self.stack = stack
-
-    def _read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return reordered(name, super()._read(name, rows, device, dtype), self.stack, to_ours=True)
+def _weights(folder: Path, module: nn.Module) -> Weights:
+    return Weights(TensorFiles(folder), module, naming(module, "transformers", "model."))
 
 
 def _stack_values(settings: Settings) -> dict[str, Any]:
@@ -78,11 +63,18 @@ class Llama:
         config = parse(TransformerConfig, _stack_values(settings), settings.origin)
         with torch.device("meta"):
             layers = nn.ModuleDict({"transformer": Transformer(config)})
-        return cls(config, _LlamaWeights(folder, layers, config))
+        return cls(config, _weights(folder, layers))
 
     def latent_weights(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """Under their names in a BLT."""
-        return ((f"latent.{name}", value) for name, value in self.weights.items(device, torch.float32))
+        """Under their names in a BLT, whose RoPE pairs neighbours where theirs pairs the two halves of a head."""
+        config = self.config
+        for name, value in self.weights.items(device, torch.float32):
+            if name.endswith(("qkv.weight", "qkv_bias.weight", "query_gain.weight", "key_gain.weight")):
+                rotated = value[: config.query_width + config.key_width]
+                rotated.copy_(
+                    rearrange(rotated, "(h half d) ... -> (h d half) ...", half=2, d=config.head_width // 2)
+                )
+            yield f"latent.{name}", value
 
 
 def open_llama(folder: Path, description: dict[str, Any]) -> StoredModel:
@@ -99,6 +91,7 @@ def open_llama(folder: Path, description: dict[str, Any]) -> StoredModel:
     values |= {
         # A token has at least one byte, so a window never holds more than the model was trained on.
         "context": min(settings["max_position_embeddings"], _LONGEST_DEFAULT_CONTEXT) // 2 * 2,
+        "rope_halves": True,  # In another order, the sums of attention would round differently from theirs.
         "tokenizer": "pretrained",
         "vocab_size": settings["vocab_size"],
         "tie_embeddings": settings.get("tie_word_embeddings", False),
@@ -106,22 +99,11 @@ def open_llama(folder: Path, description: dict[str, Any]) -> StoredModel:
         "chat_template": _chat_template(folder, named, tokenizer),
     }
     config = parse(TokenLMConfig, values, settings.origin)
-    weights = _LlamaWeights(folder, skeleton(config), config)
+    weights = _weights(folder, skeleton(config))
     # Some files also hold RoPE's frequencies, or a tied head a second time.
     refuse_extra_tensors(weights, but_for=("rotary_emb.inv_freq", "lm_head.weight"))
     patcher = PretrainedTokens(parse(PretrainedTokensConfig, config.required_patcher()), tokenizer)
-    return StoredModel(config, weights, (patcher, _Held(folder, patcher)))
-
-
-class _Held(Weights):
-    """Of a module that has its values already."""
-
-    def __init__(self, folder: Path, module: nn.Module) -> None:
-        super().__init__(TensorFiles(folder), nn.Module(), lambda name: [Piece(name)])
-        self.expected = module.state_dict()
-
-    def _read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self.expected[name].to(device)
+    return StoredModel(config, weights, (patcher, None))
 
 
 def _optional(folder: Path, stem: str) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def filled(module: M, weights: Weights, device: torch.device, dtype: torch.dtype
 class StoredModel:
     config: ModelConfig
     weights: Weights
-    patcher: tuple[Patcher, Weights] | None = None
+    patcher: tuple[Patcher, Weights | None] | None = None  # With no weights if it has its values already.
     patch_size: float | None = None  # In training.
     seed: int = 0  # That the model was built with.
     step: int | None = None  # Of a checkpoint, or of a run's best model.
@@ -54,7 +54,10 @@ class StoredModel:
 
     def load_patcher(self, device: torch.device) -> Patcher | None:
         """Always in fp32, so that the model's precision cannot move a boundary."""
-        return filled(*self.patcher, device, torch.float32) if self.patcher else None
+        if self.patcher is None:
+            return None
+        patcher, weights = self.patcher
+        return filled(patcher, weights, device, torch.float32) if weights else patcher.to(device).eval()
 
     def entropy_pass(self) -> EntropyPass | None:
         """That of its patcher, with no weights loaded."""

@@ -58,6 +58,9 @@ class TransformerConfig:
     head_size: int | None = None  # By default width / heads.
     qkv_bias: bool = False
     qk_gain: bool = False  # A learned gain for each channel, after `qk_norm`.
+    rope_halves: bool = (
+        False  # RoPE pairs the two halves of a head, as transformers does, and not neighbours.
+    )
 
     def __post_init__(self) -> None:
         require_positive(self, "layers", "width", "heads", "kv_heads", "window", "head_size")

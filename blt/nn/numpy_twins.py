@@ -184,8 +184,13 @@ class _KeysAndValues:
                 part[:] = gain(part)
         elif self.config.qk_norm:
             qk[:] = _normalised(qk, self.config.norm_eps)
-        pairs = qk.view(np.complex64)
-        pairs *= rotation
+        if self.config.rope_halves:
+            a, b = qk[..., : head_width // 2], qk[..., head_width // 2 :]
+            pairs = (a + 1j * b) * rotation
+            a[:], b[:] = pairs.real, pairs.imag
+        else:
+            pairs = qk.view(np.complex64)
+            pairs *= rotation
         self.keys[place], self.values[place] = qk[:, -key_heads:], qkv[:, -key_heads:]
         queries = qk[:, :-key_heads].reshape(len(x), key_heads, -1, head_width) * head_width**-0.5
         scores = queries @ self.keys[at.held, :, :used].mT

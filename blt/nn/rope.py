@@ -1,4 +1,4 @@
-"""Rotary position embeddings on interleaved pairs, computed in fp32."""
+"""Rotary position embeddings computed in fp32."""
 
 import math
 
@@ -27,8 +27,11 @@ def rotations(config: TransformerConfig, positions: Tensor) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Turn `x`, [n, heads, head_width], by `rotation`."""
+def rotate(x: Tensor, rotation: Tensor, halves: bool = False) -> Tensor:
+    """Turn `x`, [n, heads, head_width], by `rotation`. A pair is two neighbours, or one from each of the `halves`."""
+    if halves:
+        (a, b), (cos, sin) = x.float().chunk(2, dim=-1), rotation.unbind(-1)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         # The compiler fuses real arithmetic, and has no complex kernels.

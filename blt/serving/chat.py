@@ -46,14 +46,14 @@ class ChatReply(Reply):
         self.lead = lead
         self._begun: set[int] = set()
 
-    def content(self, pieces: Sequence[Piece], is_chunk: bool) -> dict[str, Any]:
+    def content(self, pieces: Sequence[Piece]) -> dict[str, Any]:
         index, text = pieces[0].index, "".join(each.text for each in pieces)
         # Clients add up the fields of a choice's chunks, so only the first names the role.
         first = {"role": "assistant", "content": text.removeprefix(self.lead)}
         message = {"content": text} if index in self._begun else first
         self._begun.add(index)
         return {
-            "delta" if is_chunk else "message": message,
+            "delta" if self.request.stream else "message": message,
             "logprobs": None if self.completions[index].alternatives is None else _log_probs(pieces),
         }
 

@@ -161,7 +161,7 @@ class Reply(ABC):
         }
 
     @abstractmethod
-    def content(self, pieces: Sequence[Piece], is_chunk: bool) -> dict[str, Any]:
+    def content(self, pieces: Sequence[Piece]) -> dict[str, Any]:
         """The text and log-probabilities of one choice."""
 
     def chunk(self, piece: Piece) -> dict[str, Any]:
@@ -181,7 +181,7 @@ class Reply(ABC):
         reason = pieces[-1].finish_reason
         return {
             "index": pieces[0].index,
-            **self.content(pieces, bool(self.request.stream)),
+            **self.content(pieces),
             "finish_reason": "stop" if reason == "eos" else reason,
         }
 
@@ -204,7 +204,7 @@ class TextReply(Reply):
             0 if request.echo else len(each.prompt.decode(errors="replace")) for each in completions
         ]
 
-    def content(self, pieces: Sequence[Piece], is_chunk: bool) -> dict[str, Any]:
+    def content(self, pieces: Sequence[Piece]) -> dict[str, Any]:
         return {
             "text": "".join(each.text for each in pieces),
             "logprobs": None if self.request.logprobs is None else self._log_probs(pieces),

@@ -1,5 +1,8 @@
 """SmolLM2 from the hub, against transformers."""
 
+import inspect
+import textwrap
+
 import pytest
 import torch
 from huggingface_hub import constants
@@ -29,7 +32,10 @@ def peer_of(name):
 @torch.no_grad()
 def test_its_logits_equal_those_of_transformers():
     lm, (peer, tokenizer) = blt.load(BASE), peer_of(BASE)
-    text = "The ferry left at 5:45, before dawn,\n\n  and nobody on the quay could say when 字 would return."
+    text = (
+        "The ferry left at 5:45, before dawn,\n\n  and nobody on the quay could say when 字 would return.\n"
+    )
+    text += inspect.getsource(textwrap.TextWrapper._wrap_chunks)[:2000]  # Rounding grows with the length.
     ours = lm.model.run(lm.prepare(zoo.packed(text.encode()))).logits[1:]
     torch.testing.assert_close(
         ours, peer(**tokenizer(text, return_tensors="pt")).logits[0], atol=1e-4, rtol=0

@@ -59,7 +59,7 @@ class Attention(Mixer):
             qk = torch.cat([self.query_gain(qk[:, :heads]), self.key_gain(qk[:, heads:])], dim=1)
         elif self.config.qk_norm:
             qk = rms_norm(qk, qk.new_ones(qk.shape[-1]), self.config.norm_eps)
-        q, k = rotate(qk, rotation).split_with_sizes([heads, key_heads], dim=1)
+        q, k = rotate(qk, rotation, self.config.rope_halves).split_with_sizes([heads, key_heads], dim=1)
         # As a view, v would keep the unrotated queries and keys alive until the backward pass.
         return q, k, v.contiguous()
 

@@ -1,6 +1,7 @@
 """One phase as it would lie on a cluster, and that cluster's parts."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import psutil
@@ -82,7 +83,7 @@ class Job:
     def patch_size(self) -> float:
         return self.config.patcher.expected_patch_size if self.config.patcher else 1.0
 
-    @property
+    @cached_property
     def training_flops_per_byte(self) -> float:
         return flops_of(self.model)(self.patch_size)
 
