@@ -22,6 +22,8 @@ def main() -> None:
     optimizer, held = Optimizer(model, OptimizerConfig(lr=1e-3)), {False: [], True: []}
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(Path(folder, "checkpoints"), model, optimizer, keep=1)
+        checkpoints.expect_background_saves()
+        checkpoints.writer.wait()  # In a run, the steps before the first save give it the time.
         for step in range(2 * (REPEATS + 1)):
             in_background = bool(step % 2)
             save = partial(checkpoints.save, Progress(step), in_background)

@@ -28,19 +28,31 @@ class BackgroundWriter:
         size = sum(local(value).nbytes for value in state.values()) * self.ranks_per_node
         return all(ranks.gathered(bool(self._copy) or size < psutil.virtual_memory().available / 2))
 
+    def reserve(self, state: State) -> None:
+        """Touches the copy's pages in the background, so that the first save need not wait for them."""
+        self.wait()
+        self._allocate(state)
+        pages = [local(each) for each in self._copy.values()]
+        self._in_background(lambda: torch._foreach_zero_(pages))
+
     @torch.no_grad()
     def start(self, write: Callable[[State], None], state: State) -> None:
         self.wait()
+        self._allocate(state)
         for name, value in state.items():
-            if name not in self._copy:
-                self._copy[name] = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
             local(self._copy[name]).copy_(local(value), non_blocking=True)
         if any(value.is_cuda for value in state.values()):
             torch.cuda.synchronize()
+        self._in_background(lambda: write({name: self._copy[name] for name in state}))
 
+    def _allocate(self, state: State) -> None:
+        for name in state.keys() - self._copy.keys():
+            self._copy[name] = torch.empty_like(state[name], device="cpu", pin_memory=state[name].is_cuda)
+
+    def _in_background(self, task: Callable[[], None]) -> None:
         def work() -> None:
             try:
-                write({name: self._copy[name] for name in state})
+                task()
             except BaseException as error:
                 self._failure = error
 

@@ -49,11 +49,14 @@ class Checkpoints:
         self.writer = BackgroundWriter(mesh.topology.per_node if mesh else 1)
         self.group = mesh.background_group if mesh else None
 
+    def expect_background_saves(self) -> None:
+        if self.writer.has_room(state := self._own_state()):
+            self.writer.reserve(state)
+
     def save(self, progress: Progress, in_background: bool = False) -> None:
         self.writer.wait()
         write = partial(self._write, progress, ranks.on_first(lambda: _serialised(progress.callbacks)))
-        # What all ranks hold alike need be copied and written by one only.
-        state = {name: value for name, value in self._state().items() if is_first_copy(value)}
+        state = self._own_state()
         if in_background and self.writer.has_room(state):
             self.writer.start(write, state)
         else:
@@ -124,6 +127,10 @@ class Checkpoints:
         states = checkpoint / "callbacks.pt"
         callbacks = torch.load(states, "cpu", weights_only=True) if states.exists() else {}
         return Progress(values["step"], values["totals"], values.get("stopped_early", False), callbacks)
+
+    def _own_state(self) -> State:
+        """What all ranks hold alike need be copied and written by one only."""
+        return {name: value for name, value in self._state().items() if is_first_copy(value)}
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.model.state_dict(prefix="model.")

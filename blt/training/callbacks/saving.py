@@ -35,6 +35,10 @@ class Saving(Callback):
             if state := self.resumed.callbacks.get(callback.state_key):
                 callback.load_state_dict(state)
 
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        if (trainer.global_step // self.every + 1) * self.every < trainer.max_steps:
+            self.checkpoints.expect_background_saves()
+
     def on_train_batch_start(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         """By now the step before has been logged and validated, and every callback has seen it."""
         self.checkpoints.writer.check()
