@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: quickstart test test-slow lint bench gpu
+.PHONY: quickstart test test-slow lint bench gpu gpu-studies
 
 # Both stages, the evaluation and a sample. Pass keys on with ARGS="data.path=…".
 quickstart: .venv/.installed
@@ -34,6 +34,15 @@ gpu:
 	mkdir -p $(OUT)
 	$(PYTHON) -m pytest --quiet -m gpu --junitxml=$(OUT)/tests.xml
 	PYTHONPATH=. $(PYTHON) benchmarks/all.py --device=cuda --output=$(OUT)/benchmarks.json $(ARGS)
+	$(MAKE) gpu-studies
+
+# By default on the source of the installed packages. Finished runs are kept, so it can be run again until it ends.
+CORPUS ?= $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('purelib'))")/**/*.py
+gpu-studies:
+	for study in boundaries architectures; do \
+		$(PYTHON) train.py experiment=gpu/$$study "data.path=$(CORPUS)" run_dir=outputs/gpu-runs/$$study && \
+		$(PYTHON) -m blt report runs=outputs/gpu-runs/$$study output=$(OUT)/$$study || exit 1; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

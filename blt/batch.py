@@ -216,6 +216,7 @@ class Batch(_HoldsTensors):
     token_ends: Tensor | None = None  # [tokens]: the position whose target is each token's last byte
     is_filler: bool = False
     closes_patches: bool = False  # Whether unfinished patches get a state too, for those who ask for states.
+    rows: Segments | None = None  # In training: the rows that it was packed from.
 
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> Self:

@@ -49,6 +49,7 @@ class Arguments:
         self.extra_folder = _folder(flags.config_dir)
         self.rest = [_for_hydra(each) for each in rest]
         register_presets([each for each in (CONFIGS, self.primary_folder, self.extra_folder) if each])
+        self.search_path = [_search_path([self.extra_folder])] if self.extra_folder else []
 
 
 def _folder(name: str | None) -> Path | None:
@@ -59,12 +60,21 @@ def _folder(name: str | None) -> Path | None:
 def compose(name: str, arguments: Sequence[str]) -> Request:
     """The config for a single run of the command `name`."""
     given = Arguments(arguments)
-    extra = [f"hydra.searchpath=[{_quoted(f'file://{given.extra_folder}')}]"] if given.extra_folder else []
     with hydra_errors_explained(name, given.rest), _own_hydra(given.primary_folder):
-        composed = hydra.compose(given.name or name, [*given.rest, *extra], return_hydra_config=True)
+        composed = hydra.compose(
+            given.name or name, [*given.rest, *given.search_path], return_hydra_config=True
+        )
         with open_dict(composed):
             settings = composed.pop("hydra")
         return request_of(name, composed, settings)
+
+
+def value_of(key: str, name: str, arguments: Sequence[str], deciding: Sequence[str]) -> Any:
+    """Under the arguments that set `deciding` keys. The others may be sweeps."""
+    given = Arguments(arguments)
+    keys = [each for each in given.rest if each.lstrip("+").partition("=")[0] in deciding]
+    with hydra_errors_explained(name, given.rest), _own_hydra(given.primary_folder):
+        return hydra.compose(given.name or name, [*keys, *given.search_path]).get(key)
 
 
 @contextmanager
@@ -81,12 +91,26 @@ def _own_hydra(folder: Path) -> Iterator[None]:
 
 def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
     """`settings` is Hydra's own part of the config."""
-    with open_dict(composed):
-        for key in ("overrides", "sweep_dir"):  # A run's config.yaml records them.
-            composed.pop(key, None)
-    values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     typed = cast(list[str], OmegaConf.to_container(settings.overrides.task))
     folders = [Path(each.path) for each in settings.runtime.config_sources if each.schema == "file"]
+    if composed.get("arm") is not None:
+        keys = [*_keys_of_arm(composed), *typed, _search_path(folders)]
+        composed = (
+            GlobalHydra.instance()
+            .config_loader()
+            .load_configuration(settings.job.config_name, keys, RunMode.RUN)
+        )
+    with open_dict(composed):
+        for key in (
+            "overrides",
+            "sweep_dir",
+            "arm",
+            "arms",
+            "control",
+            "hydra",
+        ):  # A run's config.yaml records the first two.
+            composed.pop(key, None)
+    values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     # Tracing the files takes as long as composing did, so it is done only where it can matter.
     matters = (
         folders != [CONFIGS]
@@ -99,13 +123,27 @@ def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
     return Request(values, tuple(each.replace("++", "+", 1) for each in typed), frozenset(written), own)
 
 
+def _keys_of_arm(composed: DictConfig) -> list[str]:
+    """A study's arms need not form a grid: each is a line of keys, which come before those that are typed."""
+    arms, name = cast(dict[str, Any], OmegaConf.to_container(composed.arms)), composed.arm
+    require(
+        name in arms, f"There is no arm {name}. This experiment has: {', '.join(map(str, arms)) or 'none'}."
+    )
+    require(isinstance(arms[name], str), f"arms.{name} must be one line of keys, as on the command line.")
+    return [*map(_for_hydra, arms[name].split())]
+
+
+def _search_path(folders: Sequence[Path]) -> str:
+    return f"hydra.searchpath=[{','.join(_quoted(f'file://{each}') for each in folders)}]"
+
+
 def _keys_in_files(
     command: str, primary: str, typed: Sequence[str], folders: list[Path]
 ) -> Iterator[tuple[str, Path]]:
     """The keys of the files that were chosen, and are not merely the command's defaults."""
     loader = GlobalHydra.instance().config_loader()
     choices = [each for each in typed if "." not in each.partition("=")[0].partition("@")[0]]
-    search = [f"hydra.searchpath=[{','.join(_quoted(f'file://{each}') for each in folders)}]"]
+    search = [_search_path(folders)]
 
     def files(name: str, overrides: list[str]) -> list[tuple[Path, str]]:
         listed = loader.compute_defaults_list(name, overrides + search, RunMode.RUN).defaults

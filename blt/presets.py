@@ -32,7 +32,7 @@ def defaults_of(cls: Any, leave_out: Sequence[str] = ()) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for field in fields(cls):
         default = default_of(field)
-        if is_dataclass(field.type):
+        if is_dataclass(field.type) and default is MISSING:
             values[field.name] = defaults_of(field.type)
         else:
             values[field.name] = "???" if default is MISSING else plain(default)
@@ -48,8 +48,9 @@ def generated() -> dict[str, dict[str, Any]]:
         "hardware": Hardware,
     }
     classes |= {"logger": LoggerConfig, "gpu": Device, "network": Network, **MODEL_KINDS, **PATCHER_KINDS}
-    # A model gets these from what it is loaded from or trained on.
-    nodes = {name: defaults_of(cls, ["chat_template", "special_ids"]) for name, cls in classes.items()}
+    # A model gets these from what it is loaded from, trained on or patched by.
+    derived = ["chat_template", "special_ids", "has_router", "target_patch_size"]
+    nodes = {name: defaults_of(cls, derived) for name, cls in classes.items()}
     nodes["sampling"] = defaults_of(Sampling, leave_out=["stop"])
     groups = ("stage", "data", "model", "patcher", "optimizer", "trainer", "logger")
     nodes["run"] = defaults_of(RunConfig, leave_out=[*groups, "inherited_seed", "sweep_dir", "overrides"])

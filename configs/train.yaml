@@ -22,6 +22,9 @@ defaults:
 run_dir: null # outputs/<stage>/<time>; an unfinished run's folder resumes it
 cache_dir: ${oc.env:BLT_CACHE_DIR,.cache/blt}
 seed: 0
+arm: null # one of arms, which a study defines
+arms: {}
+control: null # the keys of a sweep that follows a study's own
 
 # Stage 1, when both stages run.
 entropy:

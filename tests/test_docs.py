@@ -52,13 +52,13 @@ def test_every_key_is_listed():
     for group in ("trainer", "data"):
         assert listed(f"`{group}`") == keys_of(group)
     assert listed("`optimizer`") == {key.partition(".")[0] for key in keys_of("optimizer")}
-    assert listed("`patcher`") == keys_of("entropy", "strided", "space", "subword")
+    assert listed("`patcher`") == keys_of("entropy", "strided", "space", "subword", "learned")
     stacks = {"encoder", "latent", "decoder"}
-    model = keys_of("blt", "byte_lm", "byte_cnn", "megabyte", "token_lm")
+    model = keys_of("blt", "byte_lm", "byte_cnn", "megabyte", "token_lm", "hnet")
     assert listed("`model`") == stacks | {key for key in model if key.partition(".")[0] not in stacks}
     entropy = {f"entropy.{key}" for key in blt.api.compose("train", []).values["entropy"]}
     assert listed("Keys of `blt train`") == keys_of("run") | entropy | {
-        "stage",
+        *("stage", "arm", "arms", "control"),
         *(f"logger.{key}" for key in keys_of("logger")),
     }
 
@@ -67,6 +67,7 @@ def test_every_metric_is_listed(trained):
     columns = (trained / "blt/metrics.csv").read_text().splitlines()[0].split(",")
     assert {name for name in listed("Metrics") if "/" not in name} == {
         *columns,
+        "inner_patch_size",
         *read_json(trained / "blt/metrics.json"),
     }
 

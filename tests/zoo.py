@@ -13,6 +13,8 @@ from blt.models.blt.sizes import CrossAttentionConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
 from blt.models.construction import initialised
+from blt.models.hnet.model import HNetConfig
+from blt.models.hnet.sizes import StageConfig
 from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
@@ -74,6 +76,38 @@ VARIANTS = {
 }
 
 
+mamba = partial(stack, mixer="mamba2", state_size=4)
+convolution = partial(stack, mixer="convolution", taps=3)
+HNET = HNetConfig(context=CONTEXT, encoder=mamba(1), latent=stack(width=32), decoder=convolution(1))
+MIDDLE = StageConfig(stack(width=24, mixer=("attention", "mamba2"), state_size=4), convolution(1, 24), 2.0)
+# By name: a config and its patcher.
+OTHERS = {
+    "hnet": (HNET, None),
+    "hnet_by_rule": (replace(HNET, has_router=False, latent=stack(), ngrams=NgramConfig(rows=53)), "global"),
+    "hnet_two_stages": (
+        replace(HNET, middle=MIDDLE, latent=stack(width=32, mixer=("attention", "convolution"))),
+        None,
+    ),
+    "mamba": (replace(BLT, encoder=mamba(), latent=mamba(width=32), decoder=mamba()), "global"),
+    "convolution": (
+        replace(
+            BLT,
+            encoder=convolution(activation="relu2"),
+            latent=convolution(width=32),
+            decoder=stack(activation="relu2"),
+        ),
+        "global",
+    ),
+    "byte_ngrams": (
+        replace(BYTE_LM, ngrams=NgramConfig((2, 5), rows=53), tie_embeddings=True, activation="relu2"),
+        None,
+    ),
+}
+RECURRENT_ENTROPY = replace(
+    BYTE_LM, mixer=("mamba2", "convolution"), state_size=4, ngrams=NgramConfig((3,), rows=53)
+)
+
+
 class EveryThirdVowel(Patcher):
     """Needs the whole segment, unlike the built-in patchers."""
 
@@ -122,6 +156,7 @@ _PATCHERS = {
     "accumulated": lambda: _entropy(rule="accumulated", threshold=7.1, max_length=4),
     "newline_reset": lambda: _entropy(threshold=2.3, reset_at_newline=True),
     "lookup": lambda: _entropy(CNN, threshold=2.3, reset_at_newline=True),
+    "recurrent": lambda: _entropy(RECURRENT_ENTROPY, threshold=2.3, reset_at_newline=True),
     "strided": lambda: StridedPatcher(StridedConfig(patch_size=4)),
     "byte": lambda: StridedPatcher(StridedConfig(patch_size=1)),
     "space": lambda: SpacePatcher(SpaceConfig(max_length=5)),
@@ -129,7 +164,7 @@ _PATCHERS = {
     "custom": lambda: CustomConfig(target="tests.zoo.EveryThirdVowel", max_length=9).build(None),
 }
 PATCHERS = list(_PATCHERS)
-BYTE_MODELS = [*PATCHERS, *list(VARIANTS)[1:], "byte_lm", "byte_cnn", "megabyte"]
+BYTE_MODELS = [*PATCHERS, *list(VARIANTS)[1:], "byte_lm", "byte_cnn", "megabyte", *OTHERS]
 MODELS = [*BYTE_MODELS, "token_lm"]
 _UNLIKE = {
     "global",
@@ -141,7 +176,7 @@ _UNLIKE = {
     "grouped",
     "own_mixers",
 }
-_UNLIKE |= {"byte_lm", "megabyte", "token_lm"}
+_UNLIKE |= {"byte_lm", "megabyte", "token_lm", "hnet_two_stages", "convolution"}
 
 
 def partly_slow(names):
@@ -167,11 +202,21 @@ def lm(name):
         mixed = partial(stack, mixer=(Plugin("examples.mixer.GatedConvolution"), "attention"))
         config = replace(BLT, encoder=mixed(), latent=mixed(width=32), decoder=mixed(window=7))
         cuts = patcher("global")
+    elif name in OTHERS:
+        config, cuts = OTHERS[name][0], OTHERS[name][1] and patcher(OTHERS[name][1])
     elif name in ("byte_lm", "byte_cnn"):
         config, cuts = BYTE_LM if name == "byte_lm" else CNN, None
     else:
         config, cuts = VARIANTS.get(name, BLT), patcher(name if name in PATCHERS else "global")
-    return LanguageModel(initialised(config, seed=0), cuts)
+    model = initialised(config, seed=0)
+    for weight in model.parameters() if name in OTHERS else ():
+        if not weight.any():  # Or what it multiplies would go untested.
+            weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
+    return LanguageModel(model, cuts)
+
+
+def has_patches(name):
+    return bool(lm(name).patcher or lm(name).model.config.patch_targets)
 
 
 def packed(*documents):

@@ -39,7 +39,7 @@ class Schemes:
     def all(self) -> list[Scheme]:
         config = self.config
         default = [] if config.patcher else ["model" if config.patch_size is None else "entropy"]
-        schemes = [self._named(name) for name in config.schemes or default]
+        schemes = [scheme for name in config.schemes or default for scheme in self._named(name)]
         if config.patcher:
             schemes.insert(
                 0,
@@ -63,22 +63,24 @@ class Schemes:
     def _sized(self, values: dict[str, Any]) -> dict[str, Any]:
         return values if self.config.patch_size is None else values | {"patch_size": self.config.patch_size}
 
-    def _named(self, name: str) -> Scheme:
+    def _named(self, name: str) -> list[Scheme]:
         """`model`, or a patcher's name with an optional stride, tokenizer or entropy model after a colon."""
         group, _, argument = name.partition(":")
         if group == "model":
             stored = open_model(argument or self.model, self.config.trust_code)
+            if any(stored.config.patch_targets):
+                return Scheme.all_of(name, self.config.load(argument or self.model))
             if (patcher := stored.load_patcher(self.device)) is None:
                 return self._named(f"entropy:{argument}")
             if self.config.threshold is not None and patcher.thresholds_to_plot():
                 patcher = patcher.with_threshold(self.config.threshold)
-            return Scheme(name, patcher, self.config.context or stored.config.context, self.device)
+            return [Scheme(name, patcher, self.config.context or stored.config.context, self.device)]
         values = compose("patch", [f"patcher={group}"]).values["patcher"]
         if "threshold" in values:
-            return self._configured(name.removesuffix(":"), self._sized(values), argument)
+            return [self._configured(name.removesuffix(":"), self._sized(values), argument)]
         if argument:
             values["tokenizer" if "tokenizer" in values else "patch_size"] = argument
-        return self._configured(name, values)
+        return [self._configured(name, values)]
 
     def _configured(self, name: str, values: dict[str, Any], entropy_model: str = "") -> Scheme:
         if values.get("threshold", 0) is None:

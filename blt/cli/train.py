@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blt.cli.jobs import run_jobs
+from blt.cli.studies import control_of
 from blt.request import Request
 from blt.training.phases import phases_of
 from blt.training.pipeline import run_phases
@@ -11,6 +12,8 @@ from blt.training.pipeline import run_phases
 
 def main(arguments: Sequence[str]) -> None:
     run_jobs("train", arguments, job)
+    if control := control_of(arguments):
+        run_jobs("train", control, job)
 
 
 def job(request: Request, sweep_folder: Path | None) -> float:

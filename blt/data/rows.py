@@ -1,13 +1,13 @@
 """Rows on a fixed grid over a store, and batches as a pure function of the seed and the step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
 
-from blt.batch import Batch, Segment
+from blt.batch import Batch, Segment, Segments
 from blt.data.order import Quota, RowOrder
 from blt.data.store import ByteStore
 
@@ -64,7 +64,9 @@ class Mixture:
             return Batch.filler()
         draws = [self.quota.draw(index) for index in indices]
         rows = [(source, self.grids[source].order.row(draw)) for source, draw in draws]
-        batch = Batch.pack([segment for source, row in rows for segment in self.grids[source].segments(row)])
+        by_row = [self.grids[source].segments(row) for source, row in rows]
+        batch = Batch.pack([segment for segments in by_row for segment in segments])
+        batch = replace(batch, rows=Segments.of([sum(map(len, segments)) for segments in by_row]))
         if not self.entropies:
             return batch
         stored = np.concatenate([self.entropies[source].row(row) for source, row in rows])

@@ -15,7 +15,7 @@ from blt.formats.folder import write_tensors
 from blt.formats.naming import naming
 from blt.models.base import Model
 from blt.models.blt.model import BLT, BLTConfig
-from blt.models.byte_lm import ByteLM
+from blt.models.byte_lm import ByteLM, ByteLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import is_stock
 from blt.patching.base import Patcher
@@ -74,7 +74,7 @@ def require_stock(model: Model, patcher: Patcher | None) -> None:
         raise no_equivalent("it has layers, hooks or a patcher of your own")
 
 
-def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: TransformerConfig) -> None:
+def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: ByteLMConfig) -> None:
     encoder, decoder, rule = config.encoder, config.decoder, patcher.config
     heads = {encoder.heads, encoder.key_heads, decoder.heads, decoder.key_heads, config.cross_heads}
     stacks = (encoder, config.latent, decoder, entropy)
@@ -90,6 +90,9 @@ def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: Trans
         "its encoder and decoder differ in window": encoder.window != decoder.window,
         "its encoder and decoder differ in norm_eps": encoder.norm_eps != decoder.norm_eps,
         "it normalises queries and keys": any(each.qk_norm for each in stacks),
+        "it has mixers other than attention": any(each.mixer != "attention" for each in stacks),
+        "it has ReLU²": any(each.activation != "swiglu" for each in stacks),
+        "its entropy model has n-grams": entropy.ngrams.tables,
         "its attention has biases, a head_size or rope_halves": any(
             each.qkv_bias or each.head_size or each.rope_halves for each in stacks
         ),

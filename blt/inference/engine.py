@@ -53,14 +53,17 @@ class Engine:
         self.patcher = lm.patcher if self.alphabet is BYTES else None
         self.rows, self.cuda_graphs, self.compile = rows, cuda_graphs, compile
         self.latent_passes = 0  # So far, without those over prompts.
-        self._patch_size = self.patcher and (lm.patch_size or self.patcher.config.expected_patch_size)
+        expected = self.patcher.config.expected_patch_size if self.patcher else None
+        self._patch_size = (
+            (lm.patch_size or expected) if expected or self.model.config.patch_targets else None
+        )
         self._is_cached = lm.generates_with_cache()
         self._modules = list(self.model.modules())
         self._queue = deque[Completion[Any]]()
         self._rows: list[Row | None] = [None] * rows
         self._running: list[Row] = []
         self._needs = Needs()
-        self._room = Room(rows, 0, 0, 0, Arrays(self.model.device))
+        self._room = Room(rows, 0, 0, 0, Arrays(self.model.device), has_fixed_shapes=cuda_graphs or compile)
         self._steps: Steps = Recomputing(self.model, self.patcher, self.alphabet)
 
     @property
@@ -191,7 +194,7 @@ class Engine:
 
     def _slack(self, row: Row) -> int:
         draft = min(row.completion.sampling.draft, self.model.config.context)
-        return draft + 1 if draft and not (self.cuda_graphs or self.compile) else 0
+        return draft + 1 if draft and not self._room.has_fixed_shapes else 0
 
     def _make_room(self) -> None:
         """A new cache, into which all rows are filled again. It grows by doubling, so this is rare."""
@@ -214,7 +217,7 @@ class Engine:
 
     def _new_steps(self, room: Room) -> Steps:
         parts = self.model, self.patcher, self.alphabet
-        if self.cuda_graphs or self.compile:
+        if room.has_fixed_shapes:
             return Cached(*parts, room, FixedRunner(room.arrays, self.compile, self.cuda_graphs))
         with suppress(Declined):
             arrays = NumpyArrays(self.model.device)

@@ -20,9 +20,9 @@ from blt.inference.completion import Completion, Text, Variants
 from blt.inference.engine import Engine, wanted_alternatives
 from blt.inference.sampling import Sampling
 from blt.inference.scoring import scores
-from blt.inference.states import States, split_into_patches, states_of
+from blt.inference.states import ModelsCuts, States, split_into_patches, states_of
 from blt.inference.windows import BATCH_BYTES, window_batches
-from blt.models.base import Model, evaluating
+from blt.models.base import Model
 from blt.models.construction import is_built_in
 from blt.patching.base import Patcher
 
@@ -83,15 +83,8 @@ class LanguageModel:
     def patches(self, text: str | bytes) -> list[bytes]:
         """The text's patches. Joined, they are its bytes."""
         model = self.model
-
-        def ends_by_model(batch: Batch) -> Tensor:
-            with evaluating(model):
-                layouts = model.run(self.prepare(batch)).layouts
-            require(layouts, f"A model of kind {model.config.kind} has no patches.")
-            return layouts[0].ends
-
         # A user's model may cut otherwise than its patcher.
-        ends = self.patcher if self.patcher and is_built_in(model.config) else ends_by_model
+        ends = self.patcher if self.patcher and is_built_in(model.config) else ModelsCuts(model, self.prepare)
         return split_into_patches(to_bytes(text), ends, model.config.context, model.device)
 
     @overload

@@ -21,7 +21,7 @@ from blt.models.cache import Members
 from blt.nn.numpy_twins import NumpyArrays
 from blt.nn.stepping import Array, Places, Room
 from blt.patching.base import Patcher
-from blt.patching.stream import PatchStream
+from blt.patching.stream import PatchStream, RouterStream
 
 # With fixed shapes, nearly all latent passes fit this many bytes for each row. The others get a whole window's.
 _USUAL_PATCH = 32
@@ -100,7 +100,8 @@ class Cached(Steps):
         super().__init__(alphabet)
         self.room, self.run, self.xp = room, run, room.arrays.xp
         self.cache = model.new_cache(room)
-        self.patches = PatchStream(patcher, room) if patcher else None
+        own = RouterStream(self.cache) if self.cache.finds_patches else None
+        self.patches = own or (PatchStream(patcher, room) if patcher else None)
         self.patch_cost, self.sampler = self.cache.patch_cost, Sampler(alphabet, room.arrays)
         self._member_counts = sorted({min(_USUAL_PATCH * room.rows, room.entries), room.entries})
         self._unmet_counts = list(self._member_counts)
@@ -194,8 +195,8 @@ class Cached(Steps):
         following = entries + 1
         at = Places(rows, following, following, patches, at.held, plan.used + 1, plan.least + 1)
         self.cache.read(ids, at)
-        if self.patches is not None and self.patches.cache is not None:
-            columns.append(self.patches.entropies(ids, at, since_reset)[:, None])
+        if self.patches is not None and (signals := self.patches.signals(ids, at, since_reset)) is not None:
+            columns.append(signals[:, None])
         return self._joined(columns)
 
     def _check(self, plan: _Plan, table: Array, factors: Array | None = None) -> Array:

@@ -69,6 +69,16 @@ class ModelConfig(ABC):
         """The config of the only patcher that the model works with, if there is such."""
         return None
 
+    def with_patcher(self, patch_size: float, is_learned: bool) -> Self:
+        """For a model whose layers depend on how the run patches."""
+        require(not is_learned, "patcher=learned needs a model with a router, such as model=hnet_tiny.")
+        return self
+
+    @property
+    def patch_targets(self) -> tuple[float | None, ...]:
+        """For each of its layouts: the size that a router aims at, or None. `flops_per_byte` takes as many sizes."""
+        return ()
+
     def with_latent(self, stack: TransformerConfig) -> Self:
         raise BLTError("latent_from needs a BLT")
 
@@ -189,7 +199,11 @@ class Model(nn.Module, ABC):
 
     def parts_of(self, name: str) -> list[str]:
         """The parts, as `optimizer.freeze` names them, that the weight `name` belongs to; narrowest first."""
-        return [name.partition(".")[0]]
+        return ["hash_tables"] * (".hash_tables." in name) + [name.partition(".")[0]]
+
+    def rate_of(self, name: str) -> float:
+        """A factor on the learning rate of the weight `name`."""
+        return 1.0
 
     def runs_per_byte(self, name: str, patch_size: float) -> float | None:
         """How often the layer `name` runs. Without that, a budget counts a frozen layer as one that trains."""
@@ -197,7 +211,9 @@ class Model(nn.Module, ABC):
 
     def shard_units(self) -> list[nn.Module]:
         """The modules that FSDP gathers one at a time. The other weights are gathered together."""
-        return [module for module in self.modules() if isinstance(module, Mixer)]
+        tables = [module for name, module in self.named_modules() if name.endswith(".hash_tables")]
+        mixers = [module for module in self.modules() if isinstance(module, Mixer)]
+        return [*(table for each in tables for table in each.children()), *mixers]
 
     def new_cache(self, room: Room) -> Cache:
         raise NotImplementedError

@@ -11,7 +11,8 @@ from blt.models.cache import Cache
 from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations
-from blt.nn.layers import RMSNorm, TiedHead, embedding, linear
+from blt.nn.hash_embedding import NO_NGRAMS, HashEmbedding, NgramConfig
+from blt.nn.layers import Embedding, RMSNorm, TiedHead, embedding, linear
 from blt.nn.mixers.base import Span
 from blt.nn.stepping import Array, Places, Room
 from blt.nn.transformer import Transformer, stack_activations, stack_flops
@@ -21,6 +22,7 @@ from blt.nn.transformer import Transformer, stack_activations, stack_flops
 class ByteLMConfig(ModelConfig, TransformerConfig):
     kind: str = "byte_lm"
     tie_embeddings: bool = False  # The head uses the embedding's weights.
+    ngrams: NgramConfig = NO_NGRAMS
 
     def __post_init__(self) -> None:
         ModelConfig.__post_init__(self)
@@ -43,13 +45,22 @@ class ByteLM(Model):
 
     def __init__(self, config: ByteLMConfig) -> None:
         super().__init__(config)
-        self.embedding = embedding(config.ids, config.width)
+        self.embedding: Embedding | HashEmbedding = (
+            HashEmbedding(config.ngrams, config.ids, config.width)
+            if config.ngrams.tables
+            else embedding(config.ids, config.width)
+        )
         self.transformer = Transformer(config)
         self.norm = RMSNorm(config.width, config.norm_eps)
-        self.head = TiedHead(self.embedding) if config.tie_embeddings else linear(config.width, config.ids)
+        table = self.embedding.ids if isinstance(self.embedding, HashEmbedding) else self.embedding
+        self.head = TiedHead(table) if config.tie_embeddings else linear(config.width, config.ids)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.logits(batch.inputs, batch.segments)
+        return self.logits(self.ids_of(batch), batch.segments)
+
+    def ids_of(self, batch: Batch) -> Tensor:
+        """What the embedding takes: [n] ids, or with n-grams [n, longest] recent ones."""
+        return batch.recent_ids(self.config.ngrams.longest) if self.config.ngrams.tables else batch.inputs
 
     def logits(self, ids: Tensor, span: Span) -> Tensor:
         return self.head(self.norm(self.transformer(self.embedding(ids), span)))
@@ -66,13 +77,14 @@ class ByteLM(Model):
 
 class ByteLMCache(Cache):
     def __init__(self, model: ByteLM, room: Room) -> None:
-        super().__init__(room)
+        super().__init__(room, model.config.ngrams.longest)
         self.model, self.twin = model, room.arrays.twin(model)
         self.stack = StackCache(model.transformer, room)
 
     def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         # Without the head, whose logits would be the largest tensor by far with a vocabulary of tokens.
-        self.model.transformer(self.model.embedding(batch.inputs), self.filling(rows, batch, batch.segments))
+        embedded = self.model.embedding(self.model.ids_of(batch))
+        self.model.transformer(embedded, self.filling(rows, batch, batch.segments))
 
     def filling(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> Span:
         """For a pass in which a row holds several `contexts`."""
@@ -80,4 +92,7 @@ class ByteLMCache(Cache):
         return self.stack.filling(rows, contexts, batch.segments.lengths)
 
     def predict(self, at: Places) -> Array:
-        return self.twin.logits(self.ids[at.rows, at.entries], self.stack.at(at))
+        if not self.model.config.ngrams.tables:
+            return self.twin.logits(self.ids[at.rows, at.entries], self.stack.at(at))
+        recent = self.recent_ids(at.rows, at.entries) * (self._ages <= at.positions[:, None])
+        return self.twin.logits(recent, self.stack.at(at))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from blt.batch import Batch
 from blt.nn.stepping import Array, Placement, Places, Room
@@ -28,6 +28,7 @@ class Cache(ABC):
 
     # The weights that `close` reads, over those that the other two do. With 0, it is never called.
     patch_cost: float = 0.0
+    finds_patches = False  # If so, `ends_in` and `ends_at` take the place of a patcher.
 
     def __init__(self, room: Room, ids_seen: int = 1) -> None:
         arrays = room.arrays
@@ -49,6 +50,14 @@ class Cache(ABC):
     @abstractmethod
     def predict(self, at: Places) -> Array:
         """[n, vocab] logits."""
+
+    def ends_in(self, batch: Batch) -> Tensor:
+        """[n] booleans, before `fill`."""
+        raise NotImplementedError
+
+    def ends_at(self, at: Places) -> Array:
+        """[n] booleans, after `read`."""
+        raise NotImplementedError
 
     def recent_ids(self, rows: Array, entries: Array) -> Array:
         """[n, ids_seen]: oldest first, and 0 before the row."""

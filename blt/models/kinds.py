@@ -6,6 +6,7 @@ from blt.models.base import ModelConfig
 from blt.models.blt.model import BLTConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
+from blt.models.hnet.model import HNetConfig
 from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
 from blt.plugins import TARGET, Plugin, import_class
@@ -15,6 +16,7 @@ MODEL_KINDS: dict[str, type[ModelConfig]] = {
     "blt": BLTConfig,
     "byte_lm": ByteLMConfig,
     "byte_cnn": ByteCNNConfig,
+    "hnet": HNetConfig,
     "megabyte": MegabyteConfig,
     "token_lm": TokenLMConfig,
 }

@@ -1,7 +1,7 @@
 """The shape of a stack of layers."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
@@ -46,7 +46,9 @@ class TransformerConfig:
     heads: int
     kv_heads: int | None = None  # Fewer than `heads` gives grouped-query attention.
     window: int | None = None  # Positions in view, the current one included.
-    ffn_width: int | None = None  # By default 8/3 of the width, rounded up to `ffn_multiple`.
+    ffn_width: int | None = (
+        None  # By default 8/3 of the width, or 4 under ReLU², rounded up to `ffn_multiple`.
+    )
     ffn_multiple: int = 256
     rope_theta: float = 500_000.0
     rope_scaling: RopeScaling | None = None
@@ -61,12 +63,15 @@ class TransformerConfig:
     rope_halves: bool = (
         False  # RoPE pairs the two halves of a head, as transformers does, and not neighbours.
     )
+    activation: Literal["swiglu", "relu2"] = "swiglu"
+    taps: int = 4  # Of the convolution, and of that within Mamba-2.
+    state_size: int = 128  # Mamba-2's, for each of its channels.
 
     def __post_init__(self) -> None:
         require_positive(self, "layers", "width", "heads", "kv_heads", "window", "head_size")
-        require_positive(self, "ffn_width", "ffn_multiple", "rope_theta", "norm_eps")
+        require_positive(self, "ffn_width", "ffn_multiple", "rope_theta", "norm_eps", "taps", "state_size")
         require_at_most(self, layers=DEEPEST, width=WIDEST, ffn_width=8 * WIDEST, ffn_multiple=WIDEST)
-        require_at_most(self, heads=WIDEST, head_size=WIDEST)
+        require_at_most(self, heads=WIDEST, head_size=WIDEST, taps=1024, state_size=WIDEST)
         require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
         require(self.mixer, "mixer cannot be an empty list")
         require(self.qk_norm or not self.qk_gain, "qk_gain needs qk_norm")
@@ -99,5 +104,13 @@ class TransformerConfig:
         return self.key_heads * self.head_width
 
     @property
+    def ffn_matrices(self) -> int:
+        """SwiGLU has a gate beside the two projections."""
+        return 3 if self.activation == "swiglu" else 2
+
+    @property
     def hidden_width(self) -> int:
-        return self.ffn_width or -(-(8 * self.width // 3) // self.ffn_multiple) * self.ffn_multiple
+        return (
+            self.ffn_width
+            or -(-(8 * self.width // self.ffn_matrices) // self.ffn_multiple) * self.ffn_multiple
+        )

@@ -1,4 +1,4 @@
-"""Two elementwise layers with their backward passes written out, which saves passes and activations.
+"""Elementwise layers with their backward passes written out, which saves passes and activations.
 
 The plain form serves wherever there is no backward pass, or a compiler fuses it anyway.
 """
@@ -39,6 +39,25 @@ class _SwiGLU(torch.autograd.Function):
         torch.mul(grad, F.silu(gate), out=grad_up)
         torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
         return grads
+
+
+def relu2(up: Tensor) -> Tensor:
+    out: Tensor = _ReLU2.apply(up) if _trains_eagerly(up) else up.relu().square()
+    return out
+
+
+class _ReLU2(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, up: Tensor) -> Tensor:
+        ctx.save_for_backward(positive := up.relu())
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.addcmul(grad.new_zeros(()), grad, ctx.saved_tensors[0], value=2)
+
+
+ACTIVATIONS = {"swiglu": swiglu, "relu2": relu2}
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

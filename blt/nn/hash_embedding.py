@@ -40,6 +40,9 @@ class NgramConfig:
         return max(self.sizes, default=1)
 
 
+NO_NGRAMS = NgramConfig(sizes=())
+
+
 @lru_cache
 def hash_coefficients(config: NgramConfig, device: torch.device) -> Tensor:
     """[tables, longest]: the powers of each table's prime, wrapped to int64 and aligned to the newest id."""

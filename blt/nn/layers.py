@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,26 @@ def embedding(rows: int, width: int, zero: bool = False) -> Embedding:
     )
 
 
+def identity(width: int) -> Linear:
+    return _created(Linear(width, width, bias=False, device="meta"), None, torch.eye)
+
+
+class Weight(nn.Module):
+    """A weight that its owner applies."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape, device="meta"))
+
+
+def vectors(count: int, width: int, std: float) -> Weight:
+    return _created(Weight(count, width), std)
+
+
+def starting_at(values: Callable[[int], Tensor], width: int) -> Weight:
+    return _created(Weight(width), None, values)
+
+
 class RMSNorm(TensorModule):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -98,7 +118,9 @@ def is_stock(module: nn.Module) -> bool:
     """Whether the module itself, its children aside, is as this package made it."""
     made_here = is_ours(type(module)) or hasattr(module, "init_std") or type(module) is nn.ModuleList
     hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    altered = hasattr(module, "init_std") and type(module) not in (Linear, Embedding, RMSNorm, Bias)
+    altered = hasattr(module, "init_std") and not (
+        type(module) in (Linear, Embedding) or is_ours(type(module))
+    )
     return made_here and not (hooked or altered) and getattr(module, "bias", None) is None
 
 
@@ -107,6 +129,9 @@ def first_weight(
 ) -> Tensor:
     """With a seed, it depends on that and the layer's name alone, so not on the device or the sharding."""
     (length, *rest), std = layer.get_parameter("weight").shape, vars(layer)["init_std"]
+    if values := vars(layer).get("init_values"):
+        with torch.device("cpu"):
+            return cast(Tensor, values(length)[rows])
     start, stop, _ = rows.indices(length)
     # A norm's gain, or a start at zero.
     weight = torch.full((stop - start, *rest), float(std is None), device="cpu")
@@ -148,8 +173,8 @@ def weights_from(weight_for: Callable[[nn.Module], Tensor | None]) -> Iterator[N
         _weight_for.reset(token)
 
 
-def _created(layer: M, init_std: float | None) -> M:
-    vars(layer)["init_std"] = init_std
+def _created(layer: M, init_std: float | None, init_values: Callable[[int], Tensor] | None = None) -> M:
+    vars(layer).update(init_std=init_std, init_values=init_values)
     if (weight := _weight_for.get()(layer)) is not None:
         layer.weight = nn.Parameter(weight)
     return layer

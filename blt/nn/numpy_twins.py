@@ -24,8 +24,9 @@ from blt.nn.cross_attention import (
 )
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients
 from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead, is_stock
-from blt.nn.mixers.attention import Attention, KeysAndValues
+from blt.nn.mixers.attention import KeysAndValues
 from blt.nn.mixers.base import Mixer
+from blt.nn.mixers.convolution import ConvolutionState
 from blt.nn.stepping import Arrays, Places
 
 T = TypeVar("T")
@@ -139,21 +140,35 @@ def _weighted(scores: Array, values: Array) -> Array:
 
 @_twin.register
 def _(layer: Mixer) -> Callable[..., Array]:
-    if type(layer) is not Attention:
+    if not layer.has_feed_forward:
         raise Declined
     norm, ffn_norm, gate_up, down = map(
         _twin, (layer.attention_norm, layer.ffn_norm, layer.gate_up, layer.down)
     )
-    hidden = layer.config.hidden_width
+    activation = {"swiglu": _swiglu, "relu2": _relu2}[layer.config.activation]
 
     def forward(x: Array, span: Callable[[Mixer, Array], Array]) -> Any:
         x = x + span(layer, norm(x))
-        both = gate_up(ffn_norm(x))
-        half = both[:, :hidden] * 0.5
-        # SiLU by tanh, since exp could overflow.
-        return x + down((np.tanh(half) * half + half) * both[:, hidden:])
+        return x + down(activation(gate_up(ffn_norm(x))))
 
     return forward
+
+
+def _relu2(up: Array) -> Any:
+    return np.maximum(up, 0) ** 2
+
+
+def _swiglu(both: Array) -> Any:
+    half = both[:, : (hidden := both.shape[1] // 2)] * 0.5
+    return (np.tanh(half) * half + half) * both[:, hidden:]  # SiLU by tanh, since exp could overflow.
+
+
+@_twin.register
+def _(state: ConvolutionState) -> ConvolutionState:
+    twin, recent = copy(state), copy(state.recent)
+    recent.kept, recent.ages, recent.kernel = map(_twin, (recent.kept, recent.ages, recent.kernel))
+    twin.gates_and_value, twin.out, twin.recent = _twin(state.gates_and_value), _twin(state.out), recent
+    return twin
 
 
 @_twin.register(KeysAndValues)

@@ -11,9 +11,11 @@ from blt.nn.costs import Activations, UnknownCost
 from blt.nn.layers import TensorModule, weights_from
 from blt.nn.mixers.attention import Attention
 from blt.nn.mixers.base import Mixer, Span
+from blt.nn.mixers.convolution import Convolution
+from blt.nn.mixers.mamba import Mamba2
 from blt.plugins import Plugin, still_applies
 
-MIXERS: dict[str, type[Mixer]] = {"attention": Attention}
+MIXERS: dict[str, type[Mixer]] = {"attention": Attention, "convolution": Convolution, "mamba2": Mamba2}
 
 
 class Transformer(TensorModule):
@@ -59,14 +61,16 @@ def _mixers_that_answer(config: TransformerConfig, question: str) -> list[Mixer]
 
 def stack_flops(config: TransformerConfig, length: float) -> float:
     """Per position, in segments of `length`."""
-    feed_forward = 6 * config.width * config.hidden_width
+    feed_forward = 2 * config.ffn_matrices * config.width * config.hidden_width
     mixers = _mixers_that_answer(config, "flops")
     return sum(mixer.flops(length) + feed_forward * mixer.has_feed_forward for mixer in mixers)
 
 
 def stack_activations(config: TransformerConfig, kept: Activations) -> float:
     """Bytes per position."""
-    feed_forward = 4 * config.width + kept.value_bytes * (config.width + 3 * config.hidden_width)
+    feed_forward = 4 * config.width + kept.value_bytes * (
+        config.width + config.ffn_matrices * config.hidden_width
+    )
     each = [
         4 * config.width + kept.value_bytes * mixer.kept_values() + feed_forward * mixer.has_feed_forward
         for mixer in _mixers_that_answer(config, "kept_values")

@@ -54,6 +54,11 @@ class PatcherConfig:
         return False
 
     @property
+    def is_learned(self) -> bool:
+        """Whether the model is to cut by itself."""
+        return False
+
+    @property
     def needs_sample(self) -> bool:
         """Whether `Patcher.fit` does anything."""
         return False

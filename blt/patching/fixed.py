@@ -1,6 +1,6 @@
 """Patchers that need no model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -9,6 +9,9 @@ from torch import Tensor
 from blt.batch import BYTE_OFFSET, Batch
 from blt.errors import require_positive
 from blt.patching.base import Materials, Patcher, PatcherConfig
+from blt.patching.rules import cap_length
+
+_MAX_LENGTHS = range(1, 65)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,22 @@ class StridedPatcher(Patcher):
 @dataclass(frozen=True, kw_only=True)
 class SpaceConfig(PatcherConfig):
     kind: str = "space"
+    patch_size: float | None = None  # If set, the `max_length` that comes nearest to it is found.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "patch_size")
+
+    @property
+    def needs_sample(self) -> bool:
+        return bool(self.patch_size) and self.max_length is None
+
+    @property
+    def expected_patch_size(self) -> float:
+        return self.patch_size or super().expected_patch_size
+
+    def unused_keys(self) -> dict[str, str]:
+        return {"patch_size": "patcher.max_length is given"} if self.max_length else {}
 
     def build(self, materials: Materials) -> "SpacePatcher":
         return SpacePatcher(self)
@@ -59,6 +78,7 @@ def _space_like(device: torch.device) -> Tensor:
 class SpacePatcher(Patcher):
     """A patch ends with the first space-like byte after a word."""
 
+    config: SpaceConfig
     forgets_finished_patches = True
 
     def __init__(self, config: SpaceConfig) -> None:
@@ -68,3 +88,9 @@ class SpacePatcher(Patcher):
     def cut(self, batch: Batch) -> Tensor:
         space = _space_like(batch.inputs.device).index_select(0, batch.inputs)
         return space & ~space.roll(1)
+
+    def fit(self, sample: Batch) -> None:
+        if self.config.needs_sample:
+            ends, wanted = self(sample), len(sample) / (self.config.patch_size or 1)
+            best = min(_MAX_LENGTHS, key=lambda most: abs(int(cap_length(ends, most).sum()) - wanted))
+            self.config = replace(self.config, max_length=best)

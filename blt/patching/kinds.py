@@ -7,6 +7,7 @@ from blt.patching.base import PatcherConfig
 from blt.patching.custom import CustomConfig
 from blt.patching.entropy import EntropyConfig
 from blt.patching.fixed import SpaceConfig, StridedConfig
+from blt.patching.learned import LearnedConfig
 from blt.patching.pretrained_tokens import PretrainedTokensConfig
 from blt.patching.subword import SubwordConfig
 from blt.patching.tokenization import TokenizationConfig
@@ -20,6 +21,7 @@ PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
         StridedConfig,
         SpaceConfig,
         SubwordConfig,
+        LearnedConfig,
         TokenizationConfig,
         PretrainedTokensConfig,
         CustomConfig,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from blt.batch import Batch, Segments
 from blt.models.byte_lm import ByteLM
+from blt.models.cache import Cache
 from blt.nn.layers import is_stock
 from blt.nn.stepping import Array, Places, Room, log_softmax
 from blt.patching.base import Patcher
@@ -55,7 +56,8 @@ class PatchStream:
         lengths = batch.segments.lengths
         contexts = self.entropy.segments(batch) if self.entropy else batch.segments
         if self.cache:
-            logits = self.cache.model.logits(batch.inputs, self.cache.filling(rows, batch, contexts))
+            model, within = self.cache.model, replace(batch, segments=contexts)
+            logits = model.logits(model.ids_of(within), self.cache.filling(rows, batch, contexts))
             batch = batch.with_entropies(_entropy(logits, torch).float())
         batch = self.patcher.patch(batch)
         entropies = torch.empty(len(batch), 0) if batch.entropies is None else batch.entropies
@@ -66,9 +68,10 @@ class PatchStream:
                 window.ends, window.resets = (each.nonzero()[:, 0].tolist() for each in (ends, resets))
         return batch
 
-    def entropies(self, ids: Array, at: Places, since_reset: Array) -> Array:
-        """The cached entropy model's, after new ids that lie `since_reset` behind its latest start."""
-        assert self.cache is not None
+    def signals(self, ids: Array, at: Places, since_reset: Array) -> Array | None:
+        """The cached entropy model's entropies, after new ids that lie `since_reset` behind its latest start."""
+        if self.cache is None:
+            return None
         self.cache.read(ids, at)
         if self.resets:
             at = at._replace(positions=since_reset * (ids != NEWLINE), least=0)
@@ -104,6 +107,28 @@ class PatchStream:
         else:
             entropy, batch = self.rule.entropy_pass() or self.entropy, _tails(windows, [-2] * len(windows))
         return entropy(batch)[batch.segments.offsets[1:] - 1].tolist()
+
+
+class RouterStream:
+    """Takes the place of a `PatchStream` where the model's cache finds the patches."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    def fill(self, rows: Sequence[Sequence[int]], batch: Batch, windows: Sequence[Sequence[Window]]) -> Batch:
+        batch = batch.with_patches(self.cache.ends_in(batch))
+        for alike, ends in zip(windows, batch.layout.ends.cpu().split(batch.segments.lengths), strict=True):
+            for window in alike:
+                window.ends = ends.nonzero()[:, 0].tolist()
+        return batch
+
+    def signals(self, ids: Array, at: Places, since_reset: Array) -> Array:
+        return self.cache.ends_at(at)
+
+    def extend(self, windows: Sequence[Window], signals: Sequence[float]) -> None:
+        for window, is_end in zip(windows, signals, strict=True):
+            if is_end:
+                window.ends.append(len(window.ids) - 1)
 
 
 def _entropy(logits: Array, xp: Any) -> Array:

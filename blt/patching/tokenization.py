@@ -126,7 +126,7 @@ class Tokenization(Patcher):
         ends = torch.zeros_like(batch.scored).index_fill_(0, torch.from_numpy(firsts).to(device), True)
         return replace(
             replace(batch, closes_patches=False).with_patches(ends),
-            tokens=packed.to(device),
+            tokens=replace(packed, is_filler=batch.is_filler).to(device),
             token_ends=torch.from_numpy(token_ends).to(device),
         )
 

@@ -26,6 +26,7 @@ class Row:
     flops_per_byte: float | None
     parameters: int
     train_bytes: float
+    train_seconds: float  # Of the last stage's steps.
 
 
 def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
@@ -49,6 +50,7 @@ def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
             flops_per_byte=None if runs[0]["flops_per_byte"] is None else average("flops_per_byte"),
             parameters=runs[0]["parameters"],
             train_bytes=average("train_bytes"),
+            train_seconds=average("train_seconds"),
         )
 
     return [row(arm, runs) for (arm, _), runs in sorted(groups.items())]
@@ -79,15 +81,15 @@ def as_markdown(rows: Sequence[Row]) -> str:
         return "unknown" if value is None else f"{value:.{digits}g}"
 
     lines = [
-        "| Arm | FLOPs | Bits per byte | Seeds | Patch size | Forward FLOPs per byte | Parameters | Bytes |",
-        "|---|--:|--:|--:|--:|--:|--:|--:|",
+        "| Arm | FLOPs | Bits per byte | Seeds | Patch size | Forward FLOPs per byte | Parameters | Bytes | Seconds |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
     ]
     for row in rows:
         spread = "" if row.bpb_stdev is None else f" ± {row.bpb_stdev:.3f}"
         size = f"{row.patch_size:.2f}" if row.patch_size else ""
         lines.append(
             f"| {name(row.arm)} | {figure(row.total_flops, 2)} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
-            f"| {figure(row.flops_per_byte, 3)} | {row.parameters:,} | {row.train_bytes:,.0f} |"
+            f"| {figure(row.flops_per_byte, 3)} | {row.parameters:,} | {row.train_bytes:,.0f} | {row.train_seconds:,.0f} |"
         )
     fits = [
         f"- {name(arm)}: bits per byte = {a:.3g} · FLOPs^{b:.4f}" for arm, (a, b) in power_laws(rows).items()

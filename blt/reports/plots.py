@@ -76,8 +76,9 @@ def curves_figure(results: Sequence[Result], arms: Sequence[str]) -> Figure:
 
 
 def scaling_figure(rows: Sequence[Row]) -> Figure:
+    """Against FLOPs, and beside that against time."""
     figure = _figure([_label(row.arm) for row in rows])
-    axes, laws = figure.subplots(), power_laws(rows)
+    (axes, by_time), laws = figure.subplots(1, 2, sharey=True), power_laws(rows)
     for index, (arm, points) in enumerate(by_arm(rows).items()):
         flops, colour = np.array([row.total_flops for row in points]), f"C{index}"
         spread = [row.bpb_stdev or 0 for row in points]
@@ -85,9 +86,12 @@ def scaling_figure(rows: Sequence[Row]) -> Figure:
         axes.errorbar(
             flops, [row.bpb for row in points], spread, fmt=style, color=colour, capsize=3, label=_label(arm)
         )
+        seconds = [row.train_seconds for row in points]
+        by_time.errorbar(seconds, [row.bpb for row in points], spread, fmt="o-", color=colour, linewidth=1)
         if arm in laws:
             axes.plot(flops, laws[arm][0] * flops ** laws[arm][1], color=colour, linewidth=1)
     axes.set(xscale="log", xlabel="training FLOPs", ylabel=_BPB)
+    by_time.set(xscale="log", xlabel="training seconds")
     return _finish(figure, axes)
 
 

@@ -10,7 +10,8 @@ import regex
 import torch
 
 from blt.batch import Batch, Document
-from blt.inference.states import split_into_patches
+from blt.inference.language_model import LanguageModel
+from blt.inference.states import ModelsCuts, split_into_patches
 from blt.inference.windows import BATCH_BYTES, window_batches
 from blt.legible import legible
 from blt.patching.base import Patcher
@@ -22,6 +23,19 @@ class Scheme:
     patcher: Patcher
     context: int
     device: torch.device
+
+    @classmethod
+    def all_of(cls, name: str, lm: LanguageModel) -> list[Self]:
+        """A model's patches, and those of its second stage if it has one."""
+        rest = lm.model.config.context, lm.model.device
+        inner = range(1, len(lm.model.config.patch_targets))
+        return [
+            cls(name, lm.patcher or ModelsCuts(lm.model, lm.prepare), *rest),
+            *(
+                cls(f"{name}, stage {depth + 1}", ModelsCuts(lm.model, lm.prepare, depth), *rest)
+                for depth in inner
+            ),
+        ]
 
     def patches(self, data: bytes) -> list[bytes]:
         return split_into_patches(data, self.patcher, self.context, self.device)

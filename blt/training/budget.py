@@ -1,7 +1,8 @@
 """How long a phase trains."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from blt.data.rows import Mixture
 from blt.errors import BLTError, require
@@ -11,14 +12,46 @@ from blt.training.config import MOST_STEPS, RunConfig
 from blt.training.flops import flops_of_run
 
 
+@dataclass(frozen=True)
+class Budget:
+    """The FLOPs of a model that chooses its own patches, and so what each of its steps costs."""
+
+    flops: float
+    expected_steps: int  # If every patch had the target size.
+    most_steps: int
+
+    def spent(self, steps: int, flops: float) -> float:
+        return max(flops / self.flops, steps / self.most_steps)
+
+    def steps(self, so_far: int, flops: float) -> int:
+        """The run's length, if the steps to come cost as those so far have."""
+        if not flops:
+            return self.expected_steps
+        return min(max(int(self.flops / flops * so_far), so_far), self.most_steps)
+
+
+def budget_of_run(
+    config: RunConfig, mixture: Mixture, patch_size: float, other_flops: Callable[[int], float]
+) -> Budget | None:
+    """None where the length is known ahead."""
+    flops, targets = config.trainer.max_flops, config.model.patch_targets
+    if not (flops and any(targets)):
+        return None
+    expected = steps_of_run(config, mixture, patch_size, other_flops)
+    longest = [config.model.context if target else patch_size for target in targets]
+    most = steps_of_run(config, mixture, longest[0], other_flops, longest[1:])
+    return Budget(flops - other_flops(expected), expected, most)
+
+
 def steps_of_run(
     config: RunConfig,
     mixture: Mixture,
     patch_size: float,
     other_flops: Callable[[int], float] = lambda _: 0.0,
+    inner_sizes: Sequence[float] = (),
 ) -> int:
     """`max_steps`, unless a number of passes or a budget sets the length."""
-    steps, passes = steps_within(config, patch_size, other_flops), config.trainer.max_passes
+    steps, passes = steps_within(config, patch_size, other_flops, inner_sizes), config.trainer.max_passes
     if passes is None:
         return steps
     # In a mixture, the source that repeats most decides.
@@ -29,7 +62,10 @@ def steps_of_run(
 
 
 def steps_within(
-    config: RunConfig, patch_size: float, other_flops: Callable[[int], float] = lambda _: 0.0
+    config: RunConfig,
+    patch_size: float,
+    other_flops: Callable[[int], float] = lambda _: 0.0,
+    inner_sizes: Sequence[float] = (),
 ) -> int:
     """`max_steps`, or as many as `max_flops` pays for, beside the `other_flops` of that many steps."""
     budget = config.trainer.max_flops
@@ -37,7 +73,7 @@ def steps_within(
         return config.trainer.max_steps
     try:
         objective = config.objective.build(Objective) if config.objective else None
-        step_flops = config.bytes_per_step * flops_of_run(config, objective)(patch_size)
+        step_flops = config.bytes_per_step * flops_of_run(config, objective)(patch_size, *inner_sizes)
         most = int(budget / step_flops)
         require(
             most <= MOST_STEPS,

@@ -172,9 +172,19 @@ class RunConfig:
 
     @classmethod
     def from_plain(cls, data: dict[str, Any]) -> Self:
-        model = parse_model(data["model"])
-        patcher = parse_patcher(data["patcher"]) if model.needs_patches else None
-        return replace(parse(cls, data | {"model": model, "patcher": None}), patcher=patcher)
+        model, patcher = parse_model(data["model"]), None
+        if model.needs_patches or (model.patch_targets and data["patcher"]):
+            patcher = parse_patcher(data["patcher"])
+            model = model.with_patcher(patcher.expected_patch_size, patcher.is_learned)
+        config = parse(cls, data | {"model": model, "patcher": None})
+        return replace(config, patcher=patcher if model.needs_patches else None)
+
+    @property
+    def expected_patch_size(self) -> float:
+        """Before any data has been seen. It is 1 for a model that has no patches, or does not say."""
+        return (
+            self.patcher.expected_patch_size if self.patcher else (*self.model.patch_targets, 1.0)[0] or 1.0
+        )
 
     def unused_keys(self) -> dict[str, str]:
         """By dotted key, the settings that the others leave without effect, and why."""
@@ -189,7 +199,8 @@ class RunConfig:
             unused |= dict.fromkeys(keys, "nothing here patches by entropy")
         if not (self.optimizer.freeze or self.optimizer.lora_rank):
             unused["trainer.frozen_precision"] = "nothing is frozen"
-        return unused | ({} if self.patcher else {"patcher": "this model takes no patcher"})
+        takes_patcher = self.patcher or self.model.patch_targets
+        return unused | ({} if takes_patcher else {"patcher": "this model takes no patcher"})
 
     def freezes_in_bf16(self, computes_in_bf16: bool) -> bool:
         wanted = self.trainer.frozen_precision

@@ -56,6 +56,8 @@ def with_inherited_values(request: Request) -> Request:
         is_chosen = key in request.typed and key != "trainer"
         if not (is_chosen or request.sets(f"{key}._target_")) and recorded.get(key) is not None:
             values[key] = _overlaid(recorded[key], request.values[key], key, request)
+    if recorded["patcher"] is None and not {"model", "patcher"} & request.typed:
+        values["patcher"] = None  # Or the default one would take the place of a model's router.
     values["inherited_seed"] = recorded.get("inherited_seed")
     values["trainer"] = request.values["trainer"] | values["trainer"]
     trusted = {*targets_in(request.values), *BUILT_IN_OBJECTIVES}

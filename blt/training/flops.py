@@ -14,8 +14,8 @@ from blt.training.config import RunConfig
 from blt.training.freezing import adapters
 from blt.training.optimizer import prepare_weights
 
-# Per byte, by patch size.
-TrainingFlops = Callable[[float], float]
+# Per byte, by the patch size, and that of a second stage if there is one.
+TrainingFlops = Callable[..., float]
 
 
 def flops_of_run(config: RunConfig, objective: Objective | None = None) -> TrainingFlops:
@@ -28,8 +28,8 @@ def flops_of_run(config: RunConfig, objective: Objective | None = None) -> Train
 
 def _in_full(config: ModelConfig, objective: Objective | None) -> TrainingFlops:
     """Each product comes again for the gradients of both of its factors."""
-    return lambda size: (
-        3 * config.ask_cost("flops_per_byte", size) + (objective.flops_per_byte() if objective else 0)
+    return lambda *sizes: (
+        3 * config.ask_cost("flops_per_byte", *sizes) + (objective.flops_per_byte() if objective else 0)
     )
 
 
@@ -40,9 +40,9 @@ def flops_of(model: Model, objective: Objective | None = None) -> TrainingFlops:
         return in_full
     changes = list(_changes(model))
 
-    def flops(patch_size: float) -> float:
+    def flops(patch_size: float, *inner_sizes: float) -> float:
         runs = ((model.runs_per_byte(name, patch_size), change) for name, change in changes)
-        return in_full(patch_size) + sum(
+        return in_full(patch_size, *inner_sizes) + sum(
             rate * change(model.config.context * rate) for rate, change in runs if rate
         )
 

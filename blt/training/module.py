@@ -28,8 +28,9 @@ from blt.models.construction import seeded
 from blt.nn.costs import UnknownCost
 from blt.objective import Objective, check_frozen
 from blt.patching.entropy_pass import EntropyPass
+from blt.training.budget import Budget
 from blt.training.data_module import DataModule
-from blt.training.flops import flops_of
+from blt.training.flops import TrainingFlops, flops_of
 from blt.training.optimizer import Optimizer, lr_factor
 from blt.training.tally import Sums, Tally, Totals, added, counts_of, require_finite
 
@@ -44,15 +45,16 @@ class Module(LightningModule):
         # Not a submodule, so that a teacher is neither saved nor wrapped for DDP.
         self.objective: Objective
         vars(self)["objective"] = objective.eval()
-        flops_per_byte = flops_of(lm.model, objective)
+        flops_per_byte: TrainingFlops | None
         try:
-            flops_per_byte(1.0)
-            self.tally = Tally(flops_per_byte)
+            (flops_per_byte := flops_of(lm.model, objective))(1.0)
         except UnknownCost as missing:
             log.warning(
                 f"This run's FLOPs are unknown, and will not be reported. To count them, define {missing}."
             )
-            self.tally = Tally(None)
+            flops_per_byte = None
+        self.tally = Tally(flops_per_byte, has_two_stages=len(lm.model.config.patch_targets) > 1)
+        self.budget: Budget | None = None  # Where the steps' cost is not known ahead.
         self.has_stepped = False  # Whether the latest batch ended a step, and did not merely accumulate.
         self.has_patches = False
         self.mesh = optimizer.mesh
@@ -91,6 +93,9 @@ class Module(LightningModule):
         return {"optimizer": self.optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def _lr_factor(self, step: int) -> float:
+        if self.budget:
+            spent = self.budget.spent(step, self.tally.read().flops)
+            return lr_factor(self.optimizer.config, step, self.budget.expected_steps, spent)
         return lr_factor(self.optimizer.config, step, self._steps)
 
     def _patched(self, batch: Batch) -> Batch:
@@ -172,7 +177,7 @@ class Module(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         fsdp.average_unsharded_gradients(self.model)
-        sums = self.tally.sum_step()
+        sums, lr = self.tally.sum_step(), self.optimizer.config.lr * self._lr_factor(self.global_step)
         # Only now is the number of real targets known.
         norm = self.optimizer.scale_and_clip((self._full_step / sums["targets"].clamp(min=1)).float())
         self.tally.add_step(self.global_step + 1, sums, norm)
@@ -181,7 +186,7 @@ class Module(LightningModule):
         metrics = self.tally.means()
         if not self.has_patches:
             del metrics["patch_size"]
-        self.log_exactly(metrics | {"lr": self.optimizer.config.lr * self._lr_factor(self.global_step)})
+        self.log_exactly(metrics | {"lr": lr})
 
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
         steps_done = self.global_step + 1

@@ -20,12 +20,12 @@ from blt.training.freezing import add_adapters, keep_frozen_in_bf16
 _MUON_MOMENTUM = 0.95
 
 
-def lr_factor(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Of the peak rate, for the update that follows `step` finished ones."""
+def lr_factor(config: OptimizerConfig, step: int, steps: int, spent: float = 0.0) -> float:
+    """Of the peak rate, for the update that follows `step` finished ones. `spent` is the share of a budget, if known."""
     warmup = min(config.warmup_steps, steps // 2)
     if step < warmup:
         return (step + 1) / warmup
-    progress = min((step - warmup) / (steps - warmup), 1)
+    progress = min(max((spent * steps or step) - warmup, 0) / (steps - warmup), 1)
     if config.schedule == "cosine":
         left = (1 + math.cos(math.pi * progress)) / 2
     else:
@@ -61,7 +61,8 @@ def prepare_weights(
 def treatment(model: Model, name: str, config: OptimizerConfig) -> tuple[str, float, float]:
     """A weight's method, peak rate and decay."""
     module, parts = model.get_submodule(name.rpartition(".")[0]), model.parts_of(name)
-    scale = math.prod(value or 1.0 for part, value in config.lr_scale.items() if part in parts)
+    scales = (value or 1.0 for part, value in config.lr_scale.items() if part in parts)
+    scale = math.prod(scales) * model.rate_of(name)
     if isinstance(module, nn.Embedding):
         lr = config.lr * config.embedding_lr_scale * scale
         return "rows" if module.sparse else "adamw", lr, config.embedding_weight_decay

@@ -136,11 +136,11 @@ class PatchedData:
             raise UnknownCost("flops_per_byte in the entropy model's config")
         return flops
 
+    def charged_flops(self, steps: int) -> float:
+        return self.flops(steps) if self.config.trainer.budget_includes_entropy else 0.0
+
     def steps(self) -> int:
-        charged = self.config.trainer.budget_includes_entropy
-        return steps_of_run(
-            self.config, self.mixture, self.patch_size, self.flops if charged else lambda _: 0.0
-        )
+        return steps_of_run(self.config, self.mixture, self.patch_size, self.charged_flops)
 
     def _blocks(self, rows: int) -> list[tuple[EntropyStore, list[int]]]:
         draws = self.mixture.quota.draws(max(rows, self.sample_rows))

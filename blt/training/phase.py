@@ -23,12 +23,13 @@ from blt.models.construction import is_built_in, seeded
 from blt.objective import Objective
 from blt.schema import plain
 from blt.training.acceleration import keep_freed_memory
-from blt.training.budget import steps_of_run
+from blt.training.budget import budget_of_run, steps_of_run
 from blt.training.callbacks.best import KeepBest
 from blt.training.callbacks.cadence import Cadence
 from blt.training.callbacks.finishing import Finishing
 from blt.training.callbacks.passes import Passes
 from blt.training.callbacks.progress_bar import StepBar
+from blt.training.callbacks.routing import RouterWatch, Spending
 from blt.training.callbacks.saving import Saving
 from blt.training.callbacks.serving import tables_served
 from blt.training.callbacks.stopping import StopOnSignal
@@ -93,17 +94,22 @@ def _assemble(
 ) -> tuple[Module, DataModule]:
     model, mixture = new_model(config), patched.mixture if patched else mixture_of(config, corpora)
     lm = LanguageModel(model, patched.on_device if patched else None)
-    own_patch_size = 1.0 if is_built_in(config.model) else probe(lm, mixture.batch(range(2)), device)
-    steps = patched.steps() if patched else steps_of_run(config, mixture, own_patch_size)
+    patch_size = config.expected_patch_size
+    if not is_built_in(config.model):
+        found = probe(lm, mixture.batch(range(2)), device)
+        patch_size = patch_size if config.model.patch_targets else found
+    sizes = (patched.patch_size, patched.charged_flops) if patched else (patch_size, lambda _: 0.0)
+    steps, budget = steps_of_run(config, mixture, *sizes), budget_of_run(config, mixture, *sizes)
+    most_steps = budget.most_steps if budget else steps
     if patched:
-        patched.store_entropies(steps * config.rows_per_step)
+        patched.store_entropies(most_steps * config.rows_per_step)
     over = zip(
         mixture.passes(steps * config.rows_per_step),
         corpora if len(corpora) > 1 else ["the data"],
         strict=True,
     )
     log.info(
-        f"{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}: "
+        f"{'About ' * bool(budget)}{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}: "
         f"{', '.join(f'{count:.3g} passes over {name}' for count, name in over)}."
     )
     mesh = Mesh.joined(config.trainer, device)
@@ -112,7 +118,8 @@ def _assemble(
         objective = config.objective.build(Objective) if config.objective else Objective()
     module = Module(lm, Optimizer(model, config.optimizer, mesh), objective, config.seed)
     module.live_entropies = patched.entropy if patched and not patched.for_loader else None
-    return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, steps)
+    module.budget = budget
+    return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, most_steps)
 
 
 def _restore_or_start(data: DataModule, checkpoints: Checkpoints, module: Module) -> Progress:
@@ -148,6 +155,8 @@ def _fit(
         config.run_dir / "checkpoints", module.model, module.optimizer, settings.keep_checkpoints
     )
     progress = _restore_or_start(data, checkpoints, module)
+    if module.budget:
+        steps = module.budget.steps(progress.step, progress.totals.get("flops", 0.0))
 
     saving = Saving(checkpoints, settings.checkpoint_every, progress)
     stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)
@@ -155,7 +164,16 @@ def _fit(
     added = [*(each.build(Callback) for each in config.callbacks.values() if each), *additions.callbacks]
     has_bar = any(isinstance(each, ProgressBar) for each in added)
     bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
-    callbacks = [saving, stop, Cadence(config, stop), Throughput(dtype), Passes(), *bar]
+    callbacks = [
+        saving,
+        stop,
+        Spending(),
+        Cadence(config, stop),
+        Throughput(dtype),
+        Passes(),
+        RouterWatch(),
+        *bar,
+    ]
     callbacks += [
         KeepBest(data, is_resumed=progress.step > 0),
         *_watchers(config),

@@ -23,10 +23,17 @@ class Totals:
     patches: float = 0.0
     flops: float = 0.0
     seconds: float = 0.0
+    inner_patches: float = 0.0  # Of a second stage.
 
     @property
     def patch_size(self) -> float | None:
         return self.positions / self.patches if self.patches else None
+
+    @property
+    def sizes(self) -> list[float]:
+        """What `flops_per_byte` takes."""
+        inner = [self.patches / self.inner_patches] if self.inner_patches else []
+        return [self.patch_size or 1.0, *inner]
 
 
 def number(value: Tensor | float, device: torch.device) -> Tensor:
@@ -53,9 +60,9 @@ def added(all_sums: list[Sums], over_ranks: bool = False) -> Sums:
 
 
 class Tally:
-    def __init__(self, flops_per_byte: Callable[[float], float] | None) -> None:
+    def __init__(self, flops_per_byte: Callable[..., float] | None, has_two_stages: bool = False) -> None:
         """`flops_per_byte` is of training, by patch size. None if that is unknown."""
-        self.flops_per_byte, self.totals = flops_per_byte, Totals()
+        self.flops_per_byte, self.has_two_stages, self.totals = flops_per_byte, has_two_stages, Totals()
         self._passes: list[Sums] = []  # Of the step under way.
         self._unread: list[tuple[int, Sums]] = []
         self._window: Sums = {}  # Of the steps since the last row of the log.
@@ -67,6 +74,7 @@ class Tally:
             "bytes": is_byte.sum(),
             "positions": len(batch),
             "patches": patches,
+            **({"inner_patches": output.layouts[1].count} if self.has_two_stages else {}),
             **{f"total/{name}": term.total for name, term in terms.items()},
             **{f"weighted/{name}": term.total.detach() * term.weight for name, term in terms.items()},
         }
@@ -95,6 +103,7 @@ class Tally:
             **{f"loss/{name}": sums[f"total/{name}"] / counts[name] for name in names if len(names) > 1},
             "bpb": sums["byte_nats"] / sums["bytes"].clamp(min=1) / math.log(2),
             "patch_size": sums["positions"] / sums["patches"],
+            **({"inner_patch_size": sums["patches"] / sums["inner_patches"]} if self.has_two_stages else {}),
             "grad_norm": sums["grad_norm"] / sums["steps"],
         }
 
@@ -110,11 +119,12 @@ class Tally:
                 sum(value for key, value in sums.items() if key.startswith("total/")), "The loss", step
             )
             require_finite(sums["grad_norm"], "The gradient", step)
-            self.totals.positions += sums["positions"]
-            self.totals.patches += sums["patches"]
+            own = Totals(sums["positions"], sums["patches"], inner_patches=sums.get("inner_patches", 0.0))
+            self.totals.positions += own.positions
+            self.totals.patches += own.patches
+            self.totals.inner_patches += own.inner_patches
             if self.flops_per_byte:
-                patch_size = sums["positions"] / sums["patches"] if sums["patches"] else 1.0
-                self.totals.flops += sums["positions"] * self.flops_per_byte(patch_size)
+                self.totals.flops += own.positions * self.flops_per_byte(*own.sizes)
         return self.totals
 
 

@@ -8,6 +8,7 @@ latent:
   dropout: ${..encoder.dropout}
   qk_norm: ${..encoder.qk_norm}
   zero_start: ${..encoder.zero_start}
+  activation: ${..encoder.activation}
 decoder:
   width: ${..encoder.width}
   heads: ${..encoder.heads}
@@ -20,3 +21,4 @@ decoder:
   dropout: ${..encoder.dropout}
   qk_norm: ${..encoder.qk_norm}
   zero_start: ${..encoder.zero_start}
+  activation: ${..encoder.activation}

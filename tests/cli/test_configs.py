@@ -8,6 +8,8 @@ import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from blt import BLTError
+from blt.cli.studies import control_of
 from blt.composing import compose
 from blt.presets import CONFIGS
 from blt.training.phases import phases_of
@@ -20,8 +22,13 @@ def options(group):
     return [
         f"{group}={file.relative_to(CONFIGS / group).with_suffix('')}"
         for file in files
-        if file.stem not in ("stage_one", "hardware", "custom", "blt")
+        if file.stem not in ("stage_one", "hardware", "custom", "blt", "hnet", "learned", "learned_short")
     ]
+
+
+def sweep_of(option):
+    content = yaml.safe_load((CONFIGS / f"{option.replace('=', '/')}.yaml").read_text())
+    return content.get("hydra", {}).get("sweeper", {}).get("params", {})
 
 
 def check(arguments, config="train", own_keys=()):
@@ -64,9 +71,28 @@ def test_presets(option):
 @pytest.mark.slow
 @pytest.mark.parametrize("option", options("experiment"))
 def test_experiments(option):
-    content = yaml.safe_load((CONFIGS / f"{option.replace('=', '/')}.yaml").read_text())
-    swept = content.get("hydra", {}).get("sweeper", {}).get("params", {})
-    check([option, *(f"{key}={value}" for key, value in swept.items())])
+    check([option, *(f"{key}={value}" for key, value in sweep_of(option).items())])
+
+
+def test_an_arm_is_a_line_of_keys_that_typed_ones_override():
+    (config,) = phases("experiment=cpu/boundaries", "arm=blt_strided", "patcher.patch_size=3")
+    assert (config.model.kind, config.patcher.kind, config.patcher.patch_size) == ("blt", "strided", 3)
+    with pytest.raises(BLTError, match="This experiment has: blt_strided, blt_space"):
+        phases("experiment=cpu/boundaries", "arm=other")
+
+
+@pytest.mark.parametrize(
+    "study", [each for each in options("experiment") if "/" in each and "base" not in each]
+)
+@pytest.mark.slow
+def test_every_study_has_a_control_with_no_latent_model(study):
+    if keys := control_of([study]):
+        check(keys)
+    else:
+        swept = sweep_of(study)
+        key = "arm" if "arm" in swept else "model"
+        keys = [study, f"{key}={re.findall('[a-z_]*(?:no_latent|local_)[a-z_0-9]*', swept[key])[0]}"]
+    assert phases(*(each for each in keys if "," not in each))[-1].model.kind == "byte_lm"
 
 
 def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():

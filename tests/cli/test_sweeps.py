@@ -60,3 +60,29 @@ def test_submitit_jobs_run_side_by_side_and_share_stage_one(corpus):
     commands.blt(*training(corpus, *SHORT, "patcher.patch_size=4,6", "hydra/launcher=submitit_local"), "-m")
     assert [read_json(f"run/{job}/blt/metrics.json")["steps"] for job in (0, 1)] == [3, 3]
     assert len(list(Path("run").glob("entropy_lm-*"))) == 1
+
+
+@pytest.mark.slow
+def test_a_study_runs_its_arms_and_then_its_control(corpus):
+    keys = (
+        f"data.path={corpus}",
+        "trainer.max_flops=8e9",
+        "trainer.final_valid_bytes=2048",
+        "trainer.accelerator=cpu",
+    )
+    commands.blt("train", "experiment=cpu/patching", "patcher=space", "run_dir=grid", *keys)
+    commands.blt(
+        "train", "experiment=cpu/boundaries", "arm=hnet_learned,no_latent", "seed=1", "run_dir=arms", *keys
+    )
+    commands.blt("report", "runs=[grid,arms]", "output=report")
+    kinds = {
+        str(each.parent): commands.read_json(each)["config"]["model"]["kind"]
+        for each in Path().rglob("run.json")
+    }
+    assert kinds == {
+        "grid/0/blt": "blt",
+        "grid/control/0": "byte_lm",
+        "arms/0/blt": "hnet",
+        "arms/1": "byte_lm",
+    }
+    assert "arm=hnet_learned" in Path("report/report.csv").read_text()

@@ -134,6 +134,7 @@ def test_old_seeds_give_their_old_text(name):
         "megabyte",
         "token_lm",
         "own_mixers",
+        "hnet_two_stages",
     ],
 )
 def test_the_step_traces_whole_and_nothing_new_is_compiled(name, monkeypatch):
@@ -170,7 +171,9 @@ class Reads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", ["global", "newline_reset", "megabyte", "token_lm", "own_mixers"])
+@pytest.mark.parametrize(
+    "name", ["global", "newline_reset", "megabyte", "token_lm", "own_mixers", "hnet_two_stages"]
+)
 def test_the_host_reads_once_in_a_step(name, fixed_shapes, monkeypatch):
     engine, reads, results = blt.Engine(replace(zoo.lm(name), patch_size=1.0), 2, compile=True), Reads(), []
     run, read = FixedRunner.__call__, engine_module.Arrays.read

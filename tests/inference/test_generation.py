@@ -55,7 +55,16 @@ def test_the_cache_is_right_on_a_gpu(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_known"), [("global", True), ("no_cross", True), ("token_lm", True), ("megabyte", False)]
+    ("name", "is_known"),
+    [
+        ("global", True),
+        ("no_cross", True),
+        ("token_lm", True),
+        ("convolution", True),
+        ("byte_ngrams", True),
+        ("megabyte", False),
+        ("mamba", False),
+    ],
 )
 def test_numpy_steps_what_it_knows_and_declines_the_rest(name, is_known):
     steps = Engine(zoo.lm(name), 1)
@@ -85,7 +94,7 @@ def test_equal_prompts_give_equal_greedy_outputs_and_different_samples():
 
 
 @pytest.mark.parametrize(
-    "name", [*zoo.PATCHERS, "cross_everywhere", "no_cross", "byte_lm", "byte_cnn", "megabyte"]
+    "name", [*zoo.PATCHERS, *zoo.OTHERS, "cross_everywhere", "no_cross", "byte_lm", "byte_cnn", "megabyte"]
 )
 @pytest.mark.parametrize("options", [{"temperature": 0, "allow_eos": False}, {"seed": 1, "top_k": 2}])
 def test_speculative_decoding_changes_no_output(name, options):

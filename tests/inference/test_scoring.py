@@ -20,14 +20,14 @@ def test_later_bytes_change_no_earlier_prediction_or_boundary(name, prefix, one,
     expected = lm.log_probs(prefix)
     for rest in (one, other):
         torch.testing.assert_close(lm.log_probs(prefix + rest)[: len(prefix)], expected, atol=1e-5, rtol=0)
-        if lm.patcher and prefix:
+        if zoo.has_patches(name) and prefix:
             *finished, last = lm.patches(prefix)
             longer = lm.patches(prefix + rest)
             assert longer[: len(finished)] == finished
             assert longer[len(finished)].startswith(last)
 
 
-@pytest.mark.parametrize("name", [*zoo.PATCHERS, "byte_lm", "byte_cnn", "megabyte"])
+@pytest.mark.parametrize("name", [*zoo.PATCHERS, *zoo.OTHERS, "byte_lm", "byte_cnn", "megabyte"])
 def test_the_probabilities_of_all_next_bytes_sum_to_at_most_one(name):
     for prefix in (zoo.PROSE[:9], zoo.PROSE[:10]):
         scores = zoo.lm(name).score([Document(prefix + bytes([byte]), len(prefix)) for byte in range(256)])
@@ -44,7 +44,7 @@ def test_a_packed_document_scores_as_it_does_alone(name, documents):
         assert values.shape == (len(data),)
         assert values.isfinite().all()
         torch.testing.assert_close(values, lm.log_probs(data), atol=1e-4, rtol=0)
-        if lm.patcher:
+        if zoo.has_patches(name):
             assert b"".join(lm.patches(data)) == data
             assert all(lm.patches(data))
 

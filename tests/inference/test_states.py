@@ -6,7 +6,17 @@ import blt
 from tests import zoo
 from tests.inference.test_scoring import texts
 
-NAMES = ["global", "space", "cross_everywhere", "byte_lm", "byte_cnn", "megabyte", "token_lm"]
+NAMES = [
+    "global",
+    "space",
+    "cross_everywhere",
+    "byte_lm",
+    "byte_cnn",
+    "megabyte",
+    "token_lm",
+    "hnet",
+    "hnet_two_stages",
+]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -19,7 +29,7 @@ def test_there_is_a_state_for_each_byte_and_each_patch(name, text):
     lm = zoo.lm(name)
     states = lm.states(text)
     assert len(states.bytes) == len(text)
-    assert (states.patches is None) if lm.patcher is None else len(states.patches) == len(lm.patches(text))
+    assert len(states.patches) == len(lm.patches(text)) if zoo.has_patches(name) else states.patches is None
     if name != "token_lm":
         torch.testing.assert_close(
             lm.states(text + b"more").bytes[: len(text)], states.bytes, atol=1e-5, rtol=0
@@ -35,7 +45,7 @@ def test_the_last_byte_counts(name, length):
     assert not embedded[2].any()
     torch.testing.assert_close(embedded[0], lm.embed(one), atol=1e-5, rtol=0)
     torch.testing.assert_close(embedded[0], lm.states(one).bytes.mean(0), atol=1e-5, rtol=0)
-    if lm.patcher:
+    if zoo.has_patches(name):
         assert not torch.allclose(lm.states(one).patches[-1], lm.states(other).patches[-1], atol=1e-5)
 
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from blt import BLTError
 from blt.batch import Batch, Segment
 from blt.distributed.sharding import assign
-from blt.models.construction import skeleton
+from blt.models.construction import initialised, skeleton
 from blt.nn import costs
 from blt.nn.layers import first_weights
 from tests import reference, zoo
@@ -45,7 +45,7 @@ def test_every_parameter_gets_a_gradient(name):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_a_model_built_on_the_meta_device_starts_like_any_other(name):
-    expected = zoo.lm(name).model
+    expected = initialised(zoo.lm(name).model.config, 0)
     model = skeleton(expected.config).to_empty(device="cpu")
     assign(model, first_weights(model, 0))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
@@ -84,7 +84,7 @@ class LargestTensor(TorchDispatchMode):
         return out
 
 
-@pytest.mark.parametrize("patcher", ["byte", "global", "space"])
+@pytest.mark.parametrize("patcher", ["byte", "global", "space", "convolution", "hnet", "hnet_two_stages"])
 @pytest.mark.parametrize("kind", ["one byte", "random"])
 def test_no_tensor_outgrows_the_logits_whatever_the_patches(patcher, kind):
     data = b"a" * 2047 if kind == "one byte" else random.Random(0).randbytes(2047)
@@ -115,7 +115,7 @@ def test_sizes_that_cannot_work_are_refused(make, cause):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*zoo.VARIANTS, "byte_lm", "megabyte", "token_lm"])
+@pytest.mark.parametrize("name", [*zoo.VARIANTS, *zoo.OTHERS, "byte_lm", "megabyte", "token_lm"])
 @pytest.mark.parametrize(("half", "tolerance"), [(False, 1e-4), (True, 0.1)])
 def test_a_gpu_gives_the_gradients_of_the_cpu_and_never_waits_for_the_host(name, half, tolerance):
     lm = zoo.lm(name)
@@ -128,7 +128,12 @@ def test_a_gpu_gives_the_gradients_of_the_cpu_and_never_waits_for_the_host(name,
 
     expected, batch = gradient(lm.model, batch), batch.to("cuda")
     assert (gradient(model, batch).cpu() - expected).norm() < tolerance * expected.norm()
-    if name != "megabyte":  # It makes its local segments in the forward pass.
+    if name not in (
+        "megabyte",
+        "hnet",
+        "hnet_two_stages",
+        "hnet_by_rule",
+    ):  # These make segments in the forward pass.
         torch.cuda.set_sync_debug_mode("error")
         try:
             gradient(model, batch)

@@ -181,3 +181,11 @@ def test_a_patcher_that_breaks_the_rules_is_refused(patcher, cause):
 def test_a_threshold_must_be_a_number():
     with pytest.raises(BLTError, match="finite"):
         replace(zoo.patcher("global").config, threshold=float("nan"))
+
+
+def test_space_patches_are_capped_to_come_nearest_to_a_size():
+    sample = zoo.packed(b"extraordinarily long " * 50)
+    patcher = SpacePatcher(SpaceConfig(patch_size=5.2))
+    patcher.fit(sample)
+    assert patcher.config.max_length == 6
+    assert len(sample) / patcher(sample).sum().item() == pytest.approx(21 / 4, rel=0.01)

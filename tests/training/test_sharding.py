@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from blt.data import entropy_store
 from blt.distributed import ranks
 from blt.training import optimizer
+from blt.training.background import BackgroundWriter
 from blt.training.runs import Run
 from tests import commands
 from tests.commands import ROOT, logged, read_json, start, training, wait, weights
@@ -231,6 +232,18 @@ def test_a_kill_during_a_background_save_loses_no_checkpoint(corpus, alone):
     assert [int(each.stem[5:]) for each in Path("run/checkpoints").glob("step_*")] == [2]
     run_on("fsdp", arguments)
     assert_same_run("run", alone("adamw"))
+
+
+@pytest.mark.parametrize(("every", "is_reserved"), [(2, True), (4, False)])
+def test_the_memory_of_a_background_save_is_there_from_the_start_if_one_will_come(
+    corpus, monkeypatch, every, is_reserved
+):
+    sizes, check = [], BackgroundWriter.check
+    monkeypatch.setattr(BackgroundWriter, "check", lambda self: sizes.append(len(self._copy)) or check(self))
+    monkeypatch.setattr(BackgroundWriter, "wait", lambda self: self._thread and self._thread.join())
+    commands.train(corpus, *COMMON, "trainer.max_steps=4", f"trainer.checkpoint_every={every}")
+    assert len(set(sizes)) == 1
+    assert bool(sizes[0]) == is_reserved
 
 
 def benchmark(name, *options):

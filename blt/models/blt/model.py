@@ -63,17 +63,10 @@ class BLT(Model):
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.decoder.norm, "patches": self.latent}
 
-    def parts_of(self, name: str) -> list[str]:
-        return ["hash_tables"] * (".hash_tables." in name) + super().parts_of(name)
-
     def runs_per_byte(self, name: str, patch_size: float) -> float:
         if re.match(r"encoder\.cross_attention\.\d+\.(q|out)\b|decoder\.cross_attention\.\d+\.kv\b", name):
             return self.config.cross_attention.k / patch_size
         return 1 / patch_size if name.startswith("latent.") or ".patch_projection" in name else 1
-
-    def shard_units(self) -> list[nn.Module]:
-        tables = [module for name, module in self.named_modules() if name.endswith(".hash_tables")]
-        return [*(table for each in tables for table in each.children()), *super().shard_units()]
 
     def new_cache(self, room: Room) -> Cache:
         return BLTCache(self.encoder, self.latent, self.decoder, room)

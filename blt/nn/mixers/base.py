@@ -12,7 +12,7 @@ from blt.batch import Segments
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import UnknownCost
 from blt.nn.forks import Forks
-from blt.nn.fused import swiglu
+from blt.nn.fused import ACTIVATIONS
 from blt.nn.layers import Layer, RMSNorm, is_stock, linear
 from blt.nn.stepping import Placement, Places, Room
 from blt.plugins import is_ours
@@ -38,7 +38,7 @@ class Mixer(Layer, ABC):
         """Called by the stack, so that a layer's weights are listed in the order of their use."""
         config = self.config
         self.ffn_norm = RMSNorm(config.width, config.norm_eps)
-        self.gate_up = linear(config.width, 2 * config.hidden_width, self.layer)
+        self.gate_up = linear(config.width, (config.ffn_matrices - 1) * config.hidden_width, self.layer)
         self.down = linear(config.hidden_width, config.width, self.layer, config.zero_start)
 
     @abstractmethod
@@ -74,10 +74,10 @@ class Mixer(Layer, ABC):
 
     def add_and_feed_forward(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self._dropped(mixed)
-        return (
-            x + self._dropped(self.down(swiglu(self.gate_up(self.ffn_norm(x)))))
-            if self.has_feed_forward
-            else x
+        if not self.has_feed_forward:
+            return x
+        return x + self._dropped(
+            self.down(ACTIVATIONS[self.config.activation](self.gate_up(self.ffn_norm(x))))
         )
 
     def _dropped(self, update: Tensor) -> Tensor:

@@ -46,9 +46,10 @@ class Finishing(Callback):
         metrics = {
             **validation,
             **({"patch_size": patch_size} if patch_size else {}),
+            **({"inner_patch_size": totals.sizes[1]} if totals.inner_patches else {}),
             "steps": step,
             "train_bytes": int(totals.positions),
-            **self._flops(module, patch_size),
+            **self._flops(module),
             "parameters": sum(weight.numel() for weight in lm.model.parameters())
             - sum(layer.weight.numel() for _, layer in adapters(lm.model)),
             "train_seconds": totals.seconds,
@@ -89,10 +90,12 @@ class Finishing(Callback):
         }
         return {"valid_overlap": overall, **by_source}
 
-    def _flops(self, module: Module, patch_size: float | None) -> dict[str, Any]:
+    def _flops(self, module: Module) -> dict[str, Any]:
         figures: dict[str, Any] = dict.fromkeys(("train_flops", "total_flops", "flops_per_byte"))
         try:
-            figures["flops_per_byte"] = module.model.config.ask_cost("flops_per_byte", patch_size or 1.0)
+            figures["flops_per_byte"] = module.model.config.ask_cost(
+                "flops_per_byte", *module.tally.totals.sizes
+            )
             if module.tally.flops_per_byte:
                 figures["train_flops"] = module.tally.totals.flops
                 figures["total_flops"] = module.tally.totals.flops + self.patching_flops(module.global_step)

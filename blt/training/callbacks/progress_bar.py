@@ -40,6 +40,7 @@ class StepBar(ProgressBar):
             }
             added = {key: value for key, value in trainer.progress_bar_metrics.items() if key not in shown}
             self.bar.set_postfix(shown | added, refresh=False)
+        self.bar.total = trainer.max_steps
         self.bar.update()
 
     def on_train_end(self, *_: Any) -> None:

@@ -84,15 +84,9 @@ class Samples(_Watcher):
             picture = stem.with_suffix(".png") if data and module.has_patches else None
             if picture:
                 with atomic_file(picture) as draft:
-                    save(text_figure(_view(lm, data)), draft, "png")
+                    save(text_figure(TextView.of(data, Scheme.all_of("patches", lm))), draft, "png")
             for logger in trainer.loggers:
                 log_sample(logger, index, text, picture, step)
-
-
-def _view(lm: LanguageModel, data: bytes) -> TextView:
-    if lm.patcher is None:
-        return TextView(data, {"patches": lm.patches(data)})
-    return TextView.of(data, [Scheme("patches", lm.patcher, lm.model.config.context, lm.model.device)])
 
 
 class TaskScores(_Watcher):

@@ -81,7 +81,7 @@ class Job:
 
     @property
     def patch_size(self) -> float:
-        return self.config.patcher.expected_patch_size if self.config.patcher else 1.0
+        return self.config.expected_patch_size
 
     @cached_property
     def training_flops_per_byte(self) -> float:

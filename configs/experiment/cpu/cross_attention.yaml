@@ -3,6 +3,7 @@
 defaults:
   - cpu/base
 
+control: experiment=cpu/base model=local_tiny
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -10,6 +10,7 @@ entropy:
 trainer:
   max_flops: 2.82e12 # what BLT itself gets in cpu/base
   budget_includes_entropy: false
+control: experiment=cpu/base model=local_tiny trainer.max_flops=2.82e12
 hydra:
   mode: MULTIRUN
   sweeper:

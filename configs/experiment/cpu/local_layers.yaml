@@ -6,6 +6,7 @@ defaults:
 model:
   decoder:
     layers: ${minus:4,${model.encoder.layers}}
+control: experiment=cpu/base model=local_tiny model.layers=4
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -7,6 +7,7 @@ model:
   latent:
     width: 96
     layers: ${times:${patcher.patch_size},0.667}
+control: experiment=cpu/base model=local_tiny
 hydra:
   mode: MULTIRUN
   sweeper:

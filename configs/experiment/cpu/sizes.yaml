@@ -10,5 +10,5 @@ hydra:
   sweeper:
     params:
       model: >-
-        blt_tiny,spacebyte_tiny,megabyte_tiny,token_tiny,byte_tiny,
-        blt_micro,spacebyte_micro,megabyte_micro,token_micro,byte_micro
+        blt_tiny,spacebyte_tiny,megabyte_tiny,token_tiny,byte_tiny,hnet_tiny,local_tiny,
+        blt_micro,spacebyte_micro,megabyte_micro,token_micro,byte_micro,hnet_micro,local_micro

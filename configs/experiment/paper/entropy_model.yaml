@@ -6,6 +6,7 @@ defaults:
 entropy:
   model:
     heads: 8
+control: experiment=paper/base model=local_1b
 hydra:
   mode: MULTIRUN
   sweeper:

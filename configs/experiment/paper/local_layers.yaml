@@ -6,6 +6,7 @@ defaults:
 model:
   decoder:
     layers: ${minus:10,${model.encoder.layers}}
+control: experiment=paper/base model=local_1b model.ngrams.sizes=[],[3,4,5,6,7,8]
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -3,6 +3,7 @@
 defaults:
   - paper/base
 
+control: experiment=paper/base model=local_1b model.ngrams.sizes=[],[3,4,5,6,7,8] model.ngrams.rows=400000
 hydra:
   mode: MULTIRUN
   sweeper:

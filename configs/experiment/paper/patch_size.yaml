@@ -6,6 +6,7 @@ defaults:
 model:
   latent:
     layers: ${times:${patcher.patch_size},5.56}
+control: experiment=paper/base model=local_1b trainer.max_flops=1e20,3e20,1e21
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -3,6 +3,7 @@
 defaults:
   - paper/base
 
+control: experiment=paper/base model=local_1b
 hydra:
   mode: MULTIRUN
   sweeper:

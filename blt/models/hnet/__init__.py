@@ -1,0 +1,1 @@
+"""H-Net, which learns its own patches. Start reading at model.py."""

@@ -1,0 +1,157 @@
+"""H-Net's state during generation. Each level steps only when the one outside it has ended a patch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from blt.batch import Batch, Segments
+from blt.models.cache import Cache, Members, weights_in
+from blt.models.hnet.chunking import Chunks, blend
+from blt.models.hnet.parts import Decoder, Encoder, Latent
+from blt.nn.cache import StackCache
+from blt.nn.cross_attention import max_by_patch
+from blt.nn.hash_embedding import HashEmbedding
+from blt.nn.layers import Linear
+from blt.nn.mixers.base import Span
+from blt.nn.scan import FadingSums
+from blt.nn.stepping import Array, Placement, Places, Room
+from blt.nn.transformer import Transformer
+
+
+class _HNet(Protocol):
+    embedding: HashEmbedding
+    latent: Latent
+    head: Linear
+
+    @property
+    def stages(self) -> list[tuple[Encoder, Decoder]]: ...
+
+    def through(
+        self, batch: Batch, span_of: Callable[[Transformer, Segments], Span]
+    ) -> tuple[Tensor, list[Chunks], list[Tensor]]: ...
+
+
+class _Stage:
+    """Keeps the last few of its encoder's states and chances by position, and of its smoothed states by patch."""
+
+    def __init__(self, encoder: Encoder, decoder: Decoder, room: Room) -> None:
+        self.encoder, self.decoder, self.size = encoder, decoder, room.ring(2)
+        self.encoder_cache, self.decoder_cache = (
+            StackCache(each.transformer, room) for each in (encoder, decoder)
+        )
+        self.states = decoder.norm.weight.new_zeros(room.rows, self.size, decoder.width)
+        self.chances = torch.ones(room.rows, self.size, device=room.arrays.device)
+        self.smoothed = FadingSums(replace(room, entries=room.patches), 1, decoder.width)
+
+    def fill(self, rows: Sequence[Sequence[int]], chunks: Chunks, smoothed: Tensor) -> None:
+        by_position = Placement(rows, chunks.segments.lengths)
+        by_position.store(self.states, chunks.states)
+        if chunks.chances is not None:
+            by_position.store(self.chances, chunks.chances)
+        Placement(rows, chunks.layout.segments.lengths).store(self.smoothed.sums, smoothed[:, None])
+
+    def read(self, x: Tensor, at: Places) -> None:
+        self.states[at.rows, at.entries % self.size] = states = self.encoder(x, self.encoder_cache.at(at))
+        if self.encoder.router:
+            previous = self.states[at.rows, (at.entries - 1) % self.size]
+            self.chances[at.rows, at.entries % self.size] = self.encoder.router(
+                previous, states, at.entries == 0
+            )
+
+    def close(self, at: Places, last: Tensor, inner: Callable[[Tensor, Places], Tensor]) -> None:
+        """`at` counts patches, and `last` has the entry that ends each."""
+        x = inner(self.encoder.widened(self.states[at.rows, last % self.size]), at)[:, : self.decoder.width]
+        if self.encoder.router:
+            self.smoothed.step(*blend(self.chances[at.rows, last % self.size], x), at)
+        else:
+            self.smoothed.keep(at.rows, at.entries, x[:, None].float())
+
+    def decode(self, at: Places) -> Tensor:
+        states, read = (
+            self.states[at.rows, at.entries % self.size],
+            self.smoothed.at(at.rows, at.patches)[:, 0],
+        )
+        decoded: Tensor = self.decoder(states, read, self.decoder_cache.at(at))
+        return decoded
+
+
+class HNetCache(Cache):
+    def __init__(self, model: _HNet, room: Room) -> None:
+        super().__init__(room, model.embedding.config.longest)
+        self.model, self.room, inner_room = room.arrays.twin(model), room, replace(room, entries=room.patches)
+        (first, *middle) = model.stages
+        self.stages = [_Stage(*first, room), *(_Stage(*each, inner_room) for each in middle)]
+        self.latent_cache = StackCache(model.latent.transformer, inner_room)
+        self.finds_patches = first[0].router is not None
+        inner: list[nn.Module] = [model.latent, *(part for each in middle for part in each)]
+        self.patch_cost = weights_in(*inner) / weights_in(*first, model.head)
+        # For each patch of the first stage: the latest of the second that has ended. The host never learns these.
+        self.inner_patches = torch.zeros(
+            room.rows, room.patches, dtype=torch.int64, device=room.arrays.device
+        )
+
+    def ends_in(self, batch: Batch) -> Tensor:
+        encoder, recent = self.stages[0].encoder, batch.recent_ids(self.model.embedding.config.longest)
+        chances = encoder.chances(encoder(self.model.embedding(recent), batch.segments), batch.segments)
+        assert chances is not None
+        return chances > 0.5
+
+    def ends_at(self, at: Places) -> Array:
+        return self.stages[0].chances[at.rows, at.entries % self.stages[0].size] > 0.5
+
+    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+        super().fill(rows, batch)
+        caches = {self.model.latent.transformer: self.latent_cache}
+        for stage in self.stages:
+            caches |= {
+                stage.encoder.transformer: stage.encoder_cache,
+                stage.decoder.transformer: stage.decoder_cache,
+            }
+        _, all_chunks, smoothed = self.model.through(
+            batch, lambda stack, over: caches[stack].filling(rows, over)
+        )
+        for stage, chunks, states in zip(self.stages, all_chunks, smoothed, strict=True):
+            stage.fill(rows, chunks, states)
+        for chunks in all_chunks[1:]:
+            within_row = chunks.layout.segments.positions[chunks.layout.read]
+            Placement(rows, chunks.segments.lengths).store(self.inner_patches, within_row)
+
+    def read(self, ids: Array, at: Places) -> None:
+        super().read(ids, at)
+        self.stages[0].read(self.model.embedding(self.recent_ids(at.rows, at.entries)), at)
+
+    def close(self, at: Places, members: Members) -> None:
+        last = max_by_patch(members.entries, members.own, members.slots)[: len(at.rows)]
+        self.stages[0].close(at, last, self._middle if self.stages[1:] else self._latent)
+
+    def predict(self, at: Places) -> Array:
+        return self.model.head(self.stages[0].decode(at))
+
+    def _latent(self, x: Tensor, at: Places) -> Tensor:
+        states: Tensor = self.model.latent(x, self.latent_cache.at(at))
+        return states
+
+    def _middle(self, x: Tensor, at: Places) -> Tensor:
+        stage = self.stages[1]
+        stage.read(x, at)
+        ends = stage.chances[at.rows, at.entries % stage.size] > 0.5
+        # A row's positions in this step stand together, and count on from the one before the first.
+        order = torch.arange(len(x), device=x.device)
+        first = (order * (at.rows != at.rows.roll(1))).cummax(0).values
+        before = torch.where(at.entries > 0, self.inner_patches[at.rows, at.entries - 1], -1)[first]
+        ended = ends.cumsum(0)
+        self.inner_patches[at.rows, at.entries] = patches = before + ended - (ended - ends.long())[first]
+        if (
+            self.room.has_fixed_shapes
+        ):  # A row with no end is given its next patch, which the true one overwrites.
+            entries = patches + ~ends
+            stage.close(at._replace(entries=entries, positions=entries), at.entries, self._latent)
+        elif len(chosen := ends.nonzero()[:, 0]):
+            rows, entries = at.rows[chosen], patches[chosen]
+            stage.close(
+                Places(rows, entries, entries, entries, rows, at.used, 0), at.entries[chosen], self._latent
+            )
+        return stage.decode(at._replace(patches=patches))

@@ -1,0 +1,146 @@
+"""H-Net (arXiv:2507.07955): stages that each shorten the sequence, around a latent transformer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from blt.batch import VOCAB_SIZE, Batch, PatchLayout, Segments
+from blt.models.base import Model, Output, Term
+from blt.models.cache import Cache
+from blt.models.hnet.cache import HNetCache
+from blt.models.hnet.chunking import Chunks
+from blt.models.hnet.parts import Decoder, Encoder, Latent
+from blt.models.hnet.sizes import HNetSizes
+from blt.nn.costs import Activations
+from blt.nn.cross_attention import sum_by_patch
+from blt.nn.hash_embedding import HashEmbedding
+from blt.nn.layers import linear
+from blt.nn.mixers.base import Span
+from blt.nn.stepping import Room
+from blt.nn.transformer import Transformer, stack_activations, stack_flops
+
+
+@dataclass(frozen=True, kw_only=True)
+class HNetConfig(HNetSizes):
+    kind: str = "hnet"
+
+    def build(self) -> "HNet":
+        return HNet(self)
+
+    @property
+    def needs_patches(self) -> bool:  # type: ignore[override]
+        return not self.has_router
+
+    @property
+    def stage(self) -> str:
+        return "blt"
+
+    def with_patcher(self, patch_size: float, is_learned: bool) -> Self:
+        return replace(self, has_router=is_learned, target_patch_size=patch_size)
+
+    def runs_per_byte(self, patch_size: float, inner_size: float | None = None) -> list[float]:
+        """Of each stage, and last of the latent transformer."""
+        second = [1 / patch_size / (inner_size or self.middle.patch_size)] if self.middle else []
+        return [1.0, 1 / patch_size, *second]
+
+    def flops_per_byte(self, patch_size: float, inner_size: float | None = None) -> float:
+        *outer, innermost = self.runs_per_byte(patch_size, inner_size)
+        flops = innermost * stack_flops(self.latent, self.context * innermost)
+        for stage, runs, target in zip(self.stages, outer, self.patch_targets, strict=True):
+            stacks = sum(stack_flops(each, self.context * runs) for each in (stage.encoder, stage.decoder))
+            flops += runs * (stacks + 2 * stage.width**2 * (3 if target else 1))
+        return flops + 2 * self.encoder.width * VOCAB_SIZE
+
+    def activation_bytes(self, patch_size: float, kept: Activations) -> float:
+        *outer, innermost = self.runs_per_byte(patch_size)
+        size = kept.of_logits(VOCAB_SIZE) + innermost * stack_activations(self.latent, kept)
+        for stage, runs in zip(self.stages, outer, strict=True):
+            stacks = stack_activations(stage.encoder, kept) + stack_activations(stage.decoder, kept)
+            size += runs * (stacks + 4 * 9 * stage.width)
+        return size
+
+
+class HNet(Model):
+    config: HNetConfig
+
+    def __init__(self, config: HNetConfig) -> None:
+        super().__init__(config)
+        self.embedding = HashEmbedding(config.ngrams, VOCAB_SIZE, config.encoder.width)
+        stages = zip(config.stages, config.widths[1:], config.patch_targets, strict=True)
+        self.encoder = nn.ModuleList(Encoder(stage, inner, bool(target)) for stage, inner, target in stages)
+        self.latent = Latent(config.latent)
+        self.decoder = nn.ModuleList(map(Decoder, reversed(config.stages)))  # In their order of use.
+        self.head = linear(config.encoder.width, VOCAB_SIZE)
+
+    @property
+    def stages(self) -> list[tuple[Encoder, Decoder]]:
+        """From the bytes inwards."""
+        return list(zip(self.encoder, reversed(self.decoder), strict=True))  # type: ignore[arg-type]
+
+    def forward(self, batch: Batch) -> Output:
+        logits, chunks, _ = self.through(batch, lambda _, segments: segments)
+        # Without the patch that a later stage makes of an earlier one's padding.
+        layouts = [replace(each.layout, count=each.layout.count - depth) for depth, each in enumerate(chunks)]
+        return Output(logits, self._ratio_terms(batch, chunks), tuple(layouts))
+
+    def through(
+        self, batch: Batch, span_of: Callable[[Transformer, Segments], Span]
+    ) -> tuple[Tensor, list[Chunks], list[Tensor]]:
+        """The logits, and for each stage its chunks and the smoothed states that came back to it."""
+        x, segments = self.embedding(batch.recent_ids(self.config.ngrams.longest)), batch.segments
+        layout, all_chunks, smoothed = batch.patches, list[Chunks](), list[Tensor]()
+        for encoder, _ in self.stages:
+            states = encoder(x, span_of(encoder.transformer, segments))
+            chances = encoder.chances(states, segments)
+            if all_chunks:
+                assert chances is not None
+                is_real = torch.arange(len(x), device=x.device) < all_chunks[-1].layout.count
+                layout = PatchLayout.of((chances > 0.5) & is_real | segments.starts, segments)
+            elif layout is None:
+                assert chances is not None, "an H-Net with no router needs a patched batch"
+                layout = batch.with_patches(chances > 0.5).layout
+            all_chunks.append(chunks := Chunks(states, segments, layout, chances))
+            x, segments = encoder.widened(states.index_select(0, chunks.last)), layout.segments
+        x = self.latent(x, span_of(self.latent.transformer, segments))
+        for (_, decoder), chunks in zip(reversed(self.stages), reversed(all_chunks), strict=True):
+            smoothed.insert(0, chunks.smoothed(x[:, : decoder.width]))
+            x = decoder(
+                chunks.states, chunks.spread(smoothed[0]), span_of(decoder.transformer, chunks.segments)
+            )
+        return self.head(x), all_chunks, smoothed
+
+    def _ratio_terms(self, batch: Batch, all_chunks: Sequence[Chunks]) -> dict[str, Term]:
+        """Each row has a loss of its own, which weighs as its targets do. So how a step is split changes nothing."""
+        rows = batch.rows or Segments.of([len(batch)], batch.inputs.device)
+        count, groups, terms = len(rows.lengths), rows.starts.cumsum(0) - 1, {}
+        targets = sum_by_patch(batch.scored.float(), groups, count + 1)  # The last group is for padding.
+        for name, chunks, target in zip(
+            ("ratio", "inner_ratio"), all_chunks, self.config.patch_targets, strict=False
+        ):
+            if target:
+                total = (chunks.ratio_losses(target, groups, count + 1) * targets).sum()
+                terms[name] = Term(total, weight=self.config.ratio_weight)
+            groups = groups[chunks.last]
+            groups[chunks.layout.count :] = count
+        return terms
+
+    def state_layers(self) -> dict[str, nn.Module]:
+        return {"bytes": self.decoder[-1], "patches": self.decoder[0] if self.config.middle else self.latent}
+
+    def _depth_of(self, name: str) -> int:
+        part, index, *_ = *name.split("."), ""
+        if part in ("encoder", "decoder"):
+            return int(index) if part == "encoder" else len(self.decoder) - 1 - int(index)
+        return len(self.decoder) if part == "latent" else 0
+
+    def rate_of(self, name: str) -> float:
+        return self.config.rate_at(self._depth_of(name)) if self.config.rates_by_stage else 1.0
+
+    def runs_per_byte(self, name: str, patch_size: float) -> float:
+        return self.config.runs_per_byte(patch_size)[self._depth_of(name)]
+
+    def new_cache(self, room: Room) -> Cache:
+        return HNetCache(self, room)

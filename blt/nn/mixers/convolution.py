@@ -1,0 +1,89 @@
+"""A short causal convolution between two gates, as in LFM2."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from blt.batch import Segments
+from blt.nn.config import TransformerConfig
+from blt.nn.layers import TensorModule, linear, vectors
+from blt.nn.mixers.base import Mixer
+from blt.nn.stepping import Array, Placement, Places, Room
+
+
+class Taps(TensorModule):
+    """Each channel's weighted sum over its last few values within the segment."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.count, self.kernel = count, vectors(width, count, std=count**-0.5)  # Oldest first.
+
+    def forward(self, x: Tensor, segments: Segments) -> Tensor:
+        gap = self.count - 1
+        if (key := ("taps", gap)) not in segments.derived:
+            segments.derived[key] = torch.arange(len(x), device=x.device) + gap * segments.starts.cumsum(0)
+        # With zeros before each segment, one call serves them all.
+        places = segments.derived[key]
+        spaced = x.new_zeros(len(x) + gap * len(segments.lengths), x.shape[1]).index_copy_(0, places, x)
+        # As an image with its channels last, which needs no transposed copy.
+        image, kernel = spaced[None, None].permute(0, 3, 1, 2), self.kernel.weight[:, None, None]
+        summed = F.conv2d(image, kernel.to(x.dtype), groups=len(kernel))
+        return summed.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, places - gap)
+
+
+class RecentValues:
+    """What `Taps` reads, in generation. Its step is written in what torch and NumPy have in common."""
+
+    def __init__(self, taps: Taps, room: Room) -> None:
+        self.taps, like = taps, taps.kernel.weight
+        self.kept = like.new_zeros(room.rows, room.ring(taps.count), len(like))
+        self.ages = torch.arange(taps.count - 1, -1, -1, device=like.device)
+        self.kernel = like.T
+
+    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
+        placement.store(self.kept, x)
+        return self.taps(x, segments)
+
+    def step(self, x: Array, at: Places) -> Array:
+        size = self.kept.shape[1]
+        self.kept[at.rows, at.entries % size] = x
+        seen = self.kept[at.rows[:, None], (at.entries[:, None] - self.ages) % size]
+        return (seen * self.kernel * (self.ages <= at.positions[:, None])[..., None]).sum(1)
+
+
+class Convolution(Mixer):
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.reach = config.taps
+        self.gates_and_value = linear(config.width, 3 * config.width, layer)
+        self.taps = Taps(config.width, config.taps)
+        self.out = linear(config.width, config.width, layer, config.zero_start)
+
+    def mix(self, x: Tensor, segments: Segments) -> Tensor:
+        before, after, value = self.gates_and_value(x).chunk(3, dim=1)
+        return self.out(after * self.taps(before * value, segments))
+
+    def flops(self, length: float) -> float:
+        return 2 * self.config.width * (4 * self.config.width + self.config.taps)
+
+    def kept_values(self) -> float:
+        return 7 * self.config.width
+
+    def state_for(self, room: Room) -> "ConvolutionState":
+        return ConvolutionState(self, room)
+
+
+class ConvolutionState:
+    def __init__(self, layer: Convolution, room: Room) -> None:
+        self.gates_and_value, self.out = layer.gates_and_value, layer.out
+        self.recent = RecentValues(layer.taps, room)
+
+    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
+        before, after, value = self.gates_and_value(x).chunk(3, dim=1)
+        return self.out(after * self.recent.fill(before * value, segments, placement))
+
+    def step(self, x: Array, at: Places, shared: dict[str, Any]) -> Array:
+        before, after, value = self.gates_and_value(x).reshape(len(x), 3, -1).swapaxes(0, 1)
+        return self.out(after * self.recent.step(before * value, at))

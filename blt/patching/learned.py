@@ -1,0 +1,32 @@
+"""Patches that the model's own router chooses."""
+
+import math
+from dataclasses import dataclass
+
+from blt.errors import BLTError, require
+from blt.patching.base import Materials, Patcher, PatcherConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedConfig(PatcherConfig):
+    """Only a wish that is handed to the model. Its run has no patcher."""
+
+    kind: str = "learned"
+    patch_size: float = 4.5  # What the ratio loss aims at.
+
+    def __post_init__(self) -> None:
+        require(1 < self.patch_size < math.inf, f"patch_size must be above 1, not {self.patch_size}")
+        require(self.max_length is None, "a router's patches cannot have a max_length")
+
+    def build(self, materials: Materials) -> Patcher:
+        raise BLTError(
+            "Learned patches come from a trained H-Net. Name one with checkpoint=, or as model:RUN."
+        )
+
+    @property
+    def is_learned(self) -> bool:
+        return True
+
+    @property
+    def expected_patch_size(self) -> float:
+        return self.patch_size

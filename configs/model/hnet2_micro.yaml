@@ -1,0 +1,5 @@
+defaults:
+  - hnet2_tiny
+
+encoder: {width: 32}
+latent: {width: 64}

@@ -1,0 +1,4 @@
+defaults:
+  - local_tiny
+
+width: 32

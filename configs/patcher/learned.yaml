@@ -1,0 +1,2 @@
+defaults:
+  - /learned_defaults@_here_

@@ -1,0 +1,60 @@
+import gzip
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.commands import ROOT, TEXT
+
+LONG = "It was a dark night. " * 60
+
+
+@pytest.fixture(autouse=True)
+def _importable(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+def novels(*options):
+    command = [sys.executable, ROOT / "benchmarks/novels.py", ".", "out", "--list=list.csv", *options]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_novels_are_chapters_without_their_markup():
+    chapter = "<div type='chapter'><head>I.</head><p>A <hi>very</hi>\n  long—<pb/>day.</p>"
+    chapter += f"<quote><l>{LONG}</l></quote></div>"
+    body = (
+        f"<div type='titlepage'><p>{LONG}</p></div><div type='group'><div type='chapter'/>{chapter * 3}</div>"
+    )
+    Path("level1").mkdir()
+    Path("level1/a.xml").write_text(
+        f"<TEI xmlns='http://www.tei-c.org/ns/1.0'><text><body>{body}</body></text></TEI>", "utf-8"
+    )
+    Path("list.csv").write_text("novel,split,chapters\na,valid,2\n")
+    text = f"I.\n\nA very long—day.\n\n{LONG.strip()}\n"
+    for options, expected in (((), text), (("--no-spaces",), text.replace(" ", ""))):
+        assert novels(*options).returncode == 0
+        rows = map(json.loads, gzip.decompress(Path("out/valid.jsonl.gz").read_bytes()).splitlines())
+        assert list(rows) == [{"id": f"a/{number}", "text": expected} for number in (1, 2)]
+    for row, cause in (("a,valid,4", "has 3 chapters"), ("b,valid,1", "Cannot read")):
+        Path("list.csv").write_text(f"novel,split,chapters\n{row}\n")
+        assert cause in novels().stderr
+
+
+def test_ppmd_gains_from_its_priming_and_nothing_on_noise():
+    from ppmd import primed_bits_per_byte
+
+    train, valid = TEXT[:40000], TEXT[40000:45000]
+    assert primed_bits_per_byte(train, valid, 6) < primed_bits_per_byte(b"", valid, 6) - 0.3
+    assert primed_bits_per_byte(train, random.Random(0).randbytes(5000), 6) > 8
+
+
+def test_tuning_ends_where_every_neighbour_is_worse():
+    from tuning import descend
+
+    def score(point):
+        return abs(point["width"] - 32 * point["depth"]) / 100 + abs(point["depth"] - 3)
+
+    assert descend({"width": 24, "depth": 1}, score) == {"width": 96, "depth": 3}
