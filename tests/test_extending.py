@@ -215,7 +215,7 @@ def test_an_objective_reads_the_models_states(corpus):
         (["+model._target_=tests.own_parts.Missing"], "has no attribute 'Missing'"),
         (["+model._target_=tests.own_parts.StockLayers"], "must subclass blt.ModelConfig"),
         (["model._target_=tests.own_parts.StockLayersConfig"], "write +model._target_"),
-        (["model.encoder.mixer=convolution"], "mixer must be attention"),
+        (["model.encoder.mixer=lstm"], "mixer must be attention, convolution, mamba2"),
         (["+model.encoder.mixer._target_=blt.Mixer"], "must define mix"),
         (
             ["+callbacks.a._target_=examples.callback.CountDocuments", "+callbacks.a.b=1"],

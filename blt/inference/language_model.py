@@ -20,11 +20,12 @@ from blt.inference.completion import Completion, Text, Variants
 from blt.inference.engine import Engine, wanted_alternatives
 from blt.inference.sampling import Sampling
 from blt.inference.scoring import scores
-from blt.inference.states import ModelsCuts, States, split_into_patches, states_of
+from blt.inference.states import States, split_into_patches, states_of
 from blt.inference.windows import BATCH_BYTES, window_batches
 from blt.models.base import Model
 from blt.models.construction import is_built_in
 from blt.patching.base import Patcher
+from blt.patching.learned import cuts_of
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class LanguageModel:
         """The text's patches. Joined, they are its bytes."""
         model = self.model
         # A user's model may cut otherwise than its patcher.
-        ends = self.patcher if self.patcher and is_built_in(model.config) else ModelsCuts(model, self.prepare)
+        ends = self.patcher if self.patcher and is_built_in(model.config) else cuts_of(model, self.prepare)
         return split_into_patches(to_bytes(text), ends, model.config.context, model.device)
 
     @overload

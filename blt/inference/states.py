@@ -12,29 +12,11 @@ from blt.batch import EOS, Batch, Document
 from blt.errors import require
 from blt.inference.windows import BATCH_BYTES, grouped, window_batches, windows
 from blt.models.base import Model, evaluating
-from blt.patching.base import Patcher
 
 
 class States(NamedTuple):
     bytes: Tensor  # [bytes, width]: after reading each byte
     patches: Tensor | None  # [patches, width]; None if the model has none
-
-
-class ModelsCuts(Patcher):
-    """The patches that a model reports, at one of its stages."""
-
-    def __init__(self, model: Model, prepare: Callable[[Batch], Batch], depth: int = 0) -> None:
-        super().__init__()
-        self.model, self.prepare, self.depth = model, prepare, depth
-
-    def cut(self, batch: Batch) -> Tensor:
-        with evaluating(self.model):
-            layouts = self.model.run(self.prepare(batch)).layouts
-        require(layouts, f"A model of kind {self.model.config.kind} has no patches.")
-        ends = layouts[self.depth].ends
-        for outer in reversed(layouts[: self.depth]):
-            ends = outer.ends & ends[outer.read]
-        return ends
 
 
 @torch.no_grad()

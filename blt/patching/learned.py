@@ -1,9 +1,14 @@
 """Patches that the model's own router chooses."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from blt.batch import Batch
 from blt.errors import BLTError, require
+from blt.models.base import Model, evaluating
 from blt.patching.base import Materials, Patcher, PatcherConfig
 
 
@@ -30,3 +35,23 @@ class LearnedConfig(PatcherConfig):
     @property
     def expected_patch_size(self) -> float:
         return self.patch_size
+
+
+def cuts_of(model: Model, prepare: Callable[[Batch], Batch], depth: int = 0) -> Patcher:
+    """The patches that a model reports at one of its stages, for those who show patches."""
+    return _ReportedCuts(model, prepare, depth)
+
+
+class _ReportedCuts(Patcher):
+    def __init__(self, model: Model, prepare: Callable[[Batch], Batch], depth: int) -> None:
+        super().__init__()
+        self.model, self.prepare, self.depth = model, prepare, depth
+
+    def cut(self, batch: Batch) -> Tensor:
+        with evaluating(self.model):
+            layouts = self.model.run(self.prepare(batch)).layouts
+        require(layouts, f"A model of kind {self.model.config.kind} has no patches.")
+        ends = layouts[self.depth].ends
+        for outer in reversed(layouts[: self.depth]):
+            ends = outer.ends & ends[outer.read]
+        return ends

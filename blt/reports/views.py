@@ -11,10 +11,11 @@ import torch
 
 from blt.batch import Batch, Document
 from blt.inference.language_model import LanguageModel
-from blt.inference.states import ModelsCuts, split_into_patches
+from blt.inference.states import split_into_patches
 from blt.inference.windows import BATCH_BYTES, window_batches
 from blt.legible import legible
 from blt.patching.base import Patcher
+from blt.patching.learned import cuts_of
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class Scheme:
         rest = lm.model.config.context, lm.model.device
         inner = range(1, len(lm.model.config.patch_targets))
         return [
-            cls(name, lm.patcher or ModelsCuts(lm.model, lm.prepare), *rest),
+            cls(name, lm.patcher or cuts_of(lm.model, lm.prepare), *rest),
             *(
-                cls(f"{name}, stage {depth + 1}", ModelsCuts(lm.model, lm.prepare, depth), *rest)
+                cls(f"{name}, stage {depth + 1}", cuts_of(lm.model, lm.prepare, depth), *rest)
                 for depth in inner
             ),
         ]

@@ -13,6 +13,7 @@ from tests import commands
 
 def result(overrides, flops=1e12, bpb=2.0, seed=0, **settings):
     metrics = {"total_flops": flops, "valid_bpb": bpb, "flops_per_byte": 1, "parameters": 1, "train_bytes": 1}
+    metrics["train_seconds"] = 7 + 2 * seed
     settings |= {"seed": seed, "trainer.max_flops": flops, "trainer.max_steps": 9}
     curves = [{"train_bytes": size, "bpb": bpb + 1 / size, "valid_bpb": bpb} for size in (1, 2)]
     return Result(
@@ -27,6 +28,7 @@ def test_seeds_are_averaged_and_three_budgets_give_a_power_law():
     assert (rows[0].bpb, rows[0].bpb_stdev, rows[0].seeds) == pytest.approx((2.1, 0.1414, 2), abs=1e-4)
     assert power_laws(rows) == {"model=a": pytest.approx((40, -0.1))}
     assert r"| +m=\$\_\|\<b\>\$ | 1e+12 | 2.100 ± 0.141 |" in as_markdown(rows)
+    assert as_markdown(rows).splitlines()[2].endswith("| 8 |")
     assert as_csv(rows).splitlines()[1].startswith("m=")
     scaling_figure(rows).savefig("plot.png")
 

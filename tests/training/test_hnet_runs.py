@@ -35,8 +35,8 @@ def test_a_budget_pays_for_the_real_patches_and_the_schedule_follows_it(corpus, 
     # Nothing pulls the router towards so long a target, so steps cost more than was planned.
     keys = (
         "patcher.patch_size=40",
-"model.ratio_weight=0",
-"model.latent.layers=6",
+        "model.ratio_weight=0",
+        "model.latent.layers=6",
         "optimizer.schedule=wsd",
         "optimizer.decay_fraction=1",
         "optimizer.warmup_steps=0",
