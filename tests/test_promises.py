@@ -17,6 +17,7 @@ from blt.composing import compose
 from blt.data import building
 from blt.data import config as data_config
 from blt.data.entropy_store import EntropyStore
+from blt.identity import stable
 from blt.models.construction import skeleton
 from blt.models.kinds import MODEL_KINDS
 from blt.patching.kinds import PATCHER_KINDS
@@ -52,16 +53,28 @@ def test_a_released_command_has_its_keys_and_their_defaults(verb):
     assert {key: now.get(key, "missing") for key in RELEASED["keys"][verb]} == RELEASED["keys"][verb]
 
 
+def later_keys(configs):
+    """Fields that a model or patcher got after the release, and that still have the default which changes nothing."""
+    return {
+        key
+        for each in configs
+        for parts in [{"model": each.model, "patcher": each.patcher}]
+        for key in dict(flatten(plain(parts), f"{each.stage}:")).keys()
+        - dict(flatten(stable(parts), f"{each.stage}:")).keys()
+    }
+
+
 @pytest.mark.parametrize("preset", RELEASED["presets"])
 @pytest.mark.slow
 def test_a_released_preset_has_its_keys_and_means_the_same(preset):
     request = compose("train", [preset, "run_dir=run"])
     assert set(RELEASED["preset_keys"].get(preset, ())) <= dict(flatten(request.values)).keys()
-    now = {key: value for each in phases_of(request) for key, value in flatten(plain(each), f"{each.stage}:")}
+    configs = phases_of(request)
+    now = {key: value for each in configs for key, value in flatten(plain(each), f"{each.stage}:")}
     changed, default = RELEASED["presets"][preset], RELEASED["default"]
     assert {key: now.get(key, "missing") for key in changed} == changed
     # A preset of another kind of model has other fields, so only those that it shares can be compared.
-    for key in now.keys() - changed.keys():
+    for key in now.keys() - changed.keys() - later_keys(configs):
         assert now[key] == default.get(key.replace("baseline:", "blt:"), now[key]), key
 
 

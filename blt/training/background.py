@@ -32,8 +32,7 @@ class BackgroundWriter:
         """Touches the copy's pages in the background, so that the first save need not wait for them."""
         self.wait()
         self._allocate(state)
-        pages = [local(each) for each in self._copy.values()]
-        self._in_background(lambda: torch._foreach_zero_(pages))
+        self._in_background(lambda: [local(each).zero_() for each in self._copy.values()])
 
     @torch.no_grad()
     def start(self, write: Callable[[State], None], state: State) -> None:
@@ -49,7 +48,7 @@ class BackgroundWriter:
         for name in state.keys() - self._copy.keys():
             self._copy[name] = torch.empty_like(state[name], device="cpu", pin_memory=state[name].is_cuda)
 
-    def _in_background(self, task: Callable[[], None]) -> None:
+    def _in_background(self, task: Callable[[], object]) -> None:
         def work() -> None:
             try:
                 task()
