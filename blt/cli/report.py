@@ -15,6 +15,7 @@ from blt.reports.arms import Result, arm_names, sets_an_arm, swept_key
 from blt.reports.comparison import as_csv, as_markdown, rows_of
 from blt.reports.metrics_file import read_rows
 from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
+from blt.request import Request
 from blt.schema import flatten, parse
 from blt.training.runs import Run, runs_under
 
@@ -82,6 +83,9 @@ def _result(run: Run) -> Result:
     if (description := run.folder / "patcher" / "config.json").exists():
         settings |= flatten(read_json(description).get("entropy_model") or {}, "entropy.model.")
     settings |= _stage_one_training(config)
+    typed = Request({}, tuple(config["overrides"])).typed
+    if "arm" in typed and "entropy.max_flops" not in typed:  # An arm may give stage 1 a share of each budget.
+        settings.pop("entropy.max_flops", None)
     settings["data.valid"] = Path(config["data"]["valid_path"] or "").name
     metrics = run.metrics if run.is_finished else None
     # By the share of the run, so that cool-downs of several lengths are one arm.

@@ -9,6 +9,7 @@ from statistics import mean, stdev
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from blt.reports.arms import Result
 from blt.reports.comparison import Row, by_arm, power_laws
@@ -92,6 +93,10 @@ def scaling_figure(rows: Sequence[Row]) -> Figure:
             axes.plot(flops, laws[arm][0] * flops ** laws[arm][1], color=colour, linewidth=1)
     axes.set(xscale="log", xlabel="training FLOPs", ylabel=_BPB)
     by_time.set(xscale="log", xlabel="training seconds")
+    for each in (axes, by_time):
+        each.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        each.xaxis.set_major_formatter("{x:g}")
+        each.tick_params(which="minor", labelbottom=False)
     return _finish(figure, axes)
 
 

@@ -86,3 +86,22 @@ def test_a_study_runs_its_arms_and_then_its_control(corpus):
         "arms/1": "byte_lm",
     }
     assert "arm=hnet_learned" in Path("report/report.csv").read_text()
+
+
+@pytest.mark.slow
+def test_an_arm_whose_stage_one_grows_with_the_budget_stays_one_arm(corpus):
+    keys = (
+        f"data.path={corpus}",
+        "trainer.final_valid_bytes=2048",
+        "trainer.accelerator=cpu",
+        "calibration_tolerance=4",
+    )
+    commands.blt(
+        "train", "experiment=cpu/tuned", "arm=blt", "trainer.max_flops=2e10,3e10", "run_dir=run", *keys
+    )
+    commands.blt("report", "runs=run", "output=report")
+    assert [line.split(",")[0] for line in Path("report/report.csv").read_text().splitlines()] == [
+        "arm",
+        "base",
+        "base",
+    ]
