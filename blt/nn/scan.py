@@ -25,7 +25,7 @@ def faded(log_weights: Tensor) -> Tensor:
 def in_blocks(x: Tensor, size: int) -> Tensor:
     """[n, …] to [blocks, size, …], with zeros at the end."""
     padding = -len(x) % size
-    return (F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding)) if padding else x).unflatten(0, (-1, size))
+    return torch.unflatten(F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding)) if padding else x, 0, (-1, size))
 
 
 def decays_in_blocks(log_decays: Tensor, size: int) -> tuple[Tensor, Tensor]:
