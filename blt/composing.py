@@ -101,14 +101,8 @@ def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
             .load_configuration(settings.job.config_name, keys, RunMode.RUN)
         )
     with open_dict(composed):
-        for key in (
-            "overrides",
-            "sweep_dir",
-            "arm",
-            "arms",
-            "control",
-            "hydra",
-        ):  # A run's config.yaml records the first two.
+        # A run's config.yaml records the first two.
+        for key in ("overrides", "sweep_dir", "arm", "arms", "control", "hydra"):
             composed.pop(key, None)
     values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     # Tracing the files takes as long as composing did, so it is done only where it can matter.

@@ -16,9 +16,8 @@ class Hardware:
     micro_batch_bytes: int = 16384  # The most that one device takes in one pass.
     replicate_nodes: bool = False
     shard_tables: bool = True  # By row, over all ranks, under either strategy.
-    reduce_gradients: Literal["auto", "pass", "step"] = (
-        "auto"  # Under FSDP. By default, once a step between nodes.
-    )
+    # Under FSDP. By default, once a step between nodes.
+    reduce_gradients: Literal["auto", "pass", "step"] = "auto"
     attention: Backend = "auto"
     compile: bool = False
     activation_checkpointing: bool = False

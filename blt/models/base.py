@@ -122,9 +122,8 @@ class Output:
     logits: Tensor  # [n, vocab]
     terms: Mapping[str, Term] = field(default_factory=dict)  # Added to the loss, never to bits per byte.
     layouts: tuple[PatchLayout, ...] = ()  # The patches that it used, finest first. By default the batch's.
-    states: Mapping[str, Tensor] = field(
-        default_factory=dict
-    )  # "bytes": [n, width]; "patches": [slots, width]
+    # "bytes": [n, width]; "patches": [slots, width]
+    states: Mapping[str, Tensor] = field(default_factory=dict)
     losses: Tensor = field(default_factory=lambda: torch.empty(0))  # [n], in nats. `Model.run` fills it in.
 
 
@@ -176,9 +175,8 @@ class Model(nn.Module, ABC):
         if shorter is batch:
             return output.losses, output.logits.argmax(-1) == batch.targets
         logits = output.logits.float()
-        return logits.logsumexp(-1)[sources] - logits[sources, batch.targets], logits.argmax(-1)[
-            sources
-        ] == batch.targets
+        losses = logits.logsumexp(-1)[sources] - logits[sources, batch.targets]
+        return losses, logits.argmax(-1)[sources] == batch.targets
 
     def without_repeats(self, batch: Batch) -> tuple[Batch, Tensor | slice]:
         """A batch that holds each shared start once, if the model can take that, and where the old positions are."""

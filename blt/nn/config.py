@@ -46,9 +46,7 @@ class TransformerConfig:
     heads: int
     kv_heads: int | None = None  # Fewer than `heads` gives grouped-query attention.
     window: int | None = None  # Positions in view, the current one included.
-    ffn_width: int | None = (
-        None  # By default 8/3 of the width, or 4 under ReLU², rounded up to `ffn_multiple`.
-    )
+    ffn_width: int | None = None  # By default 8/3 of the width (4 under ReLU²), up to a multiple of the next.
     ffn_multiple: int = 256
     rope_theta: float = 500_000.0
     rope_scaling: RopeScaling | None = None
@@ -60,9 +58,7 @@ class TransformerConfig:
     head_size: int | None = None  # By default width / heads.
     qkv_bias: bool = False
     qk_gain: bool = False  # A learned gain for each channel, after `qk_norm`.
-    rope_halves: bool = (
-        False  # RoPE pairs the two halves of a head, as transformers does, and not neighbours.
-    )
+    rope_halves: bool = False  # RoPE pairs the halves of a head, as transformers does, and not neighbours.
     activation: Literal["swiglu", "relu2"] = "swiglu"
     taps: int = 4  # Of the convolution, and of that within Mamba-2.
     state_size: int = 128  # Mamba-2's, for each of its channels.

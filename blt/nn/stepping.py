@@ -42,9 +42,7 @@ class Room:
     patches: int
     slack: int  # How many entries may be taken back.
     arrays: Arrays
-    has_fixed_shapes: bool = (
-        False  # Whether every step must have the same shapes, to be compiled or captured.
-    )
+    has_fixed_shapes: bool = False  # As steps need, to be compiled or captured.
 
     def ring(self, reach: int | None) -> int:
         """The slots for what is read from `reach` entries at most. Entry e lies in slot `e % slots`."""

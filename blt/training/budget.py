@@ -31,13 +31,12 @@ class Budget:
 
 
 def budget_of_run(
-    config: RunConfig, mixture: Mixture, patch_size: float, other_flops: Callable[[int], float]
+    config: RunConfig, mixture: Mixture, patch_size: float, other_flops: Callable[[int], float], expected: int
 ) -> Budget | None:
-    """None where the length is known ahead."""
+    """For a run of `expected` steps. None where that length is certain."""
     flops, targets = config.trainer.max_flops, config.model.patch_targets
     if not (flops and any(targets)):
         return None
-    expected = steps_of_run(config, mixture, patch_size, other_flops)
     longest = [config.model.context if target else patch_size for target in targets]
     most = steps_of_run(config, mixture, longest[0], other_flops, longest[1:])
     return Budget(flops - other_flops(expected), expected, most)

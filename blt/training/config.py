@@ -36,9 +36,7 @@ class OptimizerConfig:
     decay_fraction: float = 0.2  # The last part of a wsd schedule.
     final_lr_fraction: float = 0.0
     sparse_hash_updates: bool = False
-    average_steps: int | None = (
-        None  # The model is a running average of the weights over about this many steps.
-    )
+    average_steps: int | None = None  # The model is a running average over about this many steps.
     freeze: tuple[str, ...] = ()
     lr_scale: dict[str, float | None] = field(
         default_factory=lambda: dict.fromkeys(("hash_tables", "encoder", "latent", "decoder"))

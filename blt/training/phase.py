@@ -99,7 +99,8 @@ def _assemble(
         found = probe(lm, mixture.batch(range(2)), device)
         patch_size = patch_size if config.model.patch_targets else found
     sizes = (patched.patch_size, patched.charged_flops) if patched else (patch_size, lambda _: 0.0)
-    steps, budget = steps_of_run(config, mixture, *sizes), budget_of_run(config, mixture, *sizes)
+    steps = steps_of_run(config, mixture, *sizes)
+    budget = budget_of_run(config, mixture, *sizes, steps)
     most_steps = budget.most_steps if budget else steps
     if patched:
         patched.store_entropies(most_steps * config.rows_per_step)
