@@ -12,8 +12,8 @@ from blt.files import read_json, write_json
 from blt.schema import flatten
 
 ON_ANY_DEVICE = ("train_step", "generate", "engine", "training", "adapters", "saving", "simulated_cluster")
-ON_THE_CPU = ("patchers", "stores", "loading", "kills", "traffic", "table_memory")
-ON_A_GPU = ("entropy_precision",)
+ON_THE_CPU = ("step_rates", "patchers", "stores", "loading", "kills", "traffic", "table_memory")
+ON_A_GPU = ("entropy_precision", "utilisation")
 
 
 def main():

@@ -1,6 +1,7 @@
 """What the benchmarks share: their model shape, the peer, timing and reporting."""
 
 import argparse
+import csv
 import json
 import multiprocessing
 import os
@@ -131,6 +132,15 @@ def command(*arguments):
     """Run `blt …` in this process."""
     with mock.patch.object(sys, "argv", ["blt", *arguments]):
         cli.main()
+
+
+def logged(run: Path, metric: str) -> list[float]:
+    lines = (run / "metrics.csv").read_text().splitlines() if (run / "metrics.csv").exists() else []
+    return [float(row[metric]) for row in csv.DictReader(lines) if row.get(metric)]
+
+
+def logged_median(run: Path, metric: str) -> float:
+    return statistics.median(logged(run, metric))
 
 
 def free_port() -> int:

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from blt.batch import Batch, Segment
+from blt.models.blt.costs import paper_flops_per_byte
 from blt.models.construction import initialised
-from blt.training.acceleration import compile_layers, keep_freed_memory, matmul_rate
+from blt.training.acceleration import compile_layers, join_tables, keep_freed_memory, matmul_rate
 from blt.training.config import OptimizerConfig
 from blt.training.optimizer import Optimizer, prepare_weights
 
@@ -35,6 +36,7 @@ def precision(device):
 def our_step(model, batch, sparse=False):
     config = OptimizerConfig(lr=1e-4, sparse_hash_updates=sparse)
     prepare_weights(model, config)
+    join_tables(model)
     optimizer = Optimizer(model, config)
 
     def step():
@@ -94,7 +96,7 @@ def main():
         results["speedup"][context] = times["peer"] / times["ours"]
 
     # The rest is at the last context.
-    flops = 3 * STEP_BYTES * model.config.paper_flops_per_byte(harness.PATCH_SIZE)
+    flops = 3 * STEP_BYTES * paper_flops_per_byte(model.config, harness.PATCH_SIZE)
     results["matmul_flops_per_second"] = matmul_rate(device, dtype, repeats=20)
     results["matmul_share"] = flops / times["ours"] / results["matmul_flops_per_second"]
     held = 3 * 4 * sum(weight.numel() for weight in model.parameters())  # Weights and both moments.

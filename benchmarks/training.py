@@ -1,8 +1,6 @@
 """The training command against its parts: the bare step, the loader, the entropy pass, ranks and the plan."""
 
-import csv
 import os
-import statistics
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -28,10 +26,7 @@ def rate(name, *arguments):
     harness.command(
         "train", "trainer.progress_bar=false", "trainer.final_valid_bytes=1024", f"run_dir={name}", *arguments
     )
-    with Path(name, "metrics.csv").open() as file:
-        return statistics.median(
-            float(row["bytes_per_second"]) for row in csv.DictReader(file) if row["bytes_per_second"]
-        )
+    return harness.logged_median(Path(name), "bytes_per_second")
 
 
 def planned_and_measured_memory(common, device):

@@ -5,13 +5,15 @@ A batch is flat: its segments lie end to end along one axis of `n` positions, wi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from blt.compiling import between_graphs
 
 BOS = 1
 EOS = 2
@@ -130,7 +132,20 @@ class Segments(_HoldsTensors):
     offsets: Tensor  # [segments + 1], int32
     positions: Tensor  # [n], counted from each segment's start
 
+    def __post_init__(self) -> None:
+        # Compiled code is tied to each number that it reads, but not to the sizes of tensors.
+        vars(self).update(_ruler=torch.empty(max(self.lengths, default=0), 0, device="cpu"), _derived={})
+
+    @property
+    def count(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def longest(self) -> int:
+        return self._ruler.shape[0]  # type: ignore[attr-defined, no-any-return]
+
     @classmethod
+    @between_graphs
     def of(cls, lengths: Sequence[int], device: torch.device | str = "cpu") -> Self:
         offsets = np.array([0, *accumulate(lengths)], dtype=np.int32)
         positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
@@ -143,6 +158,7 @@ class Segments(_HoldsTensors):
         """[n]: true at each segment's first position."""
         return self.positions == 0
 
+    @between_graphs
     def split_before(self, cuts: Tensor) -> "Segments":
         """Finer segments: a new one also begins wherever `cuts` is true."""
         starts = [*(self.starts | cuts).nonzero()[:, 0].tolist(), len(cuts)]
@@ -154,10 +170,14 @@ class Segments(_HoldsTensors):
         age = torch.arange(count - 1, -1, -1, device=values.device)
         return windows * (age <= self.positions.view(-1, *[1] * values.ndim))
 
-    @cached_property
-    def derived(self) -> dict[object, Tensor]:
-        """What one layer has worked out from the positions, for the other layers to use again."""
-        return {}
+    def derive(self, key: object, make: Callable[[], Tensor]) -> Tensor:
+        """What one layer works out from the positions, the others use again. A compiler sees to that itself."""
+        if torch.compiler.is_compiling():
+            return make()
+        known: dict[object, Tensor] = vars(self)["_derived"]
+        if key not in known:
+            known[key] = make()
+        return known[key]
 
 
 def bucket_size(count: int) -> int:
@@ -181,6 +201,7 @@ class PatchLayout(_HoldsTensors):
     count: int  # finished patches
 
     @classmethod
+    @between_graphs
     def of(cls, ends: Tensor, segments: Segments) -> Self:
         """`ends` must be true at each segment's first position."""
         finished = ends.cumsum(0)
@@ -201,7 +222,7 @@ class PatchLayout(_HoldsTensors):
 
     @property
     def slots(self) -> int:
-        return len(self.segments.positions)
+        return self.segments.positions.shape[0]
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,11 @@ The hosts work out which rows those are and tell each other, so that no size is 
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
@@ -89,13 +87,13 @@ class RowExchange:
     def weights(self) -> list[Tensor]:
         return list(self.embedding.hash_tables.parameters())
 
-    def __call__(self, recent: Tensor) -> Sequence[Tensor]:
-        """[n, longest] recent ids to each table's [n, width] rows."""
+    def __call__(self, recent: Tensor) -> tuple[Tensor, Tensor]:
+        """From [n, longest] recent ids: the rows that they touch, and the [n, tables] places among those."""
         route = self.route(recent)
         rows = _MoveRows.apply(self, route, *self.weights)  # type: ignore[no-untyped-call]
         if not len(rows):  # A filler gets zeros, through which its backward pass still serves the others.
-            return [rows.sum(0).expand(len(recent), -1)] * len(route.rows)
-        return F.embedding(self._on_device(route.places), rows).unbind()
+            return rows.sum(0, keepdim=True), recent.new_zeros(len(recent), len(route.rows))
+        return rows, self._on_device(route.places.T.contiguous())
 
     def serve_too(self, twin: Any) -> None:
         """`twin` is an embedding whose tables are sharded like this one's."""

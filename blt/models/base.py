@@ -8,7 +8,6 @@ from inspect import signature
 from typing import Any, ClassVar, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
@@ -18,6 +17,7 @@ from blt.models.cache import Cache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations, UnknownCost
 from blt.nn.forks import forked
+from blt.nn.fused import cross_entropy
 from blt.nn.layers import is_stock
 from blt.nn.mixers.base import Mixer
 from blt.nn.stepping import Room
@@ -150,7 +150,7 @@ class Model(nn.Module, ABC):
         with ExitStack() as hooks:
             for name, layer in self.state_layers().items() if with_states else ():
                 hooks.enter_context(layer.register_forward_hook(_noting(states, name)))
-            result = self(batch)
+            result = self._call_forward(batch)
         output = result if isinstance(result, Output) else Output(result)
         if not isinstance(output.logits, Tensor) or output.logits.shape != (len(batch), self.config.ids):
             raise BLTError(
@@ -161,8 +161,14 @@ class Model(nn.Module, ABC):
             output,
             layouts=output.layouts or ((batch.patches,) if batch.patches else ()),
             states={**states, **output.states},
-            losses=F.cross_entropy(output.logits.float(), batch.targets, reduction="none"),
+            losses=self._cross_entropy(output.logits, batch.targets),
         )
+
+    # These two are what `trainer.compile` replaces.
+    def _call_forward(self, batch: Batch) -> Any:
+        return self(batch)
+
+    _cross_entropy = staticmethod(cross_entropy)
 
     def losses(self, batch: Batch) -> Tensor:
         """[n]: each target's negative log-probability in nats, scored or not."""

@@ -56,14 +56,17 @@ class ByteLM(Model):
         self.head = TiedHead(table) if config.tie_embeddings else linear(config.width, config.ids)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.logits(self.ids_of(batch), batch.segments)
+        return self.logits_of(self.embed(batch), batch.segments)
 
-    def ids_of(self, batch: Batch) -> Tensor:
-        """What the embedding takes: [n] ids, or with n-grams [n, longest] recent ones."""
-        return batch.recent_ids(self.config.ngrams.longest) if self.config.ngrams.tables else batch.inputs
+    def embed(self, batch: Batch) -> Tensor:
+        return (
+            self.embedding.of(batch)
+            if isinstance(self.embedding, HashEmbedding)
+            else self.embedding(batch.inputs)
+        )
 
-    def logits(self, ids: Tensor, span: Span) -> Tensor:
-        return self.head(self.norm(self.transformer(self.embedding(ids), span)))
+    def logits_of(self, embedded: Tensor, span: Span) -> Tensor:
+        return self.head(self.norm(self.transformer(embedded, span)))
 
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm}
@@ -83,8 +86,7 @@ class ByteLMCache(Cache):
 
     def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         # Without the head, whose logits would be the largest tensor by far with a vocabulary of tokens.
-        embedded = self.model.embedding(self.model.ids_of(batch))
-        self.model.transformer(embedded, self.filling(rows, batch, batch.segments))
+        self.model.transformer(self.model.embed(batch), self.filling(rows, batch, batch.segments))
 
     def filling(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> Span:
         """For a pass in which a row holds several `contexts`."""
@@ -92,7 +94,8 @@ class ByteLMCache(Cache):
         return self.stack.filling(rows, contexts, batch.segments.lengths)
 
     def predict(self, at: Places) -> Array:
-        if not self.model.config.ngrams.tables:
-            return self.twin.logits(self.ids[at.rows, at.entries], self.stack.at(at))
-        recent = self.recent_ids(at.rows, at.entries) * (self._ages <= at.positions[:, None])
-        return self.twin.logits(recent, self.stack.at(at))
+        if self.model.config.ngrams.tables:
+            ids = self.recent_ids(at.rows, at.entries) * (self._ages <= at.positions[:, None])
+        else:
+            ids = self.ids[at.rows, at.entries]
+        return self.twin.logits_of(self.twin.embedding(ids), self.stack.at(at))

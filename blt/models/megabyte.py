@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, Segments
+from blt.compiling import between_graphs
 from blt.errors import require, require_positive
 from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache, Members, weights_in
+from blt.nn.by_patch import sum_by_patch
 from blt.nn.cache import StackCache
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import Activations
-from blt.nn.cross_attention import sum_by_patch
 from blt.nn.layers import RMSNorm, embedding, linear
 from blt.nn.mixers.base import Span
 from blt.nn.stepping import Array, Placement, Places, Room
@@ -90,6 +91,7 @@ class Megabyte(Model):
         """[patches, patch_size, local width]: what the local model is told for each of the next bytes."""
         return self.projection(self.latent(patches, span).unflatten(1, (self.config.patch_size, -1)))
 
+    @between_graphs
     def local_segments(self, batch: Batch) -> Segments:
         size = self.config.patch_size
         lengths = [min(size, n - start) for n in batch.segments.lengths for start in range(0, n, size)]

@@ -6,33 +6,12 @@ Each byte belongs to one patch and reads one patch, so neither direction needs a
 import torch
 from torch import Tensor
 
+from blt.nn.by_patch import dots, max_by_patch, mixed, pooled, sum_by_patch
 from blt.nn.layers import Layer, RMSNorm, TensorModule, linear
-
-
-def max_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
-    """[n, …] to [patches, …]; zero for a patch with no bytes."""
-    index = own.view(-1, *[1] * (x.ndim - 1)).expand_as(x)
-    return x.new_zeros(patches, *x.shape[1:]).scatter_reduce(0, index, x, "amax", include_self=False)
-
-
-def sum_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
-    return x.new_zeros(patches, *x.shape[1:]).index_add_(0, own, x)
-
-
-def mean_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
-    sizes = sum_by_patch(torch.ones_like(x[:, :1], dtype=torch.float32), own, patches)
-    return (sum_by_patch(x.float(), own, patches) / sizes.clamp(min=1)).to(x.dtype)
-
-
-def same_for_each_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
-    """[width] to [patches, width]."""
-    return x.expand(patches, -1)
 
 
 class CrossAttention(Layer):
     """The weights of either direction. The result is `residual_scale · x + attention`."""
-
-    compiled_methods = ("forward",)
 
     def __init__(self, width: int, heads: int, eps: float, residual_scale: float, layer: int) -> None:
         super().__init__()
@@ -61,14 +40,12 @@ class PatchesReadBytes(CrossAttention):
 
     def forward(self, patch_states: Tensor, byte_states: Tensor, own: Tensor) -> Tensor:
         """[patches, k, width], [n, width] and each byte's patch, to [patches, k, width]."""
-        patches = len(patch_states)
-        keys, values = self.keys_and_values(byte_states)[:, None].unbind(2)
-        scores = (self.queries(patch_states).index_select(0, own) * keys).sum(-1, dtype=torch.float32)
-        scores = scores * self.scale
+        patches = patch_states.shape[0]
+        keys, values = self.keys_and_values(byte_states).unbind(1)
+        scores = dots(keys, self.queries(patch_states), own) * self.scale
         weights = (scores - max_by_patch(scores.detach(), own, patches).index_select(0, own)).exp()
         weights = weights / sum_by_patch(weights, own, patches).index_select(0, own)
-        attended = sum_by_patch(weights[..., None] * values, own, patches)
-        return self.add_to(patch_states, attended.to(values.dtype))
+        return self.add_to(patch_states, pooled(weights, values, own, patches))
 
 
 class BytesReadPatches(CrossAttention):
@@ -80,12 +57,12 @@ class BytesReadPatches(CrossAttention):
 
     def forward(self, byte_states: Tensor, offered: Tensor, read: Tensor | None) -> Tensor:
         """`read` is each byte's row of `offered`, or None if that has one row per byte."""
-        keys, values = offered.unbind(2)
-        if read is not None:
-            keys, values = keys.index_select(0, read), values.index_select(0, read)
-        scores = (self.queries(byte_states)[:, None] * keys).sum(-1) * self.scale
-        weights = scores.softmax(1).to(values.dtype)
-        return self.add_to(byte_states, (weights[..., None] * values).sum(1))
+        queries, (keys, values) = self.queries(byte_states), offered.unbind(2)
+        if read is None:
+            weights = ((queries[:, None] * keys).sum(-1) * self.scale).softmax(1).to(values.dtype)
+            return self.add_to(byte_states, (weights[..., None] * values).sum(1))
+        weights = (dots(queries, keys, read) * self.scale).softmax(1)
+        return self.add_to(byte_states, mixed(weights, values, read))
 
 
 class BytesAddPatches(TensorModule):

@@ -26,19 +26,22 @@ def _plain_swiglu(gate_up: Tensor) -> Tensor:
 
 
 class _SwiGLU(torch.autograd.Function):
+    """Keeps its slopes in place of its inputs, so the backward pass is one product."""
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        return _plain_swiglu(gate_up)
+        slopes = torch.empty_like(gate_up)
+        (gate, up), (by_gate, by_up) = gate_up.chunk(2, dim=1), slopes.chunk(2, dim=1)
+        opening = torch.sigmoid(gate, out=by_gate)
+        out = torch.mul(gate, opening, out=by_up) * up
+        torch.lerp(out, up, opening, out=by_gate)
+        ctx.save_for_backward(slopes)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        grads = torch.empty_like(gate_up)
-        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=1), grads.chunk(2, dim=1)
-        torch.mul(grad, F.silu(gate), out=grad_up)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=grad_gate)
-        return grads
+        slopes: Tensor = ctx.saved_tensors[0]
+        return (slopes.view(len(slopes), 2, -1) * grad[:, None]).flatten(1)
 
 
 def relu2(up: Tensor) -> Tensor:
@@ -87,3 +90,10 @@ class _RMSNorm(torch.autograd.Function):
         along_x = (product @ weight).view_as(scale) * scale.square() / x.shape[-1]
         grad_x = (grad * weight).addcmul_(x, along_x, value=-1).mul_(scale)
         return grad_x, scale.flatten() @ product, None
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        # Traced, the gradient of torch's own would compare each target with every id, twice.
+        return (logits := logits.float()).logsumexp(1) - logits.gather(1, targets[:, None])[:, 0]
+    return F.cross_entropy(logits.float(), targets, reduction="none")

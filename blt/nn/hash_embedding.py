@@ -1,6 +1,6 @@
 """Embeddings of hashed byte n-grams."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from blt.batch import Batch
+from blt.compiling import between_graphs
 from blt.errors import require, require_at_most, require_positive
-from blt.nn.layers import TensorModule, embedding
+from blt.nn import tables
+from blt.nn.layers import TensorModule, embedding, is_stock
 
 PRIMES = (1000000007, 5915587277, 1500450271, 3267000013)
 LONGEST_NGRAM = 64
@@ -43,8 +46,7 @@ class NgramConfig:
 NO_NGRAMS = NgramConfig(sizes=())
 
 
-@lru_cache
-def hash_coefficients(config: NgramConfig, device: torch.device) -> Tensor:
+def _coefficients(config: NgramConfig, device: torch.device) -> Tensor:
     """[tables, longest]: the powers of each table's prime, wrapped to int64 and aligned to the newest id."""
     rows = [
         [0] * (config.longest - size) + [(prime**power + 2**63) % 2**64 - 2**63 for power in range(size)]
@@ -54,9 +56,15 @@ def hash_coefficients(config: NgramConfig, device: torch.device) -> Tensor:
     return torch.tensor(rows, dtype=torch.int64, device=device).view(config.tables, config.longest)
 
 
+hash_coefficients = lru_cache(_coefficients)
+
+
 def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
     """[n, longest] recent ids, oldest first, to [tables, n] rows."""
-    return (hash_coefficients(config, recent.device)[:, None] * recent).sum(-1) % config.rows
+    coefficients = (_coefficients if torch.compiler.is_compiling() else hash_coefficients)(
+        config, recent.device
+    )
+    return (coefficients[:, None] * recent).sum(-1) % config.rows
 
 
 class HashEmbedding(TensorModule):
@@ -69,20 +77,61 @@ class HashEmbedding(TensorModule):
         self.hash_tables = nn.ModuleList(
             embedding(config.rows, width, config.zero_start) for _ in range(config.tables)
         )
-        # Set where the tables are sharded: from recent ids to each table's rows.
-        self.remote_rows: Callable[[Tensor], Iterable[Tensor]] | None = None
+        # Set where the tables are sharded: from recent ids to the rows fetched, and their [n, tables] places.
+        self.remote_rows: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+    def of(self, batch: Batch) -> Tensor:
+        return (
+            self._of_on_the_host(batch) if self.remote_rows else self(batch.recent_ids(self.config.longest))
+        )
+
+    @between_graphs
+    def _of_on_the_host(self, batch: Batch) -> Tensor:
+        return self(batch.recent_ids(self.config.longest))
 
     def forward(self, recent: Tensor) -> Tensor:
         """[n, longest] recent ids to [n, width]."""
-        x = self.ids(recent[:, -1])
-        if not self.config.tables:
-            return x
-        for found in (self.remote_rows or self._own_rows)(recent):
-            if self.training and self.config.dropout:
-                found = found * F.dropout(found.new_ones(len(found), 1), self.config.dropout)
-            x = x + found
-        return x / (self.config.tables + 1) if self.config.average else x
+        config, shares = self.config, None
+        if not config.tables:
+            return self.ids(recent[:, -1])
+        if self.training and config.dropout:
+            shares = F.dropout(
+                torch.ones(recent.shape[0], config.tables, device=recent.device), config.dropout
+            )
+        if self.remote_rows:
+            rows, places = self.remote_rows(recent)
+            ngrams = F.embedding_bag(places, rows, mode="sum", per_sample_weights=_like(rows, shares))
+        else:
+            look_up = self._sparse_rows if self._is_sparse else self._own_rows
+            ngrams = look_up(ngram_hashes(recent, config), shares)
+        x = self.ids(recent[:, -1]) + ngrams
+        return x / (config.tables + 1) if config.average else x
 
-    def _own_rows(self, recent: Tensor) -> Iterable[Tensor]:
-        hashes = ngram_hashes(recent, self.config)
-        return (table(rows) for table, rows in zip(self.hash_tables, hashes, strict=True))
+    def _own_rows(self, hashes: Tensor, shares: Tensor | None) -> Tensor:
+        # The compiler fuses the separate look-ups.
+        if (
+            not torch.compiler.is_compiling()
+            and (weights := self.plain_weights())
+            and tables.are_joined(weights)
+        ):
+            return tables.summed_rows(weights, hashes.T, _like(weights[0], shares), self._is_sparse)
+        found = [table(rows) for table, rows in zip(self.hash_tables, hashes.unbind(), strict=True)]
+        if shares is not None:
+            found = [each * share for each, share in zip(found, shares[..., None].unbind(1), strict=True)]
+        total: Tensor = sum(found[1:], found[0])
+        return total
+
+    _sparse_rows = between_graphs(_own_rows)  # A graph cannot give sparse gradients.
+
+    @property
+    def _is_sparse(self) -> bool:
+        return getattr(self.hash_tables[0], "sparse", False)
+
+    def plain_weights(self) -> list[Tensor]:
+        """The tables' weights, unless a user has changed, hooked or tied a table."""
+        weights: list[Tensor] = [*self.hash_tables.parameters()]
+        return weights if len(weights) == self.config.tables and all(map(is_stock, self.hash_tables)) else []
+
+
+def _like(weight: Tensor, shares: Tensor | None) -> Tensor | None:
+    return None if shares is None else shares.to(weight.dtype)

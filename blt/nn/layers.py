@@ -40,9 +40,6 @@ class TensorModule(nn.Module):
 class Layer(TensorModule):
     """What activation checkpointing computes again as a whole."""
 
-    # Methods of tensors alone, which `trainer.compile` compiles.
-    compiled_methods: ClassVar[tuple[str, ...]] = ()
-
 
 def linear(inputs: int, outputs: int, layer: int | None = None, zero: bool = False) -> Linear:
     """Within a stack, deeper layers start smaller."""

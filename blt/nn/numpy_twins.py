@@ -14,14 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blt.nn.cross_attention import (
-    BytesReadPatches,
-    CrossAttention,
-    PatchesReadBytes,
-    max_by_patch,
-    mean_by_patch,
-    same_for_each_patch,
-)
+from blt.nn.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
+from blt.nn.cross_attention import BytesReadPatches, CrossAttention, PatchesReadBytes
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients
 from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead, is_stock
 from blt.nn.mixers.attention import KeysAndValues

@@ -1,9 +1,12 @@
 """Sums that fade as they go, h[t] = decay[t] · h[t - 1] + values[t], in matrix products and in linear time."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blt.compiling import operator
 from blt.nn.stepping import Array, Places, Room
 
 # A weight below exp(-_NEGLIGIBLE) counts as zero. So one step of _FORGET is an exact restart.
@@ -24,8 +27,12 @@ def faded(log_weights: Tensor) -> Tensor:
 
 def in_blocks(x: Tensor, size: int) -> Tensor:
     """[n, …] to [blocks, size, …], with zeros at the end."""
-    padding = -len(x) % size
-    return torch.unflatten(F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding)) if padding else x, 0, (-1, size))
+    # Compiled code is tied to the outcome of each comparison of sizes, and to any size below 2.
+    blocks = x.shape[0] // size + 2 if torch.compiler.is_compiling() else -(-len(x) // size)
+    padding = blocks * size - x.shape[0]
+    return torch.unflatten(
+        F.pad(x, (0, 0) * (x.ndim - 1) + (0, padding)) if padding else x, 0, (blocks, size)
+    )
 
 
 def decays_in_blocks(log_decays: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -41,14 +48,35 @@ def carried_in(log_decays: Tensor, totals: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(totals[:1]), fading_sums(log_decays, totals)[:-1]])
 
 
-def fading_sums(log_decays: Tensor, values: Tensor) -> Tensor:
-    """[n, heads] and [n, heads, width] to [n, heads, width]."""
+@operator(like=lambda log_decays, values: values.new_empty(values.shape))
+def _fading_sums(log_decays: Tensor, values: Tensor) -> Tensor:
     n = len(values)
     since, weights = decays_in_blocks(log_decays, size := min(n, _BLOCK))
     sums = weights @ in_blocks(values, size).transpose(1, 2)
     if n > size:
         sums = sums.addcmul(faded(since)[..., None], carried_in(since[..., -1], sums[:, :, -1])[:, :, None])
-    return sums.transpose(1, 2).flatten(0, 1)[:n]
+    return sums.transpose(1, 2).flatten(0, 1)[:n].contiguous()
+
+
+class _FadingSums(torch.autograd.Function):
+    """The gradient of the values is a fading sum too, from the end."""
+
+    @staticmethod
+    def forward(ctx: Any, log_decays: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(log_decays, sums := _fading_sums(log_decays, values))
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        log_decays, sums = ctx.saved_tensors
+        of_values = _fading_sums(log_decays.roll(-1, 0).flip(0), grad.flip(0)).flip(0)
+        return F.pad((of_values[1:] * sums[:-1]).sum(2), (0, 0, 1, 0)) * faded(log_decays), of_values
+
+
+def fading_sums(log_decays: Tensor, values: Tensor) -> Tensor:
+    """[n, heads] and [n, heads, width] to [n, heads, width]."""
+    sums: Tensor = _FadingSums.apply(log_decays, values)
+    return sums
 
 
 class FadingSums:

@@ -57,7 +57,7 @@ class PatchStream:
         contexts = self.entropy.segments(batch) if self.entropy else batch.segments
         if self.cache:
             model, within = self.cache.model, replace(batch, segments=contexts)
-            logits = model.logits(model.ids_of(within), self.cache.filling(rows, batch, contexts))
+            logits = model.logits_of(model.embed(within), self.cache.filling(rows, batch, contexts))
             batch = batch.with_entropies(_entropy(logits, torch).float())
         batch = self.patcher.patch(batch)
         entropies = torch.empty(len(batch), 0) if batch.entropies is None else batch.entropies

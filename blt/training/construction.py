@@ -20,7 +20,7 @@ from blt.nn.attention import choose_backend
 from blt.nn.layers import first_weight, first_weights
 from blt.nn.mixers.attention import Attention
 from blt.objective import Objective
-from blt.training.acceleration import checkpoint_activations, compile_layers, use_attention
+from blt.training.acceleration import checkpoint_activations, compile_layers, join_tables, use_attention
 from blt.training.budget import steps_within
 from blt.training.config import RunConfig
 from blt.training.freezing import adapters
@@ -105,6 +105,7 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
         * any(not weight.requires_grad for weight in model.parameters())
     )
     model.to_empty(device=device) if is_empty else model.to(device)
+    join_tables(model, keep_values=not is_empty)
 
 
 def starting_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:

@@ -18,6 +18,7 @@ from blt.training.config import OptimizerConfig
 from blt.training.freezing import add_adapters, keep_frozen_in_bf16
 
 _MUON_MOMENTUM = 0.95
+_GROWTH = 3.4445
 
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int, spent: float = 0.0) -> float:
@@ -79,10 +80,45 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     x = matrices.mT if tall else matrices
     # Most CPUs have no bf16 units.
     x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    is_oblong = x.dtype != torch.bfloat16 and x.shape[-1] >= 2 * x.shape[-2]
+    x = _iterated_on_squares(x) if is_oblong else _iterated(x)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def _factor(gram: Tensor) -> Tensor:
+    factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+    factor.diagonal(dim1=1, dim2=2).add_(_GROWTH)
+    return factor
+
+
+def _iterated(x: Tensor) -> Tensor:
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return (x.mT if tall else x).to(matrices.dtype)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=_GROWTH)
+    return x
+
+
+def _iterated_on_squares(x: Tensor) -> Tensor:
+    """The same, with two products of the full size in place of ten. It needs more precision than bf16 has."""
+    gram = x @ x.mT
+    total = factor = _factor(gram)
+    for _ in range(4):
+        gram = factor @ gram @ factor
+        factor = _factor(gram)
+        total = factor @ total
+    return total @ x
+
+
+def _coalesced(grad: Tensor) -> Tensor:
+    """Autograd forgets that a gradient was, and checking takes less than sorting."""
+    if grad.is_cpu and bool((grad._indices()[0].diff() > 0).all()):
+        return grad._coalesced_(True)
+    return grad.coalesce()
+
+
+def _in_large_units(rows: Tensor) -> Tensor:
+    """index_copy_ takes one element at a time, whatever its size."""
+    return rows.view(torch.complex128) if rows.shape[1] * rows.itemsize % 16 == 0 and rows.is_cpu else rows
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -144,7 +180,7 @@ class Optimizer(torch.optim.Optimizer):
         """Multiply the gradients by `scale`, then clip them, in one pass. Returns the norm in between."""
         for weight in self.names:
             if weight.grad is not None and weight.grad.is_sparse:
-                weight.grad = weight.grad.coalesce()
+                weight.grad = _coalesced(weight.grad)
         grads: dict[Tensor, Tensor] = {
             weight: grad.values() if grad.is_sparse else local(grad)
             for weight in self.names
@@ -202,7 +238,7 @@ class Optimizer(torch.optim.Optimizer):
             values, mean, square = (table.index_select(0, rows) for table in tables)
             self._adamw(group, [[values], [grad.values()], [mean], [square]], [state["step"]])
             for table, updated in zip(tables, (values, mean, square), strict=True):
-                table.index_copy_(0, rows, updated)
+                _in_large_units(table).index_copy_(0, rows, _in_large_units(updated))
 
     def _muon(self, group: dict[str, Any]) -> None:
         alike = defaultdict(list)

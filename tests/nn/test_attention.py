@@ -4,6 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from blt.batch import Segments
+from blt.nn import tiled
 from blt.nn.attention import attend
 from tests import reference
 
@@ -19,7 +20,7 @@ def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float3
     out = attend(*tuned, Segments.of(lengths, device), window, backend)
     ours = [out, *torch.autograd.grad(out, tuned, grad.to(device))]
     theirs = [expected, *torch.autograd.grad(expected, plain, grad.float())]
-    with torch.no_grad():  # Short windows then take a path of their own.
+    with torch.no_grad():  # No weights are then kept.
         ours.append(attend(*tuned, Segments.of(lengths, device), window, backend))
     theirs.append(expected)
     torch.testing.assert_close([x.float().cpu() for x in ours], theirs, atol=tolerance, rtol=tolerance)
@@ -33,6 +34,8 @@ def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float3
 )
 @example([130, 130, 130, 1, 1], 64, 4)
 @example([1030, 70], None, 2)
+@example([9, 1100, 300], 200, 1)
+@example([700, 90], 130, 4)
 def test_equals_dense_attention_with_its_window_and_segments(backend, lengths, window, kv_heads):
     compare(lengths, window, kv_heads, backend)
 
@@ -46,6 +49,21 @@ def test_equals_dense_attention_with_its_window_and_segments(backend, lengths, w
 )
 def test_gpu_back_ends_equal_dense_attention(backend, dtype, tolerance, lengths, window):
     compare(lengths, window, 2, backend, "cuda", dtype, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its flash attention may take no grouped keys")
+@pytest.mark.parametrize("window", [None, 7])
+def test_flash_attention_shares_grouped_keys(window):
+    compare([700, 1, 33], window, 2, "flash_grouped", "cuda", torch.bfloat16, 6e-2)
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31, 150], 20), ([40, 1000], 150)])
+def test_a_head_may_take_several_tiles(lengths, window, monkeypatch):
+    monkeypatch.setattr(tiled, "_SCORES_IN_A_TILE", 2**11 if window == 20 else 2**16)
+    tiled._tiles.cache_clear()
+    compare(lengths, window, 2, "tiled")
+    tiled._tiles.cache_clear()
 
 
 def test_a_back_end_that_cannot_run_is_refused():

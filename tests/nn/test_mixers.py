@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from blt import BLTError, Segments
 from blt.nn import scan
-from blt.nn.fused import relu2
+from blt.nn.fused import ACTIVATIONS
 from blt.nn.transformer import Transformer, stack_flops
 from tests import zoo
 from tests.models.test_blt import LargestTensor
@@ -22,11 +22,15 @@ def test_fading_sums_are_those_of_a_loop(lengths, rate):
     torch.manual_seed(0)
     segments = Segments.of(lengths)
     log_decays, values = -rate * torch.rand(sum(lengths), 2), torch.randn(sum(lengths), 2, 3)
+    inputs = log_decays.requires_grad_(), values.requires_grad_()
     expected, state = [], torch.zeros(2, 3)
     for starts, log_decay, value in zip(segments.starts, log_decays, values, strict=True):
         expected.append(state := value + state * log_decay.exp()[:, None] * ~starts)
     found = scan.fading_sums(scan.restarting(log_decays, segments.starts), values)
     torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
+    grad = torch.randn_like(found)
+    ours, theirs = (torch.autograd.grad(each, inputs, grad) for each in (found, torch.stack(expected)))
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("lengths", [[1], [5, 1, 43], [700]])
@@ -92,8 +96,9 @@ def test_work_and_memory_are_linear_in_the_length_and_as_counted(make):
     assert 0.85 * flops[0] < stack_flops(config, 2048) <= 1.0001 * flops[0]
 
 
-def test_relu2_has_the_gradient_of_its_plain_form():
-    assert torch.autograd.gradcheck(relu2, torch.randn(5, 4, dtype=torch.float64, requires_grad=True))
+@pytest.mark.parametrize("activation", ACTIVATIONS.values())
+def test_an_activation_has_the_gradient_of_its_plain_form(activation):
+    assert torch.autograd.gradcheck(activation, torch.randn(5, 4, dtype=torch.float64, requires_grad=True))
 
 
 @pytest.mark.parametrize("key", ["taps", "state_size"])

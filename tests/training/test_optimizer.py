@@ -2,9 +2,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
-from blt.training.acceleration import checkpoint_activations, compile_layers
 from blt.training.config import OptimizerConfig
 from blt.training.optimizer import Optimizer, lr_factor, orthogonalize, prepare_weights
 from tests import zoo
@@ -53,7 +51,7 @@ def test_sparse_updates_equal_dense_ones_on_touched_rows_and_leave_the_others():
     assert (once != twice).any(1).sum() == 2
 
 
-@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 64, 16)])
+@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 64, 16), (2, 16, 24)])
 def test_muon_keeps_directions_and_evens_out_their_sizes(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
@@ -79,20 +77,3 @@ def test_schedules():
     )
     wsd = OptimizerConfig(lr=1, warmup_steps=10, schedule="wsd", decay_fraction=0.2)
     assert [lr_factor(wsd, step, 110) for step in (4, 50, 90, 100, 110)] == pytest.approx([0.5, 1, 1, 0.5, 0])
-
-
-@pytest.mark.slow
-def test_compiling_and_checkpointing_change_no_gradient_and_patch_counts_compile_nothing_new():
-    plain, tuned = (deepcopy(zoo.lm("global").model) for _ in range(2))
-    torch.compiler.reset()
-    compile_layers(tuned, counter := CompileCounterWithBackend("aot_eager"))
-    checkpoint_activations(tuned)
-    counts = []
-    for size in (200, 90, 141, 33):
-        for model in (plain, tuned):
-            backward(model, zoo.PROSE[:size])
-        torch.testing.assert_close(
-            *([weight.grad for weight in model.parameters()] for model in (plain, tuned))
-        )
-        counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1] <= 3 * 3 + 2  # Three functions per stack, and two cross-attentions.

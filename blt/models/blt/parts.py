@@ -6,14 +6,8 @@ from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
 from blt.models.blt.sizes import BLTSizes
-from blt.nn.cross_attention import (
-    BytesAddPatches,
-    BytesReadPatches,
-    PatchesReadBytes,
-    max_by_patch,
-    mean_by_patch,
-    same_for_each_patch,
-)
+from blt.nn.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
+from blt.nn.cross_attention import BytesAddPatches, BytesReadPatches, PatchesReadBytes
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.layers import RMSNorm, TensorModule, embedding, linear
 from blt.nn.mixers.base import Span
@@ -57,14 +51,19 @@ class LocalEncoder(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Byte states, [n, width], and patch states, [slots, encoded_width]."""
-        x = self.embedding(batch.recent_ids(self.config.ngrams.longest))
+        x = self.embedding.of(batch)
+        patch_states = x.new_empty(0)  # None have been made yet.
         for depth, layer in enumerate(self.transformer.layers, -self.first_pooled):
             x = layer(x, batch.segments)
-            if depth == 0:
-                patch_states = self.pool(x, batch.layout.own, batch.layout.slots)
             if depth >= 0:
-                patch_states = self.cross_attend(depth, patch_states, x, batch.layout.own)
+                patch_states = self._updated(depth, patch_states, x, batch.layout)
         return x, patch_states
+
+    def _updated(self, depth: int, patch_states: Tensor, byte_states: Tensor, layout: PatchLayout) -> Tensor:
+        """Under FSDP this is a graph of its own, which a count of slots among its arguments would tie to that count."""
+        if depth == 0:
+            patch_states = self.pool(byte_states, layout.own, layout.slots)
+        return self.cross_attend(depth, patch_states, byte_states, layout.own)
 
     def states_to_pool(self, recent: Tensor, span: Span) -> list[Tensor]:
         """For a cache, which pools a patch only once it has ended. The last are those that the decoder reads."""
@@ -89,7 +88,7 @@ class LocalEncoder(nn.Module):
     def cross_attend(self, index: int, patch_states: Tensor, byte_states: Tensor, own: Tensor) -> Tensor:
         if not self.cross_attention:
             return patch_states
-        queries = patch_states.reshape(len(patch_states), self.config.cross_attention.k, -1)
+        queries = patch_states.reshape(patch_states.shape[0], self.config.cross_attention.k, -1)
         attended: Tensor = self.cross_attention[index](queries, byte_states, own)
         return attended.reshape(patch_states.shape)
 

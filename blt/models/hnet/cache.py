@@ -11,8 +11,8 @@ from blt.batch import Batch, Segments
 from blt.models.cache import Cache, Members, weights_in
 from blt.models.hnet.chunking import Chunks, blend
 from blt.models.hnet.parts import Decoder, Encoder, Latent
+from blt.nn.by_patch import max_by_patch
 from blt.nn.cache import StackCache
-from blt.nn.cross_attention import max_by_patch
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.layers import Linear
 from blt.nn.mixers.base import Span

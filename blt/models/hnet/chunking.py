@@ -1,7 +1,6 @@
 """The arithmetic of one stage (arXiv:2507.07955, section 2.2). A chunk is what BLT calls a patch."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from blt.batch import PatchLayout, Segments
 from blt.nn import scan
-from blt.nn.cross_attention import max_by_patch, sum_by_patch
+from blt.nn.by_patch import max_by_patch, sum_by_patch
 from blt.nn.layers import TensorModule, identity
 
 _LEAST_SHARE = 1e-4
@@ -35,11 +34,11 @@ class Chunks:
     layout: PatchLayout
     chances: Tensor | None  # [n]. None where a rule has cut.
 
-    @cached_property
+    @property
     def last(self) -> Tensor:
         """[slots]: the position whose state stands for each patch."""
         own = self.layout.own
-        return max_by_patch(torch.arange(len(own), device=own.device), own, self.layout.slots)
+        return max_by_patch(torch.arange(own.shape[0], device=own.device), own, self.layout.slots)
 
     def smoothed(self, inner: Tensor) -> Tensor:
         """[slots, width]. An unsure end keeps more of the patch before, so the loss can tell whether it should stay."""

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout, Segments
+from blt.compiling import between_graphs
 from blt.models.base import Model, Output, Term
 from blt.models.cache import Cache
 from blt.models.hnet.cache import HNetCache
 from blt.models.hnet.chunking import Chunks
 from blt.models.hnet.parts import Decoder, Encoder, Latent
 from blt.models.hnet.sizes import HNetSizes
+from blt.nn.by_patch import sum_by_patch
 from blt.nn.costs import Activations
-from blt.nn.cross_attention import sum_by_patch
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.layers import linear
 from blt.nn.mixers.base import Span
@@ -82,35 +83,38 @@ class HNet(Model):
 
     def forward(self, batch: Batch) -> Output:
         logits, chunks, _ = self.through(batch, lambda _, segments: segments)
-        # Without the patch that a later stage makes of an earlier one's padding.
-        layouts = [replace(each.layout, count=each.layout.count - depth) for depth, each in enumerate(chunks)]
-        return Output(logits, self._ratio_terms(batch, chunks), tuple(layouts))
+        return self._output(batch, logits, chunks)
 
     def through(
         self, batch: Batch, span_of: Callable[[Transformer, Segments], Span]
     ) -> tuple[Tensor, list[Chunks], list[Tensor]]:
         """The logits, and for each stage its chunks and the smoothed states that came back to it."""
-        x, segments = self.embedding(batch.recent_ids(self.config.ngrams.longest)), batch.segments
-        layout, all_chunks, smoothed = batch.patches, list[Chunks](), list[Tensor]()
-        for encoder, _ in self.stages:
-            states = encoder(x, span_of(encoder.transformer, segments))
-            chances = encoder.chances(states, segments)
-            if all_chunks:
-                assert chances is not None
-                is_real = torch.arange(len(x), device=x.device) < all_chunks[-1].layout.count
-                layout = PatchLayout.of((chances > 0.5) & is_real | segments.starts, segments)
-            elif layout is None:
-                assert chances is not None, "an H-Net with no router needs a patched batch"
-                layout = batch.with_patches(chances > 0.5).layout
-            all_chunks.append(chunks := Chunks(states, segments, layout, chances))
-            x, segments = encoder.widened(states.index_select(0, chunks.last)), layout.segments
-        x = self.latent(x, span_of(self.latent.transformer, segments))
-        for (_, decoder), chunks in zip(reversed(self.stages), reversed(all_chunks), strict=True):
-            smoothed.insert(0, chunks.smoothed(x[:, : decoder.width]))
-            x = decoder(
-                chunks.states, chunks.spread(smoothed[0]), span_of(decoder.transformer, chunks.segments)
-            )
-        return self.head(x), all_chunks, smoothed
+        x, chunks, smoothed = self._within([], self.embedding.of(batch), batch, span_of)
+        return self.head(x), chunks, smoothed
+
+    def _within(
+        self, outer: list[Chunks], x: Tensor, batch: Batch, span_of: Callable[[Transformer, Segments], Span]
+    ) -> tuple[Tensor, list[Chunks], list[Tensor]]:
+        """All that lies within the stages which made the `outer` chunks."""
+        segments = outer[-1].layout.segments if outer else batch.segments
+        if len(outer) == len(self.encoder):
+            return self.latent(x, span_of(self.latent.transformer, segments)), outer, []
+        encoder, decoder = self.stages[len(outer)]
+        states = encoder(x, span_of(encoder.transformer, segments))
+        chances = encoder.chances(states, segments)
+        layout = batch.patches if batch.patches is not None and not outer else _routed(chances, outer, batch)
+        chunks = Chunks(states, segments, layout, chances)
+        inner = encoder.widened(states.index_select(0, chunks.last))
+        inner, all_chunks, deeper = self._within([*outer, chunks], inner, batch, span_of)
+        smoothed = chunks.smoothed(inner[:, : decoder.width])
+        x = decoder(states, chunks.spread(smoothed), span_of(decoder.transformer, segments))
+        return x, all_chunks, [smoothed, *deeper]
+
+    @between_graphs
+    def _output(self, batch: Batch, logits: Tensor, chunks: Sequence[Chunks]) -> Output:
+        # Without the patch that a later stage makes of an earlier one's padding.
+        layouts = [replace(each.layout, count=each.layout.count - depth) for depth, each in enumerate(chunks)]
+        return Output(logits, self._ratio_terms(batch, chunks), tuple(layouts))
 
     def _ratio_terms(self, batch: Batch, all_chunks: Sequence[Chunks]) -> dict[str, Term]:
         """Each row has a loss of its own, which weighs as its targets do. So how a step is split changes nothing."""
@@ -144,3 +148,13 @@ class HNet(Model):
 
     def new_cache(self, room: Room) -> Cache:
         return HNetCache(self, room)
+
+
+@between_graphs
+def _routed(chances: Tensor | None, outer: Sequence[Chunks], batch: Batch) -> PatchLayout:
+    assert chances is not None, "an H-Net with no router needs a patched batch"
+    if not outer:
+        return batch.with_patches(chances > 0.5).layout
+    around = outer[-1].layout
+    is_real = torch.arange(len(chances), device=chances.device) < around.count
+    return PatchLayout.of((chances > 0.5) & is_real | around.segments.starts, around.segments)

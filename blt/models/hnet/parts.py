@@ -31,7 +31,7 @@ class Encoder(nn.Module):
         """One learned vector fills the channels that the inner network has beyond these."""
         if self.widening is None:
             return states
-        return torch.cat([states, self.widening.weight.expand(len(states), -1)], dim=1)
+        return torch.cat([states, self.widening.weight.expand(states.shape[0], -1)], dim=1)
 
 
 class Decoder(nn.Module):

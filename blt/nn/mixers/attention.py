@@ -19,8 +19,6 @@ from blt.nn.stepping import Array, Placement, Places, Room
 
 
 class Attention(Mixer):
-    compiled_methods = (*Mixer.compiled_methods, "queries_keys_values")
-
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__(config, layer)
         self.backend: Backend = "auto"
@@ -44,9 +42,7 @@ class Attention(Mixer):
 
     def rotation(self, segments: Segments) -> Tensor:
         key = (self.config.head_width, self.config.rope_theta, self.config.rope_scaling)
-        if key not in segments.derived:
-            segments.derived[key] = rotations(self.config, segments.positions)
-        return segments.derived[key]
+        return segments.derive(key, lambda: rotations(self.config, segments.positions))
 
     def queries_keys_values(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[n, width] to three of [n, heads, head_width]."""

@@ -27,7 +27,6 @@ class Mixer(Layer, ABC):
     # The positions that an output depends on, its own included. None stands for the whole segment so far.
     reach: int | None = None
     has_feed_forward: ClassVar[bool] = True
-    compiled_methods: ClassVar[tuple[str, ...]] = ("normalise", "add_and_feed_forward")
 
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
@@ -62,15 +61,12 @@ class Mixer(Layer, ABC):
         return InputHistory(self, room)
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
-        normalised = self.normalise(x)
+        normalised = self.attention_norm(x)
         if isinstance(span, Forks):
             mix_forks = type(self).mix_forks if answers_for_itself(self, "mix_forks") else Mixer.mix_forks
             return self.add_and_feed_forward(x, mix_forks(self, normalised, span))
         mixed = self.mix(normalised, span) if isinstance(span, Segments) else span(self, normalised)
         return self.add_and_feed_forward(x, mixed)
-
-    def normalise(self, x: Tensor) -> Tensor:
-        return self.attention_norm(x)
 
     def add_and_feed_forward(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self._dropped(mixed)

@@ -21,12 +21,12 @@ class Taps(TensorModule):
         self.count, self.kernel = count, vectors(width, count, std=count**-0.5)  # Oldest first.
 
     def forward(self, x: Tensor, segments: Segments) -> Tensor:
-        gap = self.count - 1
-        if (key := ("taps", gap)) not in segments.derived:
-            segments.derived[key] = torch.arange(len(x), device=x.device) + gap * segments.starts.cumsum(0)
+        (n, width), gap = x.shape, self.count - 1
         # With zeros before each segment, one call serves them all.
-        places = segments.derived[key]
-        spaced = x.new_zeros(len(x) + gap * len(segments.lengths), x.shape[1]).index_copy_(0, places, x)
+        places = segments.derive(
+            ("taps", gap), lambda: torch.arange(n, device=x.device) + gap * segments.starts.cumsum(0)
+        )
+        spaced = x.new_zeros(n + gap * segments.count, width).index_copy_(0, places, x)
         # As an image with its channels last, which needs no transposed copy.
         image, kernel = spaced[None, None].permute(0, 3, 1, 2), self.kernel.weight[:, None, None]
         summed = F.conv2d(image, kernel.to(x.dtype), groups=len(kernel))

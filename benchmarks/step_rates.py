@@ -1,0 +1,98 @@
+"""The training command's speed: as it is, compiled, beside a busy process, and in another checkout.
+
+The runs take turns of a few seconds, so that a change in the machine's speed hits all alike.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import harness
+
+ROOT = Path(__file__).parents[1]
+TURN_SECONDS = 6
+KEYS = (
+    "stage=blt patcher=space model.latent.layers=3 model.ngrams.rows=200003 optimizer=muon "
+    "optimizer.sparse_hash_updates=true trainer.batch_bytes=8192 trainer.accelerator=cpu trainer.log_every=2 "
+    "trainer.final_valid_bytes=1024 trainer.progress_bar=false"
+)
+
+
+def started(
+    command: list[str | Path], scope: ExitStack, folder: Path, checkout: Path = ROOT
+) -> subprocess.Popen[bytes]:
+    """In a group of its own, which waits for its turn."""
+    # Importing blt has set a variable here that another checkout must not inherit.
+    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
+    environment["PYTHONPATH"] = str(checkout)
+    process = subprocess.Popen(
+        [sys.executable, *command], cwd=folder, env=environment, start_new_session=True
+    )
+    scope.callback(send, [process], signal.SIGKILL)
+    send([process], signal.SIGSTOP)
+    return process
+
+
+def send(processes: list[subprocess.Popen[bytes]], number: int) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+
+
+def run_until_it_trains(process: subprocess.Popen[bytes], run: Path) -> None:
+    send([process], signal.SIGCONT)
+    while process.poll() is None and not harness.logged(run, "bytes_per_second"):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+    send([process], signal.SIGSTOP)
+
+
+def take_turns(teams: list[list[subprocess.Popen[bytes]]]) -> None:
+    """Until the first process of each has ended."""
+    while teams := [team for team in teams if team[0].poll() is None]:
+        for team in teams:
+            send(team, signal.SIGCONT)
+            with suppress(subprocess.TimeoutExpired):
+                if team[0].wait(TURN_SECONDS):
+                    raise SystemExit("A run failed.")
+            send(team, signal.SIGSTOP)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--checkout", type=Path, help="of another commit, to compare with")
+    parser.add_argument("--steps", type=int, default=80)
+    arguments = parser.parse_args()
+    data = Path(arguments.data).absolute() if arguments.data else "null"
+    runs = {
+        "plain": (ROOT, []),
+        "compiled": (ROOT, ["trainer.compile=true"]),
+        "beside_a_busy_process": (ROOT, []),
+    }
+    runs |= {"other_checkout": (arguments.checkout.absolute(), [])} if arguments.checkout else {}
+    with ExitStack() as scope:
+        top, teams = Path(scope.enter_context(tempfile.TemporaryDirectory())), {}
+        for name, (checkout, keys) in runs.items():
+            (top / name).mkdir()
+            keys = [
+                *KEYS.split(),
+                *keys,
+                f"data.path={data}",
+                f"trainer.max_steps={arguments.steps}",
+                "run_dir=run",
+            ]
+            teams[name] = [started([checkout / "train.py", *keys], scope, top / name, checkout)]
+            run_until_it_trains(teams[name][0], top / name / "run")
+        teams["beside_a_busy_process"].append(started(["-c", "while True: pass"], scope, top))
+        take_turns(list(teams.values()))
+        rates = {name: harness.logged_median(top / name / "run", "bytes_per_second") for name in runs}
+    over_plain = {name: rate / rates["plain"] for name, rate in rates.items() if name != "plain"}
+    harness.report({"bytes_per_second": rates, "over_plain": over_plain}, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""Attention on the CPU: plain products over tiles of queries, each with just the keys in its view.
+
+A tile is a view, and its scores fit the processor's cache. Under a short window the backward pass finds the
+attention weights kept, and otherwise it computes most of them again.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from blt.batch import Segments
+from blt.compiling import operator
+
+# Up to this reach, tiles ignore where segments end, and leave that to their masks.
+_SHORT_REACH = 128
+_SCORES_IN_A_TILE = 2**20
+
+
+class _Tile(NamedTuple):
+    """One block of queries in all heads, or consecutive `blocks` in one `head`."""
+
+    first: int
+    size: int  # Of a block,
+    behind: int  # which also sees this many keys before it.
+    mask: Tensor  # [blocks or 1, size, 1, behind + size]
+    blocks: int = 1
+    head: int | None = None
+    masks_edges_only: bool = False  # Whether the keys in the middle are in view of every query.
+
+    def of(self, x: Tensor, behind: int = 0) -> Tensor:
+        """[n, key_heads, …] to [heads or blocks, behind + size, …]."""
+        row, head, *rest = x.stride()
+        batch, step = (x.shape[1], head) if self.head is None else (self.blocks, self.size * row)
+        start = x.storage_offset() + (self.first - behind) * row + (self.head or 0) * head
+        return x.as_strided((batch, behind + self.size, *x.shape[2:]), (step, row, *rest), start)
+
+    def weights(self, queries: Tensor, keys: Tensor, place: Tensor | None = None) -> Tensor:
+        scores = queries.new_empty(*queries.shape[:2], keys.shape[1]) if place is None else place
+        scores.baddbmm_(queries, keys.mT, beta=0, alpha=keys.shape[2] ** -0.5)
+        by_position = scores.view(scores.shape[0], self.size, -1, scores.shape[2])
+        has_middle = self.masks_edges_only and self.behind > 2 * self.size
+        for columns in (slice(2 * self.size), slice(self.behind, None)) if has_middle else (slice(None),):
+            by_position[..., columns].add_(self.mask[..., columns])
+        return torch.softmax(scores, -1, out=scores)
+
+    def add_to_keys(self, sums: Tensor, values: Tensor, factor: float) -> None:
+        # Consecutive blocks share keys, so their parts go in one at a time.
+        if self.head is None:
+            self.of(sums, self.behind).add_(values, alpha=factor)
+        else:
+            for target, part in zip(
+                *(x.split(self.size, 1) for x in (self.of(sums, self.behind), values)), strict=True
+            ):
+                target.add_(part, alpha=factor)
+
+
+def ages(block: int, behind: int, device: torch.device | str = "cpu") -> Tensor:
+    """[block, behind + block]: how far each key lies before each query."""
+    return torch.arange(block, device=device)[:, None] - torch.arange(-behind, block, device=device)
+
+
+def _masks(oldest: Tensor, block: int, behind: int) -> Tensor:
+    """From the age of the oldest key that each query may see."""
+    age = ages(block, behind)
+    return torch.where((age >= 0) & (age <= oldest.view(-1, block, 1)), 0.0, -torch.inf)[:, :, None]
+
+
+@lru_cache(maxsize=8)
+def _mask_within_a_segment(reach: int, block: int, behind: int) -> Tensor:
+    return _masks(torch.full((block,), reach), block, behind)
+
+
+def _in_one_call_a_head(first: int, count: int, masks: Tensor, heads: int) -> Iterator[_Tile]:
+    _, block, _, keys = masks.shape
+    most = max(_SCORES_IN_A_TILE // (block * keys), 1)
+    for start in range(0, count, most):
+        own = masks.expand(count, -1, -1, -1)[start : start + most]
+        yield from (
+            _Tile(first + start * block, block, keys - block, own, len(own), head, len(masks) < count)
+            for head in range(heads)
+        )
+
+
+def _across_segments(segments: Segments, reach: int, heads: int) -> Iterator[_Tile]:
+    block, oldest = 16 if reach <= 32 else 32, segments.positions.clamp(max=reach)
+    behind = -(-reach // block) * block
+    first = min(behind + (len(oldest) - behind) % block, len(oldest))
+    if first:
+        yield _Tile(0, first, 0, _masks(oldest[:first], first, 0))
+    if count := (len(oldest) - first) // block:
+        yield from _in_one_call_a_head(first, count, _masks(oldest[first:], block, behind), heads)
+
+
+def _within_a_segment(start: int, length: int, reach: int, heads: int) -> Iterator[_Tile]:
+    block = 64
+    behind = -(-reach // block) * block
+    mask, count = _mask_within_a_segment(reach, block, behind), max(length - behind, 0) // block
+    if count < 2 * heads:
+        count = 0
+    yield from _in_one_call_a_head(start + behind, count, mask, heads)
+    for first in range(0, length, block):
+        if not behind <= first < behind + count * block:
+            size, seen = min(block, length - first), min(first, reach)
+            yield _Tile(
+                start + first,
+                size,
+                seen,
+                mask[:, :size, :, behind - seen : behind + size],
+                masks_edges_only=True,
+            )
+
+
+@lru_cache(maxsize=4)
+def _tiles(offsets: tuple[int, ...], window: int | None, heads: int) -> list[_Tile]:
+    lengths = [stop - start for start, stop in pairwise(offsets)]
+    reach = min(window or max(lengths), max(lengths)) - 1
+    if reach <= _SHORT_REACH:
+        return [*_across_segments(Segments.of(lengths), reach, heads)]
+    return [
+        tile
+        for each in zip(offsets, lengths, strict=False)
+        for tile in _within_a_segment(*each, reach, heads)
+    ]
+
+
+def _prepared(by_query: list[Tensor], by_key: list[Tensor]) -> list[Tensor]:
+    """In fp32 at least, and with the queries that share a head of keys along an axis of their own."""
+    grouped = [x.unflatten(1, (by_key[0].shape[1], -1)) for x in by_query]
+    return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in grouped + by_key]
+
+
+def _walk(
+    q: Tensor, k: Tensor, offsets: Tensor, window: int | None, kept: Tensor
+) -> Iterator[tuple[_Tile, Tensor, Tensor, Tensor | None]]:
+    """Each tile, its queries and keys, and the place of its weights in `kept`, while that has room."""
+    used = 0
+    for tile in _tiles(tuple(offsets.tolist()), window, k.shape[1]):
+        queries, keys = tile.of(q).flatten(1, 2), tile.of(k, tile.behind)
+        shape = (*queries.shape[:2], keys.shape[1])
+        start, used = used, used + math.prod(shape)
+        yield tile, queries, keys, kept[start:used].view(shape) if used <= kept.shape[0] else None
+
+
+def _results(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int | None, keeps: bool
+) -> tuple[Tensor, Tensor]:
+    """The output, and room for weights: at most five for each value of the queries."""
+    n, heads, width = q.shape
+    seen = -(-(window or _SHORT_REACH) // 32) * 32
+    size = n * heads * min(seen + 32, 5 * width) * (keeps and seen <= _SHORT_REACH)
+    return q.new_empty(q.shape), q.new_empty(size, dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+@operator(like=_results)
+def tiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int | None, keeps: bool
+) -> tuple[Tensor, Tensor]:
+    out, kept = _results(q, k, v, offsets, window, keeps)
+    q, k, v = _prepared([q], [k, v])
+    grouped = out.view(q.shape)
+    with torch.autocast("cpu", enabled=False):
+        for tile, queries, keys, place in _walk(q, k, offsets, window, kept):
+            weights, target = tile.weights(queries, keys, place), tile.of(grouped)
+            target.copy_(weights.bmm(tile.of(v, tile.behind)).view_as(target))
+    return out, kept
+
+
+@operator(like=lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+def tiled_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, kept: Tensor, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype, scale, (grad, q, k, v) = q.dtype, q.shape[2] ** -0.5, _prepared([grad, q], [k, v])
+    grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    with torch.autocast("cpu", enabled=False):
+        for tile, queries, keys, place in _walk(q, k, offsets, window, kept):
+            weights = tile.weights(queries, keys) if place is None else place
+            grads, target = tile.of(grad).flatten(1, 2), tile.of(grad_q)
+            tile.add_to_keys(grad_v, weights.mT.bmm(grads), 1.0)
+            slopes = grads.bmm(tile.of(v, tile.behind).mT)
+            torch._softmax_backward_data(slopes, weights, -1, weights.dtype, grad_input=slopes)
+            tile.add_to_keys(grad_k, slopes.mT.bmm(queries), scale)
+            torch.mul(slopes.bmm(keys).view_as(target), scale, out=target)
+    return grad_q.flatten(1, 2).to(dtype), grad_k.to(dtype), grad_v.to(dtype)
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int | None, keeps: bool
+    ) -> Tensor:
+        out, kept = tiled_attention(q, k, v, offsets, window, keeps)
+        ctx.save_for_backward(q, k, v, offsets, kept)
+        ctx.window = window
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, offsets, kept = ctx.saved_tensors
+        return *tiled_attention_backward(grad, q, k, v, offsets, kept, ctx.window), None, None, None
+
+
+def tiled(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
+    out: Tensor = _Tiled.apply(q, k, v, segments.offsets, window, torch.is_grad_enabled())
+    return out
