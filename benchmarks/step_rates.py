@@ -26,12 +26,8 @@ def started(
     command: list[str | Path], scope: ExitStack, folder: Path, checkout: Path = ROOT
 ) -> subprocess.Popen[bytes]:
     """In a group of its own, which waits for its turn."""
-    # Importing blt has set a variable here that another checkout must not inherit.
-    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
-    environment["PYTHONPATH"] = str(checkout)
-    process = subprocess.Popen(
-        [sys.executable, *command], cwd=folder, env=environment, start_new_session=True
-    )
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    process = subprocess.Popen([sys.executable, *command], cwd=folder, env=environment, process_group=0)
     scope.callback(send, [process], signal.SIGKILL)
     send([process], signal.SIGSTOP)
     return process

@@ -1,13 +1,7 @@
 """The Byte Latent Transformer: a language model with no tokenizer."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-# Beside a busy process, a thread that spins while it waits takes the time of the one that it waits for. This lets it
-# spin about as long as the gap between two operations. OpenMP reads it when torch is imported.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 from blt.batch import Batch, Document, Segments
 from blt.errors import BLTError

@@ -7,7 +7,7 @@ attention weights kept, and otherwise it computes most of them again.
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from blt.compiling import operator
 # Up to this reach, tiles ignore where segments end, and leave that to their masks.
 _SHORT_REACH = 128
 _SCORES_IN_A_TILE = 2**20
+_BLOCK = 64  # Of queries, under a longer reach.
 
 
 class _Tile(NamedTuple):
@@ -96,36 +97,49 @@ def _across_segments(segments: Segments, reach: int, heads: int) -> Iterator[_Ti
         yield from _in_one_call_a_head(first, count, _masks(oldest[first:], block, behind), heads)
 
 
-def _within_a_segment(start: int, length: int, reach: int, heads: int) -> Iterator[_Tile]:
-    block = 64
-    behind = -(-reach // block) * block
-    mask, count = _mask_within_a_segment(reach, block, behind), max(length - behind, 0) // block
-    if count < 2 * heads:
+def _within_a_segment(length: int, reach: int, heads: int) -> Iterator[_Tile]:
+    behind = -(-reach // _BLOCK) * _BLOCK
+    mask, count = _mask_within_a_segment(reach, _BLOCK, behind), max(length - behind, 0) // _BLOCK
+    if count < 4 * heads:
         count = 0
-    yield from _in_one_call_a_head(start + behind, count, mask, heads)
-    for first in range(0, length, block):
-        if not behind <= first < behind + count * block:
-            size, seen = min(block, length - first), min(first, reach)
+    yield from _in_one_call_a_head(behind, count, mask, heads)
+    for first in range(0, length, _BLOCK):
+        if not behind <= first < behind + count * _BLOCK:
+            size, seen = min(_BLOCK, length - first), min(first, reach)
             yield _Tile(
-                start + first,
-                size,
-                seen,
-                mask[:, :size, :, behind - seen : behind + size],
-                masks_edges_only=True,
+                first, size, seen, mask[:, :size, :, behind - seen : behind + size], masks_edges_only=True
             )
 
 
+class _Run(NamedTuple):
+    """Part of a batch. Segments of one length lie side by side, as if they were further heads of one."""
+
+    positions: slice
+    abreast: int
+    tiles: list[_Tile]
+
+    def take(self, x: Tensor) -> Tensor:
+        own = x[self.positions]
+        return torch.cat(own.chunk(self.abreast), dim=1) if self.abreast > 1 else own
+
+    def put_back(self, x: Tensor, taken: Tensor) -> None:
+        if self.abreast > 1:
+            torch.cat(taken.chunk(self.abreast, dim=1), out=x[self.positions])
+
+
 @lru_cache(maxsize=4)
-def _tiles(offsets: tuple[int, ...], window: int | None, heads: int) -> list[_Tile]:
+def _runs(offsets: tuple[int, ...], window: int | None, heads: int) -> list[_Run]:
     lengths = [stop - start for start, stop in pairwise(offsets)]
-    reach = min(window or max(lengths), max(lengths)) - 1
+    reach, runs, start = min(window or max(lengths), max(lengths)) - 1, [], 0
     if reach <= _SHORT_REACH:
-        return [*_across_segments(Segments.of(lengths), reach, heads)]
-    return [
-        tile
-        for each in zip(offsets, lengths, strict=False)
-        for tile in _within_a_segment(*each, reach, heads)
-    ]
+        return [_Run(slice(None), 1, [*_across_segments(Segments.of(lengths), reach, heads)])]
+    for length, equal in groupby(filter(None, lengths)):
+        most = max(_SCORES_IN_A_TILE // (heads * _BLOCK * min(length, reach + _BLOCK)), 1)
+        for left in range(len([*equal]), 0, -most):
+            abreast = min(left, most)
+            tiles = [*_within_a_segment(length, reach, heads * abreast)]
+            runs.append(_Run(slice(start, start := start + abreast * length), abreast, tiles))
+    return runs
 
 
 def _prepared(by_query: list[Tensor], by_key: list[Tensor]) -> list[Tensor]:
@@ -135,15 +149,19 @@ def _prepared(by_query: list[Tensor], by_key: list[Tensor]) -> list[Tensor]:
 
 
 def _walk(
-    q: Tensor, k: Tensor, offsets: Tensor, window: int | None, kept: Tensor
-) -> Iterator[tuple[_Tile, Tensor, Tensor, Tensor | None]]:
-    """Each tile, its queries and keys, and the place of its weights in `kept`, while that has room."""
-    used = 0
-    for tile in _tiles(tuple(offsets.tolist()), window, k.shape[1]):
-        queries, keys = tile.of(q).flatten(1, 2), tile.of(k, tile.behind)
-        shape = (*queries.shape[:2], keys.shape[1])
-        start, used = used, used + math.prod(shape)
-        yield tile, queries, keys, kept[start:used].view(shape) if used <= kept.shape[0] else None
+    inputs: list[Tensor], results: list[Tensor], offsets: Tensor, window: int | None, kept: Tensor
+) -> Iterator[tuple[_Tile, list[Tensor], list[Tensor], Tensor | None]]:
+    """Each tile, its run's inputs (queries first) and results, and the place of its weights while `kept` has room."""
+    used, (_, heads, group, _) = 0, inputs[0].shape
+    for run in _runs(tuple(offsets.tolist()), window, heads):
+        own_inputs, own_results = [*map(run.take, inputs)], [*map(run.take, results)]
+        for tile in run.tiles:
+            batch = heads * run.abreast if tile.head is None else tile.blocks
+            shape = (batch, tile.size * group, tile.behind + tile.size)
+            start, used = used, used + math.prod(shape)
+            yield tile, own_inputs, own_results, kept[start:used].view(shape) if used <= len(kept) else None
+        for result, own in zip(results, own_results, strict=True):
+            run.put_back(result, own)
 
 
 def _results(
@@ -161,12 +179,12 @@ def tiled_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int | None, keeps: bool
 ) -> tuple[Tensor, Tensor]:
     out, kept = _results(q, k, v, offsets, window, keeps)
-    q, k, v = _prepared([q], [k, v])
-    grouped = out.view(q.shape)
+    inputs = _prepared([q], [k, v])
+    results = [out.view(inputs[0].shape)]
     with torch.autocast("cpu", enabled=False):
-        for tile, queries, keys, place in _walk(q, k, offsets, window, kept):
-            weights, target = tile.weights(queries, keys, place), tile.of(grouped)
-            target.copy_(weights.bmm(tile.of(v, tile.behind)).view_as(target))
+        for tile, (q, k, v), (grouped,), place in _walk(inputs, results, offsets, window, kept):
+            weights = tile.weights(tile.of(q).flatten(1, 2), tile.of(k, tile.behind), place)
+            (target := tile.of(grouped)).copy_(weights.bmm(tile.of(v, tile.behind)).view_as(target))
     return out, kept
 
 
@@ -174,10 +192,13 @@ def tiled_attention(
 def tiled_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, kept: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, scale, (grad, q, k, v) = q.dtype, q.shape[2] ** -0.5, _prepared([grad, q], [k, v])
-    grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    dtype, scale, inputs = q.dtype, q.shape[2] ** -0.5, _prepared([q, grad], [k, v])
+    results = [inputs[0].new_empty(inputs[0].shape), *(x.new_zeros(x.shape) for x in inputs[2:])]
     with torch.autocast("cpu", enabled=False):
-        for tile, queries, keys, place in _walk(q, k, offsets, window, kept):
+        for tile, (q, grad, k, v), (grad_q, grad_k, grad_v), place in _walk(
+            inputs, results, offsets, window, kept
+        ):
+            queries, keys = tile.of(q).flatten(1, 2), tile.of(k, tile.behind)
             weights = tile.weights(queries, keys) if place is None else place
             grads, target = tile.of(grad).flatten(1, 2), tile.of(grad_q)
             tile.add_to_keys(grad_v, weights.mT.bmm(grads), 1.0)
@@ -185,7 +206,7 @@ def tiled_attention_backward(
             torch._softmax_backward_data(slopes, weights, -1, weights.dtype, grad_input=slopes)
             tile.add_to_keys(grad_k, slopes.mT.bmm(queries), scale)
             torch.mul(slopes.bmm(keys).view_as(target), scale, out=target)
-    return grad_q.flatten(1, 2).to(dtype), grad_k.to(dtype), grad_v.to(dtype)
+    return results[0].flatten(1, 2).to(dtype), results[1].to(dtype), results[2].to(dtype)
 
 
 class _Tiled(torch.autograd.Function):

@@ -45,6 +45,7 @@ from blt.training.corpora import (
     with_chat_template,
     with_stage_one,
 )
+from blt.training.courtesy import yielding_to_others
 from blt.training.data_module import DataModule
 from blt.training.logs import failures_survived, open_loggers
 from blt.training.module import Module
@@ -77,6 +78,8 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     config = replace(config, model=with_chat_template(config.model, corpora))
     corpora = checked_for_overlap(config, corpora)
     with ExitStack() as scope:
+        if device.type == "cpu":
+            scope.enter_context(yielding_to_others())
         ranks.on_first(lambda: scope.enter_context(claimed(run, config, corpora)))
         patched = set_up_patching(config, corpora, device) if config.patcher else None
         module, data = _assemble(config, corpora, patched, device)

@@ -36,6 +36,8 @@ def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float3
 @example([1030, 70], None, 2)
 @example([9, 1100, 300], 200, 1)
 @example([700, 90], 130, 4)
+@example([3, 210, 210, 210, 1, 1], 140, 2)
+@example([150, 150], None, 1)
 def test_equals_dense_attention_with_its_window_and_segments(backend, lengths, window, kv_heads):
     compare(lengths, window, kv_heads, backend)
 
@@ -58,12 +60,12 @@ def test_flash_attention_shares_grouped_keys(window):
     compare([700, 1, 33], window, 2, "flash_grouped", "cuda", torch.bfloat16, 6e-2)
 
 
-@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31, 150], 20), ([40, 1000], 150)])
+@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31, 150], 20), ([40, 1000, 170, 170, 170], 150)])
 def test_a_head_may_take_several_tiles(lengths, window, monkeypatch):
     monkeypatch.setattr(tiled, "_SCORES_IN_A_TILE", 2**11 if window == 20 else 2**16)
-    tiled._tiles.cache_clear()
+    tiled._runs.cache_clear()
     compare(lengths, window, 2, "tiled")
-    tiled._tiles.cache_clear()
+    tiled._runs.cache_clear()
 
 
 def test_a_back_end_that_cannot_run_is_refused():
