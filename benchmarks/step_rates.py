@@ -14,10 +14,10 @@ from pathlib import Path
 import harness
 
 ROOT = Path(__file__).parents[1]
-TURN_SECONDS = 6
+TURN_SECONDS = 2
 KEYS = (
     "stage=blt patcher=space model.latent.layers=3 model.ngrams.rows=200003 optimizer=muon "
-    "optimizer.sparse_hash_updates=true trainer.batch_bytes=8192 trainer.accelerator=cpu trainer.log_every=2 "
+    "optimizer.sparse_hash_updates=true trainer.batch_bytes=8192 trainer.accelerator=cpu trainer.log_every=1 "
     "trainer.final_valid_bytes=1024 trainer.progress_bar=false"
 )
 

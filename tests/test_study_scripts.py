@@ -58,3 +58,13 @@ def test_tuning_ends_where_every_neighbour_is_worse():
         return abs(point["width"] - 32 * point["depth"]) / 100 + abs(point["depth"] - 3)
 
     assert descend({"width": 24, "depth": 1}, score) == {"width": 96, "depth": 3}
+
+
+@pytest.mark.slow
+def test_the_script_for_large_models_reports_rates_and_a_profile(corpus, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Compiling has tests of its own.
+    options = ["--models=blt_smoke", f"--data={corpus}", "--output=result.json"]
+    subprocess.run([sys.executable, ROOT / "benchmarks/utilisation.py", *options], check=True)
+    result = json.loads(Path("result.json").read_text())["blt_smoke"]["plain"]
+    assert 0 < result["utilisation"] < 1
+    assert 0 < result["profile"]["aten::mm"] < sum(result["profile"].values()) <= 1
