@@ -100,6 +100,7 @@ class HashEmbedding(TensorModule):
             )
         if self.remote_rows:
             rows, places = self.remote_rows(recent)
+            rows = self._widened(rows)
             ngrams = F.embedding_bag(places, rows, mode="sum", per_sample_weights=_like(rows, shares))
         else:
             look_up = self._sparse_rows if self._is_sparse else self._own_rows
@@ -118,19 +119,28 @@ class HashEmbedding(TensorModule):
         found = [table(rows) for table, rows in zip(self.hash_tables, hashes.unbind(), strict=True)]
         if shares is not None:
             found = [each * share for each, share in zip(found, shares[..., None].unbind(1), strict=True)]
-        total: Tensor = sum(found[1:], found[0])
+        total: Tensor = sum(found[1:], self._widened(found[0]))
         return total
 
     _sparse_rows = between_graphs(_own_rows)  # A graph cannot give sparse gradients.
+
+    def _widened(self, rows: Tensor) -> Tensor:
+        """Frozen tables may be in bf16, and their sum must not be."""
+        return rows.to(torch.promote_types(rows.dtype, self.ids.weight.dtype))
 
     @property
     def _is_sparse(self) -> bool:
         return getattr(self.hash_tables[0], "sparse", False)
 
     def plain_weights(self) -> list[Tensor]:
-        """The tables' weights, unless a user has changed, hooked or tied a table."""
+        """The tables' weights, unless a user has changed, hooked or tied a table, or they are kept in less precision."""
         weights: list[Tensor] = [*self.hash_tables.parameters()]
-        return weights if len(weights) == self.config.tables and all(map(is_stock, self.hash_tables)) else []
+        is_alike = all(each.dtype == self.ids.weight.dtype for each in weights)
+        return (
+            weights
+            if is_alike and len(weights) == self.config.tables and all(map(is_stock, self.hash_tables))
+            else []
+        )
 
 
 def _like(weight: Tensor, shares: Tensor | None) -> Tensor | None:

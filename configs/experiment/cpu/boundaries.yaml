@@ -1,7 +1,7 @@
 # @package _global_
 # Ways to cut, at one patch size, in models whose local layers see so little that the latent one has work to do.
 defaults:
-  - cpu/base
+  - /experiment/cpu/base
 
 trainer:
   max_flops: 3.2e12
