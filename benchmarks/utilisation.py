@@ -1,8 +1,9 @@
 """Large models in the training command: speed, utilisation, peak memory, and the operations that take the time."""
 
 import gc
+import statistics
 import tempfile
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import harness
@@ -12,65 +13,74 @@ from torch.profiler import profile
 
 import blt
 
-# Bytes a step, in one pass that fits 80 GB.
-MODELS = {"blt_base": 131_072, "blt_1b": 32_768}
-STEPS, LISTED = 16, 25
+# Bytes in one pass. That of blt_1b needs an H200's memory.
+PASSES = {"blt_base": 131_072, "blt_1b": 32_768}
+LOG_EVERY, ROWS, LISTED = 4, 4, 40
 
 
-class LastStep(Callback):
-    """Profiles it."""
+class Measured(BaseException):
+    """Ends the run, whose final save would take longer than all of its steps."""
+
+
+class Measuring(Callback):
+    """Keeps the log's rows after the first, and then profiles one step."""
 
     def __init__(self) -> None:
         self.trace = profile()
+        self.rows: list[dict[str, float]] = []
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step == STEPS - 1:
-            self.trace.start()
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step == STEPS:
+    def on_train_batch_start(self, trainer: Trainer, _module: Any, _batch: Any, index: int) -> None:
+        step, turn = divmod(index, trainer.accumulate_grad_batches)
+        if turn == 0 and step > LOG_EVERY and step % LOG_EVERY == 0:
+            logged = trainer.callback_metrics
+            self.rows.append({key: float(logged[key]) for key in ("bytes_per_second", "utilisation")})
+            if len(self.rows) == ROWS:
+                self.trace.start()
+        elif turn == 0 and len(self.rows) == ROWS:
             self.trace.stop()
+            raise Measured
 
-    def shares(self, device: torch.device) -> dict[str, float]:
-        on_gpu = device.type == "cuda"
-        times = {
-            each.key[:80]: each.self_device_time_total if on_gpu else each.self_cpu_time_total
-            for each in self.trace.key_averages()
-            if each.device_type.name == device.type.upper()
-        }
-        return {
-            key: times[key] / sum(times.values()) for key in sorted(times, key=times.get)[: -LISTED - 1 : -1]
-        }
+    def milliseconds(self, device: torch.device) -> dict[str, float]:
+        times: dict[str, float] = {}
+        for each in self.trace.key_averages():
+            if each.device_type.name == device.type.upper() and not each.is_user_annotation:
+                own = each.self_device_time_total if device.type == "cuda" else each.self_cpu_time_total
+                times[each.key[:120]] = times.get(each.key[:120], 0) + own / 1e3
+        longest = sorted(times, key=times.__getitem__, reverse=True)[:LISTED]
+        return {"all": sum(times.values())} | {key: times[key] for key in longest}
 
 
 def measure(keys: list[str], device: torch.device) -> dict[str, Any]:
     gc.collect()
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    with tempfile.TemporaryDirectory() as folder:
-        run, last = Path(folder, "run"), LastStep()
-        blt.train(*keys, f"run_dir={run}", f"cache_dir={folder}/cache", callbacks=[last])
-        results: dict[str, Any] = {
-            key: harness.logged_median(run, key) for key in ("bytes_per_second", "utilisation")
-        }
+    measuring = Measuring()
+    with tempfile.TemporaryDirectory() as folder, suppress(Measured):
+        blt.train(*keys, f"run_dir={folder}/run", f"cache_dir={folder}/cache", callbacks=[measuring])
+    results: dict[str, Any] = {
+        key: statistics.median(row[key] for row in measuring.rows) for key in measuring.rows[0]
+    }
     if device.type == "cuda":
         results["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
-    return results | {"profile": last.shares(device)}
+    return results | {"milliseconds_of_a_step": measuring.milliseconds(device)}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--models", nargs="+", default=list(MODELS))
+    parser.add_argument("--models", nargs="+", default=list(PASSES))
+    parser.add_argument("--ways", nargs="+", default=["plain", "compiled"], choices=["plain", "compiled"])
+    parser.add_argument("--keys", nargs="+", default=[], help="further keys of train.py")
     arguments, results = parser.parse_args(), {}
     for model in arguments.models:
-        size = MODELS.get(model, 4096)
+        size = PASSES.get(model, 4096)
         keys = [f"model={model}", "stage=blt", "patcher=space", f"data.path={arguments.data or 'null'}"]
         settings = {"accelerator": arguments.device.type, "batch_bytes": size, "micro_batch_bytes": size}
-        settings |= {"max_steps": STEPS, "log_every": 2, "final_valid_bytes": 1024, "progress_bar": False}
+        settings |= {"max_steps": 100, "log_every": LOG_EVERY, "valid_every": 100, "progress_bar": False}
         keys += [f"trainer.{key}={value}" for key, value in settings.items()]
         results[model] = {
-            name: measure([*keys, f"trainer.compile={name == 'compiled'}"], arguments.device)
-            for name in ("plain", "compiled")
+            way: measure([*keys, f"trainer.compile={way == 'compiled'}", *arguments.keys], arguments.device)
+            for way in arguments.ways
         }
     harness.report(results, arguments)
 

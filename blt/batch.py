@@ -170,6 +170,10 @@ class Segments(_HoldsTensors):
         age = torch.arange(count - 1, -1, -1, device=values.device)
         return windows * (age <= self.positions.view(-1, *[1] * values.ndim))
 
+    def on_whole(self, compute: "Callable[[Tensor, Segments], Tensor]", values: Tensor) -> Tensor:
+        """For what needs each segment from its start, which forks leave out."""
+        return compute(values, self)
+
     def derive(self, key: object, make: Callable[[], Tensor]) -> Tensor:
         """What one layer works out from the positions, the others use again. A compiler sees to that itself."""
         if torch.compiler.is_compiling():

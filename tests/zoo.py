@@ -83,7 +83,10 @@ MIDDLE = StageConfig(stack(width=24, mixer=("attention", "mamba2"), state_size=4
 # By name: a config and its patcher.
 OTHERS = {
     "hnet": (HNET, None),
-    "hnet_by_rule": (replace(HNET, has_router=False, latent=stack(), ngrams=NgramConfig(rows=53)), "global"),
+    "hnet_by_rule": (
+        replace(HNET, has_router=False, latent=stack(), ngrams=NgramConfig(rows=53, recall=(2,))),
+        "global",
+    ),
     "hnet_two_stages": (
         replace(HNET, middle=MIDDLE, latent=stack(width=32, mixer=("attention", "convolution"))),
         None,
@@ -98,13 +101,15 @@ OTHERS = {
         ),
         "global",
     ),
+    "recall": (replace(BLT, ngrams=NgramConfig((3,), rows=53, recall=(1, 2, 4), recall_depth=2)), "space"),
+    "byte_recall": (replace(BYTE_LM, ngrams=NgramConfig((), recall=(1, 3))), None),
     "byte_ngrams": (
         replace(BYTE_LM, ngrams=NgramConfig((2, 5), rows=53), tie_embeddings=True, activation="relu2"),
         None,
     ),
 }
 RECURRENT_ENTROPY = replace(
-    BYTE_LM, mixer=("mamba2", "convolution"), state_size=4, ngrams=NgramConfig((3,), rows=53)
+    BYTE_LM, mixer=("mamba2", "convolution"), state_size=4, ngrams=NgramConfig((3,), rows=53, recall=(1,))
 )
 
 
@@ -176,7 +181,7 @@ _UNLIKE = {
     "grouped",
     "own_mixers",
 }
-_UNLIKE |= {"byte_lm", "megabyte", "token_lm", "hnet_two_stages", "convolution"}
+_UNLIKE |= {"byte_lm", "megabyte", "token_lm", "hnet_two_stages", "convolution", "recall"}
 
 
 def partly_slow(names):

@@ -92,7 +92,8 @@ def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: ByteL
         "it normalises queries and keys": any(each.qk_norm for each in stacks),
         "it has mixers other than attention": any(each.mixer != "attention" for each in stacks),
         "it has ReLU²": any(each.activation != "swiglu" for each in stacks),
-        "its entropy model has n-grams": entropy.ngrams.tables,
+        "it recalls earlier bytes": config.ngrams.recall,
+        "its entropy model has n-grams": entropy.ngrams.are_used,
         "its attention has biases, a head_size or rope_halves": any(
             each.qkv_bias or each.head_size or each.rope_halves for each in stacks
         ),

@@ -47,7 +47,7 @@ class ByteLM(Model):
         super().__init__(config)
         self.embedding: Embedding | HashEmbedding = (
             HashEmbedding(config.ngrams, config.ids, config.width)
-            if config.ngrams.tables
+            if config.ngrams.are_used
             else embedding(config.ids, config.width)
         )
         self.transformer = Transformer(config)
@@ -80,7 +80,7 @@ class ByteLM(Model):
 
 class ByteLMCache(Cache):
     def __init__(self, model: ByteLM, room: Room) -> None:
-        super().__init__(room, model.config.ngrams.longest)
+        super().__init__(room, model.config.ngrams.ids_for_a_step(room.entries))
         self.model, self.twin = model, room.arrays.twin(model)
         self.stack = StackCache(model.transformer, room)
 
@@ -94,7 +94,7 @@ class ByteLMCache(Cache):
         return self.stack.filling(rows, contexts, batch.segments.lengths)
 
     def predict(self, at: Places) -> Array:
-        if self.model.config.ngrams.tables:
+        if self.model.config.ngrams.are_used:
             ids = self.recent_ids(at.rows, at.entries) * (self._ages <= at.positions[:, None])
         else:
             ids = self.ids[at.rows, at.entries]

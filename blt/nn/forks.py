@@ -1,6 +1,6 @@
 """Segments that begin alike, as the choices of a question do, with what they share worked out once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -40,7 +40,10 @@ class Forks(Segments):
         return cls(rest.lengths, rest.offsets, whole.positions[kept], whole, kept, sources)
 
     def recent(self, values: Tensor, count: int) -> Tensor:
-        return self.whole.recent(values[self.sources], count)[self.kept]
+        return self.on_whole(lambda values, whole: whole.recent(values, count), values)
+
+    def on_whole(self, compute: Callable[[Tensor, Segments], Tensor], values: Tensor) -> Tensor:
+        return compute(values[self.sources], self.whole)[self.kept]
 
     def spread(self, reach: int | None) -> tuple[Tensor, Segments, Tensor]:
         """Plain segments, each with the shared positions within `reach` before its own.

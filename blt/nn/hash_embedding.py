@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from blt.compiling import between_graphs
 from blt.errors import require, require_at_most, require_positive
 from blt.nn import tables
 from blt.nn.layers import TensorModule, embedding, is_stock
+from blt.nn.recall import recalled_by_the_last, recalled_in_segments
 
 PRIMES = (1000000007, 5915587277, 1500450271, 3267000013)
 LONGEST_NGRAM = 64
@@ -26,11 +27,19 @@ class NgramConfig:
     average: bool = True  # The paper averages the embeddings; the released models sum them.
     dropout: float = 0.0  # The chance that training leaves out an n-gram at a position.
     zero_start: bool = False  # The tables start at zero, so an n-gram that training never saw adds nothing.
+    recall: tuple[
+        int, ...
+    ] = ()  # For n-grams of these sizes, embed the ids that followed them earlier in the segment,
+    recall_depth: int = 1  # the last so many times.
 
     def __post_init__(self) -> None:
-        require_positive(self, "rows")
-        require_at_most(self, rows=2**40)
-        require(all(0 < size <= LONGEST_NGRAM for size in self.sizes), f"sizes must be 1 to {LONGEST_NGRAM}")
+        require_positive(self, "rows", "recall_depth")
+        require_at_most(self, rows=2**40, recall_depth=16)
+        for name, sizes in (("sizes", self.sizes), ("recall", self.recall)):
+            require(all(0 < size <= LONGEST_NGRAM for size in sizes), f"{name} must be 1 to {LONGEST_NGRAM}")
+        require(
+            list(self.recall) == sorted(set(self.recall)), f"recall must rise, unlike {list(self.recall)}"
+        )
         require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
         require(1 <= self.functions <= len(PRIMES), f"functions must be 1 to {len(PRIMES)}")
 
@@ -41,6 +50,14 @@ class NgramConfig:
     @property
     def longest(self) -> int:
         return max(self.sizes, default=1)
+
+    @property
+    def are_used(self) -> bool:
+        return bool(self.sizes or self.recall)
+
+    def ids_for_a_step(self, entries: int) -> int:
+        """How many recent ids the embedding reads in generation, in rows of so many entries."""
+        return max(self.longest, entries + max(self.recall) if self.recall else 0)
 
 
 NO_NGRAMS = NgramConfig(sizes=())
@@ -67,8 +84,25 @@ def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
     return (coefficients[:, None] * recent).sum(-1) % config.rows
 
 
+class Recall(TensorModule):
+    """Embeds recalled ids, each kind in rows of its own."""
+
+    def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.config, self.vocab_size = config, vocab_size
+        self.table = embedding(len(config.recall) * config.recall_depth * vocab_size, width, zero=True)
+
+    def in_batch(self, batch: Batch) -> Tensor:
+        find = partial(recalled_in_segments, sizes=self.config.recall, depth=self.config.recall_depth)
+        return batch.segments.on_whole(find, batch.inputs)
+
+    def forward(self, recalled: Tensor) -> Tensor:
+        rows = recalled + self.vocab_size * torch.arange(recalled.shape[1], device=recalled.device)
+        return F.embedding_bag(rows, self.table.weight, mode="sum")
+
+
 class HashEmbedding(TensorModule):
-    """The embedding of each id, plus those of the n-grams that end with it."""
+    """The embedding of each id, plus those of the n-grams that end with it, and of the ids that it recalls."""
 
     def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
         super().__init__()
@@ -77,23 +111,34 @@ class HashEmbedding(TensorModule):
         self.hash_tables = nn.ModuleList(
             embedding(config.rows, width, config.zero_start) for _ in range(config.tables)
         )
+        self.recall = Recall(config, vocab_size, width) if config.recall else None
         # Set where the tables are sharded: from recent ids to the rows fetched, and their [n, tables] places.
         self.remote_rows: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
 
     def of(self, batch: Batch) -> Tensor:
-        return (
-            self._of_on_the_host(batch) if self.remote_rows else self(batch.recent_ids(self.config.longest))
-        )
+        return self._of_on_the_host(batch) if self.remote_rows else self._of(batch)
 
-    @between_graphs
-    def _of_on_the_host(self, batch: Batch) -> Tensor:
-        return self(batch.recent_ids(self.config.longest))
+    def _of(self, batch: Batch) -> Tensor:
+        recent = batch.recent_ids(self.config.longest)
+        return self(recent, self.recall.in_batch(batch)) if self.recall else self(recent)
 
-    def forward(self, recent: Tensor) -> Tensor:
-        """[n, longest] recent ids to [n, width]."""
-        config, shares = self.config, None
+    _of_on_the_host = between_graphs(_of)
+
+    def forward(self, recent: Tensor, recalled: Tensor | None = None) -> Tensor:
+        """[n, longest] recent ids to [n, width]. To find what is `recalled` itself, it needs `ids_for_a_step` of them."""
+        config, x = self.config, self.ids(recent[:, -1])
+        if self.recall:
+            if recalled is None:
+                recalled = recalled_by_the_last(recent, config.recall, config.recall_depth, torch)
+                recent = recent[:, -config.longest :]
+            x = x + self.recall(recalled)
         if not config.tables:
-            return self.ids(recent[:, -1])
+            return x
+        x = x + self._ngrams(recent)
+        return x / (config.tables + 1) if config.average else x
+
+    def _ngrams(self, recent: Tensor) -> Tensor:
+        config, shares = self.config, None
         if self.training and config.dropout:
             shares = F.dropout(
                 torch.ones(recent.shape[0], config.tables, device=recent.device), config.dropout
@@ -101,12 +146,9 @@ class HashEmbedding(TensorModule):
         if self.remote_rows:
             rows, places = self.remote_rows(recent)
             rows = self._widened(rows)
-            ngrams = F.embedding_bag(places, rows, mode="sum", per_sample_weights=_like(rows, shares))
-        else:
-            look_up = self._sparse_rows if self._is_sparse else self._own_rows
-            ngrams = look_up(ngram_hashes(recent, config), shares)
-        x = self.ids(recent[:, -1]) + ngrams
-        return x / (config.tables + 1) if config.average else x
+            return F.embedding_bag(places, rows, mode="sum", per_sample_weights=_like(rows, shares))
+        look_up = self._sparse_rows if self._is_sparse else self._own_rows
+        return look_up(ngram_hashes(recent, config), shares)
 
     def _own_rows(self, hashes: Tensor, shares: Tensor | None) -> Tensor:
         # The compiler fuses the separate look-ups.

@@ -21,6 +21,7 @@ from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead, is_stock
 from blt.nn.mixers.attention import KeysAndValues
 from blt.nn.mixers.base import Mixer
 from blt.nn.mixers.convolution import ConvolutionState
+from blt.nn.recall import recalled_by_the_last
 from blt.nn.stepping import Arrays, Places
 
 T = TypeVar("T")
@@ -262,12 +263,18 @@ class _BytesReadPatches(_CrossAttention):
 
 @_twin.register
 def _(embedding: HashEmbedding) -> Callable[[Array], Array]:
-    config, (ids, *tables) = embedding.config, map(_twin, embedding.parameters())
+    config, ids = embedding.config, _twin(embedding.ids.weight)
+    tables = [_twin(table.weight) for table in embedding.hash_tables]
     coefficients = _twin(hash_coefficients(config, torch.device("cpu")))
+    by_kind = embedding.recall and _twin(embedding.recall.table.weight).reshape(-1, *ids.shape)
 
     def forward(recent: Array) -> Any:
         x = ids.take(recent[:, -1], 0)
-        for table, rows in zip(tables, coefficients.dot(recent.T) % config.rows, strict=True):
+        if by_kind is not None:
+            recalled = recalled_by_the_last(recent, config.recall, config.recall_depth, np)
+            x += by_kind[np.arange(len(by_kind)), recalled].sum(1)
+        hashes = coefficients.dot(recent[:, -config.longest :].T) % config.rows
+        for table, rows in zip(tables, hashes, strict=True):
             x += table.take(rows, 0)
         return x / (config.tables + 1) if config.average else x
 

@@ -15,7 +15,7 @@ class BLTCache(Cache):
         self, encoder: LocalEncoder, latent: LatentTransformer, decoder: LocalDecoder, room: Room
     ) -> None:
         config, like, arrays = encoder.config, decoder.norm.weight, room.arrays
-        super().__init__(room, config.ngrams.longest)
+        super().__init__(room, config.ngrams.ids_for_a_step(room.entries))
         self.patch_cost = weights_in(latent) / weights_in(encoder.transformer, decoder)
         self.parts = encoder, latent, decoder
         self.encoder, self.latent, self.decoder = (
@@ -43,8 +43,9 @@ class BLTCache(Cache):
     def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         super().fill(rows, batch)
         (encoder, latent, decoder), layout, segments = self.parts, batch.layout, batch.segments
-        recent = batch.recent_ids(encoder.config.ngrams.longest)
-        states = encoder.states_to_pool(recent, self.encoder_cache.filling(rows, segments))
+        states = encoder.states_to_pool(
+            encoder.embedding.of(batch), self.encoder_cache.filling(rows, segments)
+        )
         patches = latent.project(encoder.patches_of(states, layout.own, layout.slots))
         offers = decoder.keys_and_values(
             latent.transformer(patches, self.latent_cache.filling(rows, layout.segments))
@@ -58,7 +59,8 @@ class BLTCache(Cache):
 
     def read(self, ids: Array, at: Places) -> None:
         super().read(ids, at)
-        states = self.encoder.states_to_pool(self.recent_ids(at.rows, at.entries), self.encoder_cache.at(at))
+        embedded = self.encoder.embedding(self.recent_ids(at.rows, at.entries))
+        states = self.encoder.states_to_pool(embedded, self.encoder_cache.at(at))
         for kept, new in zip(self.byte_states, states, strict=True):
             kept[at.rows, at.entries] = new
 

@@ -65,9 +65,9 @@ class LocalEncoder(nn.Module):
             patch_states = self.pool(byte_states, layout.own, layout.slots)
         return self.cross_attend(depth, patch_states, byte_states, layout.own)
 
-    def states_to_pool(self, recent: Tensor, span: Span) -> list[Tensor]:
+    def states_to_pool(self, embedded: Tensor, span: Span) -> list[Tensor]:
         """For a cache, which pools a patch only once it has ended. The last are those that the decoder reads."""
-        states = [self.embedding(recent)]
+        states = [embedded]
         for layer in self.transformer.layers:
             states.append(layer(states[-1], span))
         return states[1 + self.first_pooled :]

@@ -80,7 +80,7 @@ class _Stage:
 
 class HNetCache(Cache):
     def __init__(self, model: _HNet, room: Room) -> None:
-        super().__init__(room, model.embedding.config.longest)
+        super().__init__(room, model.embedding.config.ids_for_a_step(room.entries))
         self.model, self.room, inner_room = room.arrays.twin(model), room, replace(room, entries=room.patches)
         (first, *middle) = model.stages
         self.stages = [_Stage(*first, room), *(_Stage(*each, inner_room) for each in middle)]
@@ -94,8 +94,8 @@ class HNetCache(Cache):
         )
 
     def ends_in(self, batch: Batch) -> Tensor:
-        encoder, recent = self.stages[0].encoder, batch.recent_ids(self.model.embedding.config.longest)
-        chances = encoder.chances(encoder(self.model.embedding(recent), batch.segments), batch.segments)
+        encoder = self.stages[0].encoder
+        chances = encoder.chances(encoder(self.model.embedding.of(batch), batch.segments), batch.segments)
         assert chances is not None
         return chances > 0.5
 
