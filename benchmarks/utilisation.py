@@ -13,8 +13,11 @@ from torch.profiler import profile
 
 import blt
 
-# Bytes in one pass. That of blt_1b needs an H200's memory.
-PASSES = {"blt_base": 131_072, "blt_1b": 32_768}
+# Both fit 80 GB. The second has the share of its tables that one of eight ranks holds.
+KEYS = {
+    "blt_base": "trainer.batch_bytes=131072 trainer.micro_batch_bytes=131072",
+    "blt_1b": "trainer.batch_bytes=131072 trainer.micro_batch_bytes=32768 model.ngrams.rows=62501",
+}
 LOG_EVERY, ROWS, LISTED = 4, 4, 40
 
 
@@ -68,16 +71,14 @@ def measure(keys: list[str], device: torch.device) -> dict[str, Any]:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--models", nargs="+", default=list(PASSES))
+    parser.add_argument("--models", nargs="+", default=list(KEYS))
     parser.add_argument("--ways", nargs="+", default=["plain", "compiled"], choices=["plain", "compiled"])
     parser.add_argument("--keys", nargs="+", default=[], help="further keys of train.py")
     arguments, results = parser.parse_args(), {}
     for model in arguments.models:
-        size = PASSES.get(model, 4096)
         keys = [f"model={model}", "stage=blt", "patcher=space", f"data.path={arguments.data or 'null'}"]
-        settings = {"accelerator": arguments.device.type, "batch_bytes": size, "micro_batch_bytes": size}
-        settings |= {"max_steps": 100, "log_every": LOG_EVERY, "valid_every": 100, "progress_bar": False}
-        keys += [f"trainer.{key}={value}" for key, value in settings.items()]
+        keys += [f"trainer.accelerator={arguments.device.type}", f"trainer.log_every={LOG_EVERY}"]
+        keys += ["trainer.max_steps=100", "trainer.progress_bar=false", *KEYS.get(model, "").split()]
         results[model] = {
             way: measure([*keys, f"trainer.compile={way == 'compiled'}", *arguments.keys], arguments.device)
             for way in arguments.ways

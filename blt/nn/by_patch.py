@@ -45,12 +45,20 @@ def _mixed(weights: Tensor, of_patches: Tensor, patch: Tensor) -> Tensor:
     return reduce(Tensor.add_, (each.index_select(0, patch).mul_(weight) for each, weight in pairs))
 
 
-# The compiler would add value by value, and atomically.
-@operator(like=lambda weights, x, patch, patches: x.new_empty(patches, *weights.shape[1:], x.shape[2]))
-def _pooled(weights: Tensor, of_bytes: Tensor, patch: Tensor, patches: int) -> Tensor:
+def _weighted_sums(weights: Tensor, of_bytes: Tensor, patch: Tensor, patches: int) -> Tensor:
     products = ((weight * of_bytes).flatten(1) for weight in weights[..., None].unbind(1))
     sums = torch.stack([sum_by_patch(each, patch, patches) for each in products], dim=1)
     return torch.unflatten(sums, 2, of_bytes.shape[1:]).to(of_bytes.dtype)
+
+
+_sums_by_rows = operator(
+    like=lambda weights, x, patch, patches: x.new_empty(patches, *weights.shape[1:], x.shape[2])
+)(_weighted_sums)
+
+
+def _pooled(weights: Tensor, of_bytes: Tensor, patch: Tensor, patches: int) -> Tensor:
+    # The compiler adds value by value, and atomically, which suits a GPU only.
+    return (_sums_by_rows if of_bytes.is_cpu else _weighted_sums)(weights, of_bytes, patch, patches)
 
 
 class _Dots(torch.autograd.Function):

@@ -27,14 +27,11 @@ class NgramConfig:
     average: bool = True  # The paper averages the embeddings; the released models sum them.
     dropout: float = 0.0  # The chance that training leaves out an n-gram at a position.
     zero_start: bool = False  # The tables start at zero, so an n-gram that training never saw adds nothing.
-    recall: tuple[
-        int, ...
-    ] = ()  # For n-grams of these sizes, embed the ids that followed them earlier in the segment,
-    recall_depth: int = 1  # the last so many times.
+    recall: tuple[int, ...] = ()  # Also embeds the id that last followed the n-gram of each of these sizes.
 
     def __post_init__(self) -> None:
-        require_positive(self, "rows", "recall_depth")
-        require_at_most(self, rows=2**40, recall_depth=16)
+        require_positive(self, "rows")
+        require_at_most(self, rows=2**40)
         for name, sizes in (("sizes", self.sizes), ("recall", self.recall)):
             require(all(0 < size <= LONGEST_NGRAM for size in sizes), f"{name} must be 1 to {LONGEST_NGRAM}")
         require(
@@ -85,16 +82,15 @@ def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
 
 
 class Recall(TensorModule):
-    """Embeds recalled ids, each kind in rows of its own."""
+    """Embeds recalled ids, those of each size in rows of its own."""
 
     def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
         super().__init__()
         self.config, self.vocab_size = config, vocab_size
-        self.table = embedding(len(config.recall) * config.recall_depth * vocab_size, width, zero=True)
+        self.table = embedding(len(config.recall) * vocab_size, width, zero=True)
 
     def in_batch(self, batch: Batch) -> Tensor:
-        find = partial(recalled_in_segments, sizes=self.config.recall, depth=self.config.recall_depth)
-        return batch.segments.on_whole(find, batch.inputs)
+        return batch.segments.on_whole(partial(recalled_in_segments, sizes=self.config.recall), batch.inputs)
 
     def forward(self, recalled: Tensor) -> Tensor:
         rows = recalled + self.vocab_size * torch.arange(recalled.shape[1], device=recalled.device)
@@ -129,7 +125,7 @@ class HashEmbedding(TensorModule):
         config, x = self.config, self.ids(recent[:, -1])
         if self.recall:
             if recalled is None:
-                recalled = recalled_by_the_last(recent, config.recall, config.recall_depth, torch)
+                recalled = recalled_by_the_last(recent, config.recall, torch)
                 recent = recent[:, -config.longest :]
             x = x + self.recall(recalled)
         if not config.tables:

@@ -266,13 +266,13 @@ def _(embedding: HashEmbedding) -> Callable[[Array], Array]:
     config, ids = embedding.config, _twin(embedding.ids.weight)
     tables = [_twin(table.weight) for table in embedding.hash_tables]
     coefficients = _twin(hash_coefficients(config, torch.device("cpu")))
-    by_kind = embedding.recall and _twin(embedding.recall.table.weight).reshape(-1, *ids.shape)
+    by_size = embedding.recall and _twin(embedding.recall.table.weight).reshape(-1, *ids.shape)
 
     def forward(recent: Array) -> Any:
         x = ids.take(recent[:, -1], 0)
-        if by_kind is not None:
-            recalled = recalled_by_the_last(recent, config.recall, config.recall_depth, np)
-            x += by_kind[np.arange(len(by_kind)), recalled].sum(1)
+        if by_size is not None:
+            recalled = recalled_by_the_last(recent, config.recall, np)
+            x += by_size[np.arange(len(by_size)), recalled].sum(1)
         hashes = coefficients.dot(recent[:, -config.longest :].T) % config.rows
         for table, rows in zip(tables, hashes, strict=True):
             x += table.take(rows, 0)

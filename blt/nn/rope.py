@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from blt.compiling import operator
 from blt.nn.config import TransformerConfig
 
 # MKL sets up its vector functions at their first call. If two threads make that call at once, one of them now and
@@ -23,7 +24,12 @@ def rotations(config: TransformerConfig, positions: Tensor) -> Tensor:
             low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
             kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    angles = positions[:, None, None] * frequencies
+    return _cosines_and_sines(positions[:, None, None] * frequencies)
+
+
+# Traced, they would be worked out again for each head of each layer, in both passes.
+@operator(like=lambda angles: angles.new_empty(*angles.shape, 2))
+def _cosines_and_sines(angles: Tensor) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
@@ -35,8 +41,8 @@ def rotate(x: Tensor, rotation: Tensor, halves: bool = False) -> Tensor:
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         # The compiler fuses real arithmetic, and has no complex kernels.
-        (a, b), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
+        signs = torch.arange(-1, 2, 2, device=x.device)
+        turned = pairs * rotation[..., :1] + pairs.flip(-1) * rotation[..., 1:] * signs
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
     return turned.flatten(-2).to(x.dtype)

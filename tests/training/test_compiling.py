@@ -53,6 +53,7 @@ def graphs_after_each_batch(name, prepare=lambda model: None, with_states=False)
         "convolution",
         "own_mixers",
         "byte_ngrams",
+        "recall",
         "byte_cnn",
         "token_lm",
     ],

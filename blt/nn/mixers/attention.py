@@ -48,14 +48,14 @@ class Attention(Mixer):
         """[n, width] to three of [n, heads, head_width]."""
         heads, key_heads = self.config.heads, self.config.key_heads
         qkv = self.qkv(x) if self.qkv_bias is None else self.qkv_bias(self.qkv(x))
-        qk, v = qkv.unflatten(1, (heads + 2 * key_heads, -1)).split_with_sizes(
-            [heads + key_heads, key_heads], dim=1
+        q, k, v = qkv.unflatten(1, (heads + 2 * key_heads, -1)).split_with_sizes(
+            [heads, key_heads, key_heads], 1
         )
         if self.config.qk_gain:
-            qk = torch.cat([self.query_gain(qk[:, :heads]), self.key_gain(qk[:, heads:])], dim=1)
+            q, k = self.query_gain(q), self.key_gain(k)
         elif self.config.qk_norm:
-            qk = rms_norm(qk, qk.new_ones(qk.shape[-1]), self.config.norm_eps)
-        q, k = rotate(qk, rotation, self.config.rope_halves).split_with_sizes([heads, key_heads], dim=1)
+            q, k = (rms_norm(each, each.new_ones(each.shape[-1]), self.config.norm_eps) for each in (q, k))
+        q, k = (rotate(each, rotation, self.config.rope_halves) for each in (q, k))
         # As a view, v would keep the unrotated queries and keys alive until the backward pass.
         return q, k, v.contiguous()
 
