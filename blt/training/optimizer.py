@@ -16,9 +16,9 @@ from blt.errors import require
 from blt.models.base import Model
 from blt.training.config import OptimizerConfig
 from blt.training.freezing import add_adapters, keep_frozen_in_bf16
+from blt.training.newton_schulz import orthogonalize
 
 _MUON_MOMENTUM = 0.95
-_GROWTH = 3.4445
 
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int, spent: float = 0.0) -> float:
@@ -72,41 +72,6 @@ def treatment(model: Model, name: str, config: OptimizerConfig) -> tuple[str, fl
     if config.name == "muon" and isinstance(module, nn.Linear) and not name.endswith("head.weight"):
         return "muon", config.muon_lr * scale, config.weight_decay
     return "adamw", config.lr * scale, config.weight_decay
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring the singular values of each matrix near 1."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices.mT if tall else matrices
-    # Most CPUs have no bf16 units.
-    x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
-    is_oblong = x.dtype != torch.bfloat16 and x.shape[-1] >= 2 * x.shape[-2]
-    x = _iterated_on_squares(x) if is_oblong else _iterated(x)
-    return (x.mT if tall else x).to(matrices.dtype)
-
-
-def _factor(gram: Tensor) -> Tensor:
-    factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-    factor.diagonal(dim1=1, dim2=2).add_(_GROWTH)
-    return factor
-
-
-def _iterated(x: Tensor) -> Tensor:
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=_GROWTH)
-    return x
-
-
-def _iterated_on_squares(x: Tensor) -> Tensor:
-    """The same, with two products of the full size in place of ten. It needs more precision than bf16 has."""
-    gram = x @ x.mT
-    total = factor = _factor(gram)
-    for _ in range(4):
-        gram = factor @ gram @ factor
-        factor = _factor(gram)
-        total = factor @ total
-    return total @ x
 
 
 def _coalesced(grad: Tensor) -> Tensor:

@@ -101,9 +101,9 @@ def _assemble(
     if not is_built_in(config.model):
         found = probe(lm, mixture.batch(range(2)), device)
         patch_size = patch_size if config.model.patch_targets else found
-    sizes = (patched.patch_size, patched.charged_flops) if patched else (patch_size, lambda _: 0.0)
-    steps = steps_of_run(config, mixture, *sizes)
-    budget = budget_of_run(config, mixture, sizes[0], sizes[1], steps)
+    size, charged = (patched.patch_size, patched.charged_flops) if patched else (patch_size, lambda _: 0.0)
+    steps = steps_of_run(config, mixture, size, charged)
+    budget = budget_of_run(config, mixture, size, charged, steps)
     most_steps = budget.most_steps if budget else steps
     if patched:
         patched.store_entropies(most_steps * config.rows_per_step)
