@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 -
 
 # Both stages, the evaluation and a sample. Pass keys on with ARGS="data.path=…".
 quickstart: .venv/.installed
-	$(BIN)/python train.py $(ARGS)
+	$(BIN)/python train.py experiment=quickstart $(ARGS)
 	$(BIN)/python eval.py
 	$(BIN)/blt generate prompt="def " temperature=0.7 seed=0
 

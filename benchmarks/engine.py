@@ -123,7 +123,7 @@ def against_memory(lm: blt.LanguageModel, prompt: bytes, **mode: bool) -> dict[s
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--checkpoint", help="a trained model to batch, instead of the speedrun's shape")
+    parser.add_argument("--checkpoint", help="a trained model to batch, instead of speedrun_entropy's shape")
     parser.add_argument("--modes", nargs="+", help="each is eager, or cuda_graphs and compile joined by +")
     parser.add_argument("--parts", nargs="+", default=["batching", "large", "small"])
     arguments = parser.parse_args()
@@ -139,7 +139,7 @@ def main() -> None:
             lm = (
                 blt.load(arguments.checkpoint, device=device)
                 if arguments.checkpoint
-                else preset(["experiment=speedrun"], prompts, device, torch.float32)
+                else preset(["experiment=speedrun_entropy"], prompts, device, torch.float32)
             )
             found["batching"] = batching(lm, prompts, **mode)
         if "small" in arguments.parts:

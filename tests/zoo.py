@@ -101,7 +101,7 @@ OTHERS = {
         ),
         "global",
     ),
-    "recall": (replace(BLT, ngrams=NgramConfig((3,), rows=53, recall=(1, 2, 4))), "space"),
+    "recall": (replace(BLT, ngrams=NgramConfig((3,), rows=53, recall=(1, 2, 4))), "global"),
     "byte_recall": (replace(BYTE_LM, ngrams=NgramConfig((), recall=(1, 3))), None),
     "byte_ngrams": (
         replace(BYTE_LM, ngrams=NgramConfig((2, 5), rows=53), tie_embeddings=True, activation="relu2"),

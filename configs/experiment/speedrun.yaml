@@ -1,20 +1,10 @@
 # @package _global_
-# A BLT for a budget of 5e13 FLOPs in all, tuned on 36 MB of novels. See docs/results.md.
+# Our best patched model for 5e13 FLOPs, tuned on 36 MB of novels, which it reads once. See docs/results.md.
 defaults:
-  - override /optimizer: muon
+  - override /model: blt_lean_wide
+  - override /patcher: space
+  - override /optimizer: muon_tables
 
-model:
-  latent: {layers: 3}
-  ngrams: {rows: 200_003} # look-ups cost no FLOPs
-patcher:
-  patch_size: 5.5
-optimizer:
-  sparse_hash_updates: true
-  warmup_steps: 40
-# A larger entropy model would take its share of every byte's FLOPs.
-entropy:
-  model: {layers: 1, width: 32, window: 32}
-  max_flops: 2e11
 trainer:
   max_flops: 4.97e13 # the steps follow from a sample's patch size, so a run can spend a little more
   batch_bytes: 8192

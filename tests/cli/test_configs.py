@@ -96,7 +96,7 @@ def test_every_study_has_a_control_with_no_latent_model(study):
 
 
 def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():
-    for experiment in ("experiment=smoke", "experiment=paper_1b", "experiment=speedrun"):
+    for experiment in ("experiment=smoke", "experiment=paper_1b", "experiment=speedrun_entropy"):
         alone, first = (phases(experiment, *stage)[0] for stage in (["stage=entropy_lm"], []))
         assert (alone.model, alone.optimizer, alone.trainer) == (first.model, first.optimizer, first.trainer)
 

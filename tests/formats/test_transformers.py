@@ -88,6 +88,7 @@ def test_an_exported_model_scores_and_generates_in_transformers_and_imports_unch
         ("cross_everywhere", "exactly one cross-attention"),
         ("grouped", "grouped"),
         ("mean_pooling", "pooling"),
+        ("recall", "recalls"),
     ],
 )
 def test_a_model_with_no_equivalent_is_refused_with_the_reason(name, reason):

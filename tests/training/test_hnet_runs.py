@@ -102,8 +102,10 @@ def test_two_stages_are_logged_warned_of_and_shown(corpus, capsys, monkeypatch):
             "optimizer.eps=1e-3",
         ),
         ("model=token_ngrams_tiny", "stage=baseline", "model.context=128", "model.vocab_size=300"),
+        ("model=blt_lean", "patcher=strided", "model.context=128"),
+        ("model=token_lean", "stage=baseline", "model.context=128", "model.vocab_size=300"),
     ],
-    ids=["hnet", "token_ngrams"],
+    ids=["hnet", "token_ngrams", "recall", "token_recall"],
 )
 def test_two_ranks_with_accumulation_equal_one_process_and_resume_exactly(corpus, layout, model):
     keys = (

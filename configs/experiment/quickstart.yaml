@@ -1,0 +1,13 @@
+# @package _global_
+# What make quickstart trains: both stages, with tables small enough for any laptop.
+defaults:
+  - override /model: blt_lean
+  - override /optimizer: muon_tables
+
+model:
+  context: 2048
+  ngrams: {rows: 50_021}
+trainer:
+  max_steps: 1000
+  valid_every: 500
+  checkpoint_every: 500
