@@ -1,11 +1,13 @@
-# A token model with the look-ups and block options of blt_lean.
+# A token model with the look-ups, block options and about the FLOPs a byte of blt_lean_wide.
 defaults:
   - token_tiny
 
 context: 4096
-vocab_size: 512
+vocab_size: 1024
+width: 128
+heads: 4
 window: 128
-ffn_width: 256
+ffn_width: 512
 activation: relu2
 qk_norm: true
 zero_start: true
