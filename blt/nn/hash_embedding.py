@@ -35,7 +35,7 @@ class NgramConfig:
         for name, sizes in (("sizes", self.sizes), ("recall", self.recall)):
             require(all(0 < size <= LONGEST_NGRAM for size in sizes), f"{name} must be 1 to {LONGEST_NGRAM}")
         require(
-            list(self.recall) == sorted(set(self.recall)), f"recall must rise, unlike {list(self.recall)}"
+            list(self.recall) == sorted(set(self.recall)), "recall must be in rising order, with no repeats"
         )
         require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
         require(1 <= self.functions <= len(PRIMES), f"functions must be 1 to {len(PRIMES)}")

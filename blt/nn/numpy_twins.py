@@ -266,7 +266,7 @@ def _(embedding: HashEmbedding) -> Callable[[Array], Array]:
     config, ids = embedding.config, _twin(embedding.ids.weight)
     tables = [_twin(table.weight) for table in embedding.hash_tables]
     coefficients = _twin(hash_coefficients(config, torch.device("cpu")))
-    by_size = embedding.recall and _twin(embedding.recall.table.weight).reshape(-1, *ids.shape)
+    by_size = _twin(embedding.recall.table.weight).reshape(-1, *ids.shape) if embedding.recall else None
 
     def forward(recent: Array) -> Any:
         x = ids.take(recent[:, -1], 0)

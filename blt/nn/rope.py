@@ -24,7 +24,8 @@ def rotations(config: TransformerConfig, positions: Tensor) -> Tensor:
             low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
             kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    return _cosines_and_sines(positions[:, None, None] * frequencies)
+    angles: Tensor = positions[:, None, None] * frequencies
+    return _cosines_and_sines(angles)
 
 
 # Traced, they would be worked out again for each head of each layer, in both passes.
@@ -38,7 +39,7 @@ def rotate(x: Tensor, rotation: Tensor, halves: bool = False) -> Tensor:
     if halves:
         (a, b), (cos, sin) = x.float().chunk(2, dim=-1), rotation.unbind(-1)
         return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
-    pairs = x.float().unflatten(-1, (-1, 2))
+    pairs: Tensor = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         # The compiler fuses real arithmetic, and has no complex kernels.
         signs = torch.arange(-1, 2, 2, device=x.device)

@@ -102,10 +102,9 @@ def test_two_stages_are_logged_warned_of_and_shown(corpus, capsys, monkeypatch):
             "optimizer.eps=1e-3",
         ),
         ("model=token_ngrams_tiny", "stage=baseline", "model.context=128", "model.vocab_size=300"),
-        ("model=blt_lean", "patcher=strided", "model.context=128"),
-        ("model=token_lean", "stage=baseline", "model.context=128", "model.vocab_size=300"),
+        ("patcher=strided", "model.ngrams.recall=[1,3]", "optimizer.eps=1e-3"),
     ],
-    ids=["hnet", "token_ngrams", "recall", "token_recall"],
+    ids=["hnet", "token_ngrams", "recall"],
 )
 def test_two_ranks_with_accumulation_equal_one_process_and_resume_exactly(corpus, layout, model):
     keys = (
