@@ -8,6 +8,6 @@ model:
   context: 2048
   ngrams: {rows: 50_021}
 trainer:
-  max_steps: 1000
-  valid_every: 500
-  checkpoint_every: 500
+  max_steps: 700
+  valid_every: 350
+  checkpoint_every: 350
