@@ -45,11 +45,11 @@ def main() -> None:
         f"trainer.accelerator={arguments.device.type}",
         "trainer.devices=1",
     ]
-    cases = {
-        "fp32": ["trainer.precision=fp32"],
-        "bf16": ["trainer.precision=bf16"],
-        "bf16_checkpointed": ["trainer.precision=bf16", "trainer.activation_checkpointing=true"],
-    }
+    cases = {"fp32": ["trainer.precision=fp32"]}
+    # Without kernels for it, a CPU takes many minutes for a step in bf16.
+    if arguments.device.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        cases["bf16"] = ["trainer.precision=bf16"]
+        cases["bf16_checkpointed"] = [*cases["bf16"], "trainer.activation_checkpointing=true"]
     for name, own in cases.items():
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             harness.command("plan", *shared, *own, "output=plan.json")
