@@ -74,11 +74,11 @@ hash_coefficients = lru_cache(_coefficients)
 
 
 def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
-    """[n, longest] recent ids, oldest first, to [tables, n] rows."""
+    """[n, longest or more] recent ids, oldest first, to [tables, n] rows."""
     coefficients = (_coefficients if torch.compiler.is_compiling() else hash_coefficients)(
         config, recent.device
     )
-    return (coefficients[:, None] * recent).sum(-1) % config.rows
+    return (coefficients[:, None] * recent[:, -config.longest :]).sum(-1) % config.rows
 
 
 class Recall(TensorModule):
@@ -122,15 +122,17 @@ class HashEmbedding(TensorModule):
 
     def forward(self, recent: Tensor, recalled: Tensor | None = None) -> Tensor:
         """[n, longest] recent ids to [n, width]. To find what is `recalled` itself, it needs `ids_for_a_step` of them."""
-        config, x = self.config, self.ids(recent[:, -1])
+        config = self.config
+        # First, as a graph may end in it, and what came before would be one more.
+        ngrams = self._ngrams(recent) if config.tables else None
+        x = self.ids(recent[:, -1])
         if self.recall:
             if recalled is None:
                 recalled = recalled_by_the_last(recent, config.recall, torch)
-                recent = recent[:, -config.longest :]
             x = x + self.recall(recalled)
-        if not config.tables:
+        if ngrams is None:
             return x
-        x = x + self._ngrams(recent)
+        x = x + ngrams
         return x / (config.tables + 1) if config.average else x
 
     def _ngrams(self, recent: Tensor) -> Tensor:
