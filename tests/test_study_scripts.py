@@ -67,4 +67,6 @@ def test_the_script_for_large_models_reports_rates_and_a_profile(corpus, monkeyp
     subprocess.run([sys.executable, ROOT / "benchmarks/utilisation.py", *options], check=True)
     result = json.loads(Path("result.json").read_text())["blt_smoke"]["plain"]
     assert 0 < result["utilisation"] < 1
-    assert 0 < result["profile"]["aten::mm"] < sum(result["profile"].values()) <= 1
+    times = result["milliseconds_of_a_step"]
+    whole = times.pop("all")
+    assert 0 < times["aten::mm"] < sum(times.values()) <= whole
