@@ -28,10 +28,10 @@ def assert_generates_what_it_scores(lm):
     text = lm.generate(prompt, 40, temperature=0, allow_eos=False)
     for length in (0, 17, 39):
         known = prompt + text[:length]
-        scores = lm.score(
-            [blt.Document(known + bytes([byte]), len(known)) for byte in b"\0 e" + text[length:][:1]]
-        )
-        assert scores[-1][0] == max(values for values, _ in scores)
+        # Not against itself: two copies in one batch may round differently.
+        candidates = dict.fromkeys([text[length], *b"\0 e"])
+        chosen, *rivals = lm.score([blt.Document(known + bytes([byte]), len(known)) for byte in candidates])
+        assert chosen[0] > max(values for values, _ in rivals)
     assert lm.score([blt.Document(prompt + text, len(prompt))])[0][1]
 
 
