@@ -16,13 +16,14 @@ import psutil
 import blt
 
 CLIENTS, CASES, KEY = 64, 96, "benchmark"
+MARGIN = 2e-5  # In nats. In fp32, one row and a batch differ by up to about 1e-6.
 
 
 def cases(lm: blt.LanguageModel, text: bytes) -> list[tuple[dict[str, Any], str]]:
     found, chance = [], random.Random(0)
-    for seed in range(CASES):
+    for seed in range(10 * CASES):
         prompt, size = (
-            text[100 * seed :][: chance.randrange(300)].decode(errors="ignore"),
+            text[100 * (seed % CASES) :][: chance.randrange(300)].decode(errors="ignore"),
             chance.randrange(1, 200),
         )
         options = {
@@ -30,8 +31,29 @@ def cases(lm: blt.LanguageModel, text: bytes) -> list[tuple[dict[str, Any], str]
             "temperature": chance.choice([0, 0.7, 1]),
             "top_p": chance.choice([None, 0.9]),
         }
-        found.append((options | {"prompt": prompt, "max_tokens": size}, lm.generate(prompt, size, **options)))
-    return found
+        reply = lm.generate(prompt, size, **options)
+        if is_sure(lm, prompt, size, options, reply):
+            found.append((options | {"prompt": prompt, "max_tokens": size}, reply))
+        if len(found) == CASES:
+            return found
+    raise SystemExit(f"Only {len(found)} cases have a reply that rounding cannot change.")
+
+
+def is_sure(lm: blt.LanguageModel, prompt: str, size: int, options: dict[str, Any], reply: str) -> bool:
+    """Whether no patch end and no choice of a byte is so close that a batch's rounding could turn it."""
+    if (threshold := getattr(lm.patcher and lm.patcher.config, "threshold", None)) is not None:
+        lower, higher = (
+            lm.with_threshold(threshold + each).patches(prompt + reply) for each in (-MARGIN, MARGIN)
+        )
+        if lower != higher:
+            return False
+    if temperature := options["temperature"]:
+        nudged = (options | {"temperature": temperature * (1 + each)} for each in (-MARGIN, MARGIN))
+        return all(lm.generate(prompt, size, **each) == reply for each in nudged)
+    best = (
+        sorted(each.values()) for each in lm.complete(prompt, size, top_log_probs=2, **options).top_log_probs
+    )
+    return all(values[-1] - values[-2] > MARGIN for values in best if len(values) > 1)
 
 
 async def ask(client: openai.AsyncOpenAI, options: dict[str, Any], streams: bool) -> str:

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blt
 from tests import commands, zoo
+from tests.hub import skipped_if_refused
 from tests.serving.test_server import official, serving
 
 pytestmark = pytest.mark.slow
@@ -23,15 +24,15 @@ def _online(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
 
 
-def peer_of(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(
-        name
-    )
+def ours_and_theirs(name):
+    with skipped_if_refused(name):
+        lm, peer = blt.load(name), AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return lm, peer, AutoTokenizer.from_pretrained(name)
 
 
 @torch.no_grad()
 def test_its_logits_equal_those_of_transformers():
-    lm, (peer, tokenizer) = blt.load(BASE), peer_of(BASE)
+    lm, peer, tokenizer = ours_and_theirs(BASE)
     text = (
         "The ferry left at 5:45, before dawn,\n\n  and nobody on the quay could say when 字 would return.\n"
     )
@@ -43,9 +44,9 @@ def test_its_logits_equal_those_of_transformers():
 
 
 def test_the_instruct_model_gives_the_greedy_replies_of_transformers(capsys):
-    peer, tokenizer = peer_of(INSTRUCT)
+    lm, peer, tokenizer = ours_and_theirs(INSTRUCT)
     messages = []
-    with serving(blt.load(INSTRUCT)) as http:
+    with serving(lm) as http:
         for question in ("What is the capital of France?", "And that of Japan?"):
             messages.append({"role": "user", "content": question})
             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
