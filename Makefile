@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-PYTEST := $(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
+PYTEST_OPTIONS := --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
+PYTEST := $(BIN)/python -m pytest $(PYTEST_OPTIONS)
 
-.PHONY: quickstart test test-slow lint bench gpu gpu-studies
+.PHONY: quickstart test test-slow lint bench gpu gpu-studies gpu-wheels
 
 # Both stages, the evaluation and a sample. Pass keys on with ARGS="data.path=…".
 quickstart: .venv/.installed
@@ -13,11 +14,12 @@ quickstart: .venv/.installed
 	$(BIN)/blt generate prompt="def " temperature=0.7 seed=0
 
 test: .venv/.installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not gpu"
 
-# Several ranks, sweeps, compiling, long runs and a model from the hub.
+# Several ranks, sweeps, compiling, long runs and a model from the hub. Then the GPU's tests, on a simulated one if need be.
 test-slow: .venv/.installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not gpu"
+	$(BIN)/python -m tests.simulated_gpu -m pytest $(PYTEST_OPTIONS) -m gpu
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -28,21 +30,17 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/all.py $(ARGS)
 
-# Everything that needs a GPU, in the Python that is active. The results go to OUT.
-OUT ?= outputs/gpu
+# Everything that needs a GPU, in the Python that is active. Run it again to go on. ARGS=--help lists its options.
 gpu:
-	mkdir -p $(OUT)
-	$(PYTHON) -m pytest --quiet -m gpu --junitxml=$(OUT)/tests.xml
-	PYTHONPATH=. $(PYTHON) benchmarks/all.py --device=cuda --output=$(OUT)/benchmarks.json $(ARGS)
-	$(MAKE) gpu-studies
+	$(PYTHON) benchmarks/gpu_queue.py $(if $(OUT),"--copy-to=$(OUT)") $(if $(CORPUS),"--corpus=$(CORPUS)") $(ARGS)
 
-# By default on the source of the installed packages. Finished runs are kept, so it can be run again until it ends.
-CORPUS ?= $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('purelib'))")/**/*.py
 gpu-studies:
-	for study in boundaries architectures; do \
-		$(PYTHON) train.py experiment=gpu/$$study "data.path=$(CORPUS)" run_dir=outputs/gpu-runs/$$study && \
-		$(PYTHON) -m blt report runs=outputs/gpu-runs/$$study output=$(OUT)/$$study || exit 1; \
-	done
+	$(MAKE) gpu ARGS="--only study_boundaries study_architectures $(ARGS)"
+
+# For a GPU machine with no network: what its Python may lack, in .wheels.
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_packages.py $(GPU_PYTHON)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

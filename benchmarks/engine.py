@@ -17,7 +17,7 @@ from blt.models.construction import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.training.phases import phases_of
 
-PROMPT, NEW, BYTES_READ = 128, 256, 64
+PROMPT, BYTES_READ = 128, 64
 SAMPLED: dict[str, Any] = {"seed": 0, "allow_eos": False}
 
 
@@ -30,28 +30,30 @@ def random_model(config: ModelConfig, device: torch.device, dtype: torch.dtype =
 
 
 def untrained(
-    model: Model, entropy: ModelConfig, patch_size: float, prompts: Sequence[bytes]
+    model: Model, entropy: ModelConfig, patch_size: float, prompts: Sequence[bytes], new: int
 ) -> blt.LanguageModel:
     """With a threshold that gives `patch_size` on its own output."""
     patcher = EntropyPatcher(EntropyConfig(threshold=99.0), random_model(entropy, model.device))
     prompts = prompts[:8]
-    added = blt.LanguageModel(model, patcher).generate(prompts, NEW, **SAMPLED)
+    added = blt.LanguageModel(model, patcher).generate(prompts, new, **SAMPLED)
     texts = blt.Batch.of_inputs(
-        [[BOS, *byte_ids(prompt + new)] for prompt, new in zip(prompts, added, strict=True)]
+        [[BOS, *byte_ids(prompt + rest)] for prompt, rest in zip(prompts, added, strict=True)]
     )
-    entropies = patcher.entropies(texts.to(model.device)).view(len(prompts), -1)[:, -NEW:]
+    entropies = patcher.entropies(texts.to(model.device)).view(len(prompts), -1)[:, -new:]
     threshold = float(entropies.quantile(1 - 1 / patch_size))
     return blt.LanguageModel(model, patcher.with_threshold(threshold), patch_size)
 
 
-def preset(keys: Sequence[str], prompts: Sequence[bytes], device: torch.device, dtype: torch.dtype) -> Any:
+def preset(
+    keys: Sequence[str], prompts: Sequence[bytes], new: int, device: torch.device, dtype: torch.dtype
+) -> Any:
     first, last = phases_of(compose("train", keys))
     assert last.patcher
     model = random_model(last.model, device, dtype)
-    return untrained(model, first.model, last.patcher.expected_patch_size, prompts)
+    return untrained(model, first.model, last.patcher.expected_patch_size, prompts, new)
 
 
-def decoding(engine: blt.Engine, prompts: Sequence[bytes], new: int = NEW) -> dict[str, float]:
+def decoding(engine: blt.Engine, prompts: Sequence[bytes], new: int) -> dict[str, float]:
     """After the step that takes in the prompts."""
     results = [engine.submit(prompt, new + 1, **SAMPLED) for prompt in prompts]
     engine.step()
@@ -68,9 +70,9 @@ def best(runs: Sequence[dict[str, float]]) -> dict[str, float]:
     return max(runs, key=lambda run: run["bytes_per_second"])
 
 
-def batching(lm: blt.LanguageModel, prompts: Sequence[bytes], **mode: bool) -> dict[str, Any]:
+def batching(lm: blt.LanguageModel, prompts: Sequence[bytes], new: int, **mode: bool) -> dict[str, Any]:
     engines = {rows: blt.Engine(lm, rows, **mode) for rows in (1, 8, 32)}
-    rounds = [{rows: decoding(each, prompts[:rows]) for rows, each in engines.items()} for _ in range(5)]
+    rounds = [{rows: decoding(each, prompts[:rows], new) for rows, each in engines.items()} for _ in range(5)]
     runs = {rows: best([each[rows] for each in rounds]) for rows in engines}
     return {
         "bytes_per_second": {rows: run["bytes_per_second"] for rows, run in runs.items()},
@@ -80,7 +82,7 @@ def batching(lm: blt.LanguageModel, prompts: Sequence[bytes], **mode: bool) -> d
     }
 
 
-def against_memory(lm: blt.LanguageModel, prompt: bytes, **mode: bool) -> dict[str, float]:
+def against_memory(lm: blt.LanguageModel, prompt: bytes, new: int, **mode: bool) -> dict[str, float]:
     """Beside three ways to read the matrices that a byte needs. The rate of memory drifts, so all take turns."""
     model, device = lm.model, lm.model.device
     encoder, decoder = model.encoder, model.decoder
@@ -95,7 +97,7 @@ def against_memory(lm: blt.LanguageModel, prompt: bytes, **mode: bool) -> dict[s
     by_byte = matrices(model, lm.patcher) - by_patch
     block, engine, rounds = torch.ones(2**28, device=device), blt.Engine(lm, 1, **mode), []
     for _ in range(7):
-        run = decoding(engine, [prompt], NEW // 2)
+        run = decoding(engine, [prompt], new // 2)
         passes, seconds = run["latent_passes_per_byte"], BYTES_READ / run["bytes_per_second"]
         read = [
             matrix
@@ -126,7 +128,10 @@ def main() -> None:
     parser.add_argument("--checkpoint", help="a trained model to batch, instead of speedrun_entropy's shape")
     parser.add_argument("--modes", nargs="+", help="each is eager, or cuda_graphs and compile joined by +")
     parser.add_argument("--parts", nargs="+", default=["batching", "large", "small"])
+    parser.add_argument("--preset", help="a key such as model=blt_small, for the batched and the large model")
+    parser.add_argument("--new-bytes", type=int, default=256)
     arguments = parser.parse_args()
+    new = arguments.new_bytes
     device, text, results = arguments.device, harness.text(arguments.data, 32 * 1024), {}
     prompts, on_gpu = (
         [text[start : start + PROMPT] for start in range(0, len(text), 1024)],
@@ -139,21 +144,20 @@ def main() -> None:
             lm = (
                 blt.load(arguments.checkpoint, device=device)
                 if arguments.checkpoint
-                else preset(["experiment=speedrun_entropy"], prompts, device, torch.float32)
+                else preset(
+                    [arguments.preset or "experiment=speedrun_entropy"], prompts, new, device, torch.float32
+                )
             )
-            found["batching"] = batching(lm, prompts, **mode)
+            found["batching"] = batching(lm, prompts, new, **mode)
         if "small" in arguments.parts:
             model, entropy = random_model(harness.blt_config(16_384), device), harness.entropy_patcher(16_384)
-            lm = untrained(model, entropy.source.config, harness.PATCH_SIZE, [text[:1024]])
+            lm = untrained(model, entropy.source.config, harness.PATCH_SIZE, [text[:1024]], new)
             engine = blt.Engine(lm, 1, **mode)
-            found["small"] = best([decoding(engine, [text[:1024]]) for _ in range(4)])
+            found["small"] = best([decoding(engine, [text[:1024]], new) for _ in range(4)])
         if "large" in arguments.parts:
-            keys, dtype = (
-                (["experiment=paper_1b"], torch.bfloat16) if on_gpu else (["model=blt_base"], torch.float32)
-            )
-            found[keys[0].partition("=")[2]] = against_memory(
-                preset(keys, prompts, device, dtype), prompts[0], **mode
-            )
+            key = arguments.preset or ("experiment=paper_1b" if on_gpu else "model=blt_base")
+            lm = preset([key], prompts, new, device, torch.bfloat16 if on_gpu else torch.float32)
+            found[key.partition("=")[2]] = against_memory(lm, prompts[0], new, **mode)
         results[name] = found
     harness.report(results, arguments)
 

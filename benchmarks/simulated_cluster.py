@@ -23,11 +23,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from blt.batch import Batch, Segment
+from blt.batch import Batch, Segment, on_host
 from blt.composing import compose
 from blt.data.rows import StepShape
+from blt.distributed import table_routes, tables
 from blt.distributed.mesh import Mesh, Topology
 from blt.distributed.sharding import local
+from blt.distributed.table_routes import Route, WantedRows
 from blt.distributed.tables import RowExchange
 from blt.files import read_json
 from blt.inference.language_model import LanguageModel
@@ -74,20 +76,25 @@ class Collectives(TorchDispatchMode):
 
 @contextmanager
 def as_first_of(ranks: int, device: torch.device) -> Iterator[None]:
-    swap, route = RowExchange._swap, RowExchange.route
+    swap = table_routes.swap
 
-    def mirrored(exchange: RowExchange, values: Tensor, *counts: list[int]) -> Tensor:
+    def mirrored(values: Tensor, *counts_and_group: Any) -> Tensor:
         """Each other rank asks this one for just what this one asks of it."""
-        result = swap(exchange, values, *counts)
-        return result.copy_(values)
+        return swap(values, *counts_and_group).copy_(values)
 
     def on_the_host(exchange: RowExchange, recent: Tensor) -> Any:
+        config = exchange.embedding.config
         with unset_fake_temporarily():
-            return route(exchange, recent)
+            found = Route.of(WantedRows.of(on_host(recent), config, ranks), config, ranks, exchange.group)
+        return exchange.along(found, recent)
 
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        with mock.patch.multiple(RowExchange, _swap=mirrored, route=on_the_host):
+        with (
+            mock.patch.object(table_routes, "swap", mirrored),
+            mock.patch.object(tables, "swap", mirrored),
+            mock.patch.object(RowExchange, "__call__", on_the_host),
+        ):
             yield
     finally:
         dist.destroy_process_group()

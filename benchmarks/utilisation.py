@@ -13,10 +13,10 @@ from torch.profiler import profile
 
 import blt
 
-# Both fit 80 GB. The second has the share of its tables that one of eight ranks holds.
+# The second has the share of its tables that one of eight ranks holds.
 KEYS = {
-    "blt_base": "trainer.batch_bytes=131072 trainer.micro_batch_bytes=131072",
-    "blt_1b": "trainer.batch_bytes=131072 trainer.micro_batch_bytes=32768 model.ngrams.rows=62501",
+    "blt_base": "trainer.batch_bytes=131072",
+    "blt_1b": "trainer.batch_bytes=131072 model.ngrams.rows=62501",
 }
 LOG_EVERY, ROWS, LISTED = 4, 4, 40
 
@@ -36,7 +36,8 @@ class Measuring(Callback):
         step, turn = divmod(index, trainer.accumulate_grad_batches)
         if turn == 0 and step > LOG_EVERY and step % LOG_EVERY == 0:
             logged = trainer.callback_metrics
-            self.rows.append({key: float(logged[key]) for key in ("bytes_per_second", "utilisation")})
+            row = {key: float(logged[key]) for key in ("bytes_per_second", "flops_per_second", "utilisation")}
+            self.rows.append(row | {"passes_per_step": trainer.accumulate_grad_batches})
             if len(self.rows) == ROWS:
                 self.trace.start()
         elif turn == 0 and len(self.rows) == ROWS:

@@ -89,6 +89,13 @@ class Segment:
         return len(self.ids) - 1
 
 
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """From the host, without waiting for a GPU to finish its work."""
+    if torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def on_host(tensor: Tensor) -> Tensor:
     """Its values, without waiting for the device if they are a batch's ids that nothing has changed since."""
     version, make = vars(tensor).get("on_host", (None, None))
@@ -150,7 +157,7 @@ class Segments(_HoldsTensors):
         offsets = np.array([0, *accumulate(lengths)], dtype=np.int32)
         positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
         return cls(
-            tuple(lengths), torch.from_numpy(offsets).to(device), torch.from_numpy(positions).to(device)
+            tuple(lengths), *(to_device(torch.from_numpy(each), device) for each in (offsets, positions))
         )
 
     @property
@@ -276,9 +283,9 @@ class Batch(_HoldsTensors):
     def recent_ids(self, count: int) -> Tensor:
         """[n, count]: each position's last inputs, oldest first."""
         recent = self.segments.recent(self.inputs, count)
-        return _known_on_host(recent, partial(self._recent_ids_on_host, count))
+        return _known_on_host(recent, partial(self.recent_ids_on_host, count))
 
-    def _recent_ids_on_host(self, count: int) -> Tensor:
+    def recent_ids_on_host(self, count: int) -> Tensor:
         """A filler has none, or sparse updates would count its rows as touched."""
         recent = Segments.of(self.segments.lengths).recent(on_host(self.inputs), count)
         return recent[:0] if self.is_filler else recent

@@ -45,6 +45,13 @@ def between_graphs(function: Callable[P, T]) -> Callable[P, T]:
     return _while_compiling(uncompiled, function)
 
 
+def while_tracing(function: Callable[P, T]) -> Callable[P, T]:
+    """The compiler really calls it, once, and leaves it out of the graph. Its arguments must be constants."""
+    # As torch.compiler.assume_constant_result does, which would import the compiler.
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def varying(value: T) -> T:
     """Marks the first size of each tensor within `value` as one that will change, so that one graph serves all."""
     if isinstance(value, Tensor):

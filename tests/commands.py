@@ -149,10 +149,10 @@ def start(arguments, ranks=1, per_node=None, before=None, slurm=False):
     return processes
 
 
-def wait(processes):
+def wait(processes, seconds=120):
     try:
         for process in processes:
-            process.join(120)
+            process.join(seconds)
         return [process.exitcode for process in processes]
     finally:
         for process in processes:

@@ -30,6 +30,16 @@ from tests.commands import FIXTURES, phases, read_json
 RELEASED = read_json(FIXTURES / "format-1" / "interface.json")
 # The speedrun is whichever recipe holds the record. An earlier one lives on under another name.
 RENAMED = {"experiment=speedrun": "experiment=speedrun_entropy"}
+# Defaults that CHANGELOG.md announces.
+NEW_DEFAULTS = {
+    "trainer.micro_batch_bytes": "auto",
+    "trainer.compile": "auto",
+    "gpu.flops_per_second": 2.8e14,
+}
+
+
+def as_announced(defaults):
+    return {key: NEW_DEFAULTS.get(key.rpartition(":")[2], value) for key, value in defaults.items()}
 
 
 @pytest.mark.parametrize("name", RELEASED["exports"])
@@ -52,7 +62,9 @@ def test_a_released_name_takes_its_released_arguments(name):
 def test_a_released_command_has_its_keys_and_their_defaults(verb):
     assert verb in VERBS
     now = dict(flatten(compose(verb, ["output=x"] if verb == "export" else []).values))
-    assert {key: now.get(key, "missing") for key in RELEASED["keys"][verb]} == RELEASED["keys"][verb]
+    assert {key: now.get(key, "missing") for key in RELEASED["keys"][verb]} == as_announced(
+        RELEASED["keys"][verb]
+    )
 
 
 def later_keys(configs):
@@ -73,7 +85,7 @@ def test_a_released_preset_has_its_keys_and_means_the_same(preset):
     assert set(RELEASED["preset_keys"].get(preset, ())) <= dict(flatten(values)).keys()
     configs = phases_of(compose("train", [RENAMED.get(preset, preset), "run_dir=run"]))
     now = {key: value for each in configs for key, value in flatten(plain(each), f"{each.stage}:")}
-    changed, default = RELEASED["presets"][preset], RELEASED["default"]
+    changed, default = RELEASED["presets"][preset], as_announced(RELEASED["default"])
     assert {key: now.get(key, "missing") for key in changed} == changed
     # A preset of another kind of model has other fields, so only those that it shares can be compared.
     for key in now.keys() - changed.keys() - later_keys(configs):

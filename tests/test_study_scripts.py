@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import ROOT, TEXT
+from blt.models.construction import skeleton
+from tests import simulated_gpu
+from tests.commands import ROOT, TEXT, phases, read_json
 
 LONG = "It was a dark night. " * 60
 
@@ -70,3 +72,25 @@ def test_the_script_for_large_models_reports_rates_and_a_profile(corpus, monkeyp
     times = result["milliseconds_of_a_step"]
     whole = times.pop("all")
     assert 0 < times["aten::mm"] < sum(times.values()) <= whole
+
+
+@pytest.mark.slow
+def test_the_count_of_a_gpu_step_has_the_models_flops_and_the_updates_bytes():
+    if obstacle := simulated_gpu.obstacle():
+        pytest.skip(obstacle)
+    keys = ["model=byte_micro", "stage=baseline", "model.layers=1"]
+    options = ["--listed=99", "--output=result.json", "--keys", *keys]
+    subprocess.run([sys.executable, ROOT / "benchmarks/gpu_step.py", *options], check=True)
+    eager, compiled = read_json("result.json").values()
+    config = phases(*keys)[-1].model
+    assert (
+        eager["tflop"]
+        == compiled["tflop"]
+        == pytest.approx(3 * 131072 * config.flops_per_byte(1) / 1e12, rel=0.1)
+    )
+    assert compiled["largest"]["mm"] == pytest.approx(eager["largest"]["mm"])
+    (update,) = (each for name, each in compiled["largest"].items() if "lerp" in name)
+    size = sum(weight.nbytes for weight in skeleton(config).parameters()) / 1e9
+    assert update["gb"] == pytest.approx(eager["largest"]["_fused_adamw_"]["gb"], rel=0.01)
+    assert update["gb"] == pytest.approx(7 * size, rel=0.01)
+    assert compiled["gb"] < eager["gb"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from blt.errors import require, require_at_most, require_positive
+from blt.errors import require, require_at_most
 from blt.nn.attention import Backend
 
 
@@ -13,19 +13,20 @@ class Hardware:
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int | Literal["auto"] = 1  # On each node.
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    micro_batch_bytes: int = 16384  # The most that one device takes in one pass.
+    micro_batch_bytes: int | Literal["auto"] = "auto"  # The most that one device takes in one pass.
     replicate_nodes: bool = False
     shard_tables: bool = True  # By row, over all ranks, under either strategy.
     # Under FSDP. By default, once a step between nodes.
     reduce_gradients: Literal["auto", "pass", "step"] = "auto"
     attention: Backend = "auto"
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"
     activation_checkpointing: bool = False
     deterministic: bool = False
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        require(self.devices == "auto" or self.devices > 0, f"devices must be positive, not {self.devices}")
-        require_positive(self, "micro_batch_bytes")
+        for key in ("devices", "micro_batch_bytes"):
+            value = getattr(self, key)
+            require(value == "auto" or value > 0, f"{key} must be positive, not {value}")
         require((self.workers or 0) >= 0, "workers cannot be negative")
         require_at_most(self, workers=256)

@@ -8,10 +8,10 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from blt.distributed import slurm
+from blt.distributed import ranks, slurm
 from blt.distributed.hardware import Hardware
 from blt.distributed.signals import end_with_parent
-from blt.errors import first_line, require
+from blt.errors import BLTError, first_line, require
 
 log = logging.getLogger(__name__)
 
@@ -120,5 +120,26 @@ def join(hardware: Hardware) -> torch.device:
         on_gpu = device.type == "cuda"
         # What the hosts tell each other goes by gloo, and so never waits for a GPU.
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, timeout=PATIENCE, device_id=device if on_gpu else None)
+        try:
+            dist.init_process_group(backend, timeout=PATIENCE, device_id=device if on_gpu else None)
+        except RuntimeError as error:
+            if "gloo" not in str(error).lower():
+                raise
+            raise BLTError(
+                f"The ranks cannot reach each other by gloo: {first_line(error)}\n"
+                "Set GLOO_SOCKET_IFNAME to the network interface between the nodes, as `ip address` lists it."
+            ) from None
+        _require_ranks_in_blocks()
     return device
+
+
+def _require_ranks_in_blocks() -> None:
+    """Sharding within nodes, and the turns in which nodes write, both follow from a rank's number."""
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    node, local = divmod(dist.get_rank(), per_node)
+    is_in_place = (node, local) == (int(os.environ.get("GROUP_RANK", node)), int(os.environ["LOCAL_RANK"]))
+    require(
+        all(ranks.gathered(is_in_place)),
+        f"Each node must hold {per_node} ranks with consecutive numbers, and this job's are spread otherwise.\n"
+        "With SLURM, use --distribution=block.",
+    )

@@ -62,9 +62,12 @@ class Mesh:
             self.weights = init_device_mesh(device.type, shape, mesh_dim_names=names)
             self.replica_group, self.shard_group = map(self.weights.get_group, names)
         self.replica, self.shard = divmod(dist.get_rank(), topology.shards)
-        # Rows move while gradients are being reduced, in an order that the ranks need not share.
+        # Rows move while gradients are being reduced. NCCL still needs all ranks to launch the two in one order.
         self.table_group = dist.new_group(timeout=launch.PATIENCE)
-        self.background_group = dist.new_group(timeout=launch.PATIENCE, backend=_host_backend())
+        # Other threads keep no order with this one, so each has a group of its own, between the hosts.
+        self.background_group, self.routing_group = (
+            dist.new_group(timeout=launch.PATIENCE, backend=_host_backend()) for _ in range(2)
+        )
 
     @classmethod
     def joined(cls, hardware: Hardware, device: torch.device) -> Self | None:

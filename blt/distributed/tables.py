@@ -1,10 +1,9 @@
 """Hash tables sharded by row over all ranks. Only the rows that a pass touches, and their gradients, move.
 
-The hosts work out which rows those are and tell each other, so that no size is ever read from a device.
+The hosts have worked out which rows those are (see table_routes.py), so no size is ever read from a device.
 """
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,26 +11,30 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
-from blt.batch import on_host
+from blt.batch import on_host, to_device
 from blt.distributed.mesh import Mesh, Topology
 from blt.distributed.sharding import held_rows, local, rows_of_shard
-from blt.nn.hash_embedding import HashEmbedding, ngram_hashes
+from blt.distributed.table_routes import Route, WantedRows, swap
+from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.layers import is_stock
 
 
-def shardable(model: nn.Module, topology: Topology) -> list[HashEmbedding]:
+def with_plain_tables(model: nn.Module) -> list[HashEmbedding]:
     """Tables that a user has changed, hooked or tied are left to be treated as any other weight."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     return [
         module
         for module in model.modules()
-        if topology.shards_tables
-        and isinstance(module, HashEmbedding)
+        if isinstance(module, HashEmbedding)
         and type(module).forward is HashEmbedding.forward
         and module.config.tables
-        and module.config.rows >= topology.ranks
         and all(is_stock(table) and uses[table.get_parameter("weight")] == 1 for table in module.hash_tables)
     ]
+
+
+def shardable(model: nn.Module, topology: Topology) -> list[HashEmbedding]:
+    embeddings = with_plain_tables(model) if topology.shards_tables else []
+    return [each for each in embeddings if each.config.rows >= topology.ranks]
 
 
 def sharded_weights(model: nn.Module, topology: Topology) -> set[nn.Parameter]:
@@ -65,35 +68,35 @@ def table_rows(model: nn.Module) -> dict[str, slice]:
     }
 
 
-@dataclass(frozen=True)
-class Route:
-    """Which rows go where in one pass. Its tensors are on the host."""
-
-    places: Tensor  # [tables, n]: where each position's row lies among those that this rank gets
-    asked: list[int]  # How many rows this rank gets from each.
-    served: list[int]  # How many it sends to each.
-    slots: list[Tensor]  # For each table: where its rows lie among those sent,
-    rows: list[Tensor]  # and in this rank's shard.
-
-
 class RowExchange:
     """Looks rows up on the ranks that hold them. All ranks must call it together."""
 
-    def __init__(self, embedding: HashEmbedding, mesh: Mesh) -> None:
+    def __init__(self, embedding: HashEmbedding, mesh: Mesh | None = None) -> None:
+        """With no mesh, the tables are whole."""
         self.embedding, self.mesh = embedding, mesh
+        self.ranks = mesh.topology.ranks if mesh else 1
         self._touched: dict[int, Tensor] = {}  # The host's copy of each sparse gradient's rows.
 
     @property
     def weights(self) -> list[Tensor]:
         return list(self.embedding.hash_tables.parameters())
 
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self.mesh.table_group if self.mesh else None
+
     def __call__(self, recent: Tensor) -> tuple[Tensor, Tensor]:
         """From [n, longest] recent ids: the rows that they touch, and the [n, tables] places among those."""
-        route = self.route(recent)
+        config = self.embedding.config
+        wanted = WantedRows.of(on_host(recent), config, self.ranks)
+        return self.along(Route.of(wanted, config, self.ranks, self.group), recent)
+
+    def along(self, route: Route, recent: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, by a route that was found ahead."""
         rows = _MoveRows.apply(self, route, *self.weights)  # type: ignore[no-untyped-call]
         if not len(rows):  # A filler gets zeros, through which its backward pass still serves the others.
             return rows.sum(0, keepdim=True), recent.new_zeros(len(recent), len(route.rows))
-        return rows, self._on_device(route.places.T.contiguous())
+        return rows, to_device(route.places, rows.device)
 
     def serve_too(self, twin: Any) -> None:
         """`twin` is an embedding whose tables are sharded like this one's."""
@@ -102,64 +105,42 @@ class RowExchange:
     def ask_for_nothing(self) -> None:
         self(torch.empty(0, self.embedding.config.longest, dtype=torch.int64))
 
-    def route(self, recent: Tensor) -> Route:
-        config, world = self.embedding.config, self.mesh.topology.ranks
-        size, hashes = -(-config.rows // world), ngram_hashes(on_host(recent), config)
-        # Sorted, these group by the rank that holds the row. A row that recurs is asked for once.
-        keys = (hashes // size * config.tables + torch.arange(config.tables)[:, None]) * size + hashes % size
-        wanted, places = keys.unique(return_inverse=True)
-        asked = torch.bincount(wanted // (config.tables * size), minlength=world)
-        served = self._swap(asked, [1] * world, [1] * world).tolist()
-        requests = self._swap(wanted, asked.tolist(), served)
-        tables = requests // size % config.tables
-        slots = [(tables == table).nonzero()[:, 0] for table in range(config.tables)]
-        return Route(places, asked.tolist(), served, slots, [requests[each] % size for each in slots])
-
     def fetch(self, route: Route) -> Tensor:
         shards = [local(weight) for weight in self.weights]
-        outgoing = shards[0].new_empty(sum(route.served), shards[0].shape[1])
+        outgoing, device = shards[0].new_empty(sum(route.served), shards[0].shape[1]), shards[0].device
         for shard, slots, rows in zip(shards, route.slots, route.rows, strict=True):
-            outgoing.index_copy_(0, self._on_device(slots), shard.index_select(0, self._on_device(rows)))
-        return self._swap(outgoing, route.served, route.asked)
+            outgoing.index_copy_(0, to_device(slots, device), shard.index_select(0, to_device(rows, device)))
+        return swap(outgoing, route.served, route.asked, self.group)
 
     def send_back(self, route: Route, grads: Tensor) -> None:
         """Adds to each shard's gradient in place. Autograd would make one of the full size for every pass."""
         # Other gradients are averaged over the ranks, so these must be too.
-        incoming = self._swap(grads.contiguous(), route.asked, route.served).div_(self.mesh.topology.ranks)
+        incoming = swap(grads.contiguous(), route.asked, route.served, self.group).div_(self.ranks)
         for index, (table, weight) in enumerate(zip(self.embedding.hash_tables, self.weights, strict=True)):
             if weight.requires_grad:
                 add = self._add_sparse if table.sparse else self._add_dense
-                add(index, route.rows[index], incoming.index_select(0, self._on_device(route.slots[index])))
+                add(index, route, incoming.index_select(0, to_device(route.slots[index], grads.device)))
 
-    def _add_dense(self, index: int, rows: Tensor, values: Tensor) -> None:
+    def _add_dense(self, index: int, route: Route, values: Tensor) -> None:
         weight = self.weights[index]
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
-        local(weight.grad).index_add_(0, self._on_device(rows), values)
+        local(weight.grad).index_add_(0, to_device(route.rows[index], values.device), values)
 
-    def _add_sparse(self, index: int, rows: Tensor, values: Tensor) -> None:
+    def _add_sparse(self, index: int, route: Route, values: Tensor) -> None:
         """The gradient lists this rank's touched rows, by their place in the whole table."""
-        weight = self.weights[index]
+        weight, earlier = self.weights[index], None
         if weight.grad is not None:
-            rows, values = torch.cat([self._touched[index], rows]), torch.cat([weight.grad.values(), values])
-        self._touched[index], places = rows.unique(return_inverse=True)
-        sums = values.new_zeros(len(self._touched[index]), values.shape[1])
+            earlier, values = self._touched[index], torch.cat([weight.grad.values(), values])
+        _, rows, places = route.merge(index, earlier)
+        self._touched[index], sums = rows, values.new_zeros(len(rows), values.shape[1])
         weight.grad = torch.sparse_coo_tensor(
-            self._on_device(self._touched[index][None] + held_rows(weight).start),
-            sums.index_add_(0, self._on_device(places), values),
+            to_device(rows, values.device)[None] + held_rows(weight).start,
+            sums.index_add_(0, to_device(places, values.device), values),
             weight.shape,
             check_invariants=False,
             is_coalesced=True,
         )
-
-    def _swap(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        result = values.new_empty(sum(received), *values.shape[1:])
-        dist.all_to_all_single(result, values, received, sent, self.mesh.table_group)
-        return result
-
-    def _on_device(self, indices: Tensor) -> Tensor:
-        device = self.mesh.device
-        return indices.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else indices
 
 
 class _MoveRows(torch.autograd.Function):

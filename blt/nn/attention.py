@@ -3,7 +3,8 @@
 Queries are [n, heads, head_width]. Keys and values may have fewer heads, each shared by a group of queries.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from einops import rearrange
 from torch import Tensor
 
 from blt.batch import Segments
-from blt.compiling import operator
+from blt.compiling import operator, while_tracing
 from blt.errors import require
 from blt.nn.tiled import ages, tiled
 
@@ -25,9 +26,12 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | No
 
     offsets, longest = segments.offsets, segments.longest
     left = window - 1 if window and window < longest else -1
+    if padding := -(width := q.shape[-1]) % 8:  # The kernel takes multiples of 8, and zeros change no score.
+        q, k, v = (F.pad(each, (0, padding)) for each in (q, k, v))
+        options["scale"] = width**-0.5
     out = varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=(left, 0), **options)
     assert isinstance(out, Tensor)
-    return out
+    return out[..., :width] if padding else out
 
 
 def _flash_with_copies(q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None) -> Tensor:
@@ -95,7 +99,6 @@ def _can_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> boo
     return (
         device.type == "cuda"
         and dtype in (torch.bfloat16, torch.float16)
-        and head_width % 8 == 0
         and head_width <= 256
         and torch.cuda.get_device_properties(device).major >= 8
     )
@@ -107,7 +110,7 @@ class Kernel(NamedTuple):
     limit: str = ""
 
 
-_FLASH_LIMIT = "Flash attention needs an Ampere or later GPU, bf16, and a head width that is a multiple of 8."
+_FLASH_LIMIT = "Flash attention needs an Ampere or later GPU, bf16, and a head width of at most 256."
 
 # `auto` takes the first that runs.
 KERNELS: dict[Backend, Kernel] = {
@@ -125,7 +128,24 @@ def choose_backend(wanted: Backend, device: torch.device, dtype: torch.dtype, he
     return wanted
 
 
+_kernels_run: set[Backend] = set()
+
+
+@contextmanager
+def noting_kernels() -> Iterator[set[Backend]]:
+    """Gives a set, which afterwards holds the kernels that ran. A compiled pass tells only the first time."""
+    _kernels_run.clear()
+    yield (names := set[Backend]())
+    names |= _kernels_run
+
+
+@while_tracing
+def _note(kernel: Backend) -> None:
+    _kernels_run.add(kernel)
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, window: int | None, backend: Backend = "auto"
 ) -> Tensor:
-    return KERNELS[choose_backend(backend, q.device, q.dtype, q.shape[-1])].attend(q, k, v, segments, window)
+    _note(kernel := choose_backend(backend, q.device, q.dtype, q.shape[-1]))
+    return KERNELS[kernel].attend(q, k, v, segments, window)

@@ -2,7 +2,7 @@
 
 `dots`, `mixed` and `pooled` are the three sides of one product, of weights [n, k, heads], a vector for each byte
 [n, heads, width], and k for each patch [patches, k, heads, width]. Each one's gradients are the other two. None of
-them spreads the patches' vectors to [n, k, heads, width], or keeps a copy of them for each byte.
+them stores the patches' vectors as [n, k, heads, width], or keeps a copy of them for each byte.
 """
 
 from functools import reduce
@@ -34,8 +34,15 @@ def same_for_each_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
     return x.expand(patches, -1)
 
 
+def _is_fused(x: Tensor) -> bool:
+    """A GPU's compiler takes all k at once without storing the products, and so reads each byte's vector once."""
+    return torch.compiler.is_compiling() and not x.is_cpu
+
+
 def _dots(of_bytes: Tensor, of_patches: Tensor, patch: Tensor) -> Tensor:
     exact = torch.promote_types(of_bytes.dtype, torch.float32)
+    if _is_fused(of_bytes):
+        return (of_patches.index_select(0, patch) * of_bytes[:, None]).sum(3, dtype=exact)
     products = (each.index_select(0, patch).mul_(of_bytes) for each in of_patches.unbind(1))
     return torch.stack([each.sum(2, dtype=exact) for each in products], dim=1)
 
@@ -45,20 +52,18 @@ def _mixed(weights: Tensor, of_patches: Tensor, patch: Tensor) -> Tensor:
     return reduce(Tensor.add_, (each.index_select(0, patch).mul_(weight) for each, weight in pairs))
 
 
+# The compiler would add value by value, and atomically, which suits a GPU only.
+@operator(like=lambda weights, x, patch, patches: x.new_empty(patches, *weights.shape[1:], x.shape[2]))
 def _weighted_sums(weights: Tensor, of_bytes: Tensor, patch: Tensor, patches: int) -> Tensor:
     products = ((weight * of_bytes).flatten(1) for weight in weights[..., None].unbind(1))
     sums = torch.stack([sum_by_patch(each, patch, patches) for each in products], dim=1)
     return torch.unflatten(sums, 2, of_bytes.shape[1:]).to(of_bytes.dtype)
 
 
-_sums_by_rows = operator(
-    like=lambda weights, x, patch, patches: x.new_empty(patches, *weights.shape[1:], x.shape[2])
-)(_weighted_sums)
-
-
 def _pooled(weights: Tensor, of_bytes: Tensor, patch: Tensor, patches: int) -> Tensor:
-    # The compiler adds value by value, and atomically, which suits a GPU only.
-    return (_sums_by_rows if of_bytes.is_cpu else _weighted_sums)(weights, of_bytes, patch, patches)
+    if _is_fused(of_bytes):
+        return sum_by_patch(weights[..., None] * of_bytes[:, None], patch, patches).to(of_bytes.dtype)
+    return _weighted_sums(weights, of_bytes, patch, patches)
 
 
 class _Dots(torch.autograd.Function):

@@ -17,7 +17,9 @@ def mean_keys(length: float, window: int | None) -> float:
 class Activations:
     """How training keeps the values that the backward pass needs."""
 
-    value_bytes: int  # 2 under bf16, where only the residual streams stay in fp32.
+    value_bytes: (
+        int  # 2 under bf16. The residual streams always count as fp32, as a CPU's norms keep them so.
+    )
     checkpointing: bool
 
     def of_layers(self, each: list[float], inputs: float) -> float:

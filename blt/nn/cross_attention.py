@@ -4,9 +4,11 @@ Each byte belongs to one patch and reads one patch, so neither direction needs a
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from blt.nn.by_patch import dots, max_by_patch, mixed, pooled, sum_by_patch
+from blt.nn.fused import added_to
 from blt.nn.layers import Layer, RMSNorm, TensorModule, linear
 
 
@@ -32,7 +34,9 @@ class CrossAttention(Layer):
         return torch.unflatten(self.kv(self.key_norm(x)), -1, (2, self.heads, -1))
 
     def add_to(self, x: Tensor, attended: Tensor) -> Tensor:
-        return torch.add(self.out(attended.flatten(-2)), x, alpha=self.residual_scale)
+        return added_to(
+            x if self.residual_scale == 1 else x * self.residual_scale, self.out(attended.flatten(-2))
+        )
 
 
 class PatchesReadBytes(CrossAttention):
@@ -61,8 +65,15 @@ class BytesReadPatches(CrossAttention):
         if read is None:
             weights = ((queries[:, None] * keys).sum(-1) * self.scale).softmax(1).to(values.dtype)
             return self.add_to(byte_states, (weights[..., None] * values).sum(1))
-        weights = (dots(queries, keys, read) * self.scale).softmax(1)
+        weights = (_scores(queries, keys, read) * self.scale).softmax(1)
         return self.add_to(byte_states, mixed(weights, values, read))
+
+
+def _scores(queries: Tensor, keys: Tensor, read: Tensor) -> Tensor:
+    if keys.shape[1] == 1:
+        return dots(queries, keys, read)
+    # A softmax ignores what its scores share, so each is taken less the first. That spares one key of the k.
+    return F.pad(dots(queries, keys[:, 1:] - keys[:, :1], read), (0, 0, 1, 0))
 
 
 class BytesAddPatches(TensorModule):

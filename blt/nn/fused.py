@@ -63,13 +63,25 @@ class _ReLU2(torch.autograd.Function):
 ACTIVATIONS = {"swiglu": swiglu, "relu2": relu2}
 
 
+def added_to(stream: Tensor, update: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() and stream.dtype == update.dtype == torch.bfloat16:
+        # Left to itself the compiler joins the sum to the product before it, which first copies the stream.
+        return (stream.float() + update).to(stream.dtype)
+    return stream + update
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # Torch has a fused kernel for GPUs only.
-    written_out = _trains_eagerly(x) and x.is_cpu and x.dtype == torch.float32
-    out: Tensor = (
-        _RMSNorm.apply(x, weight, eps) if written_out else torch.rms_norm(x, x.shape[-1:], weight, eps)
-    )
-    return out
+    """In the precision of `x`."""
+    if x.dtype != torch.float32 and x.is_cuda:
+        # CUDA's autocast would give fp32, which flash attention does not take. The kernel sums in fp32 anyway.
+        with torch.autocast("cuda", enabled=False):
+            return torch.rms_norm(x, x.shape[-1:], weight, eps)
+    if (
+        x.is_cpu and _trains_eagerly(x) and x.dtype != torch.float64
+    ):  # Torch has a fused kernel for GPUs only.
+        out: Tensor = _RMSNorm.apply(x.float(), weight.float(), eps)
+        return out.to(x.dtype)
+    return torch.rms_norm(x, x.shape[-1:], weight, eps)
 
 
 class _RMSNorm(torch.autograd.Function):

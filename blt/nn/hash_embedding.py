@@ -108,7 +108,7 @@ class HashEmbedding(TensorModule):
             embedding(config.rows, width, config.zero_start) for _ in range(config.tables)
         )
         self.recall = Recall(config, vocab_size, width) if config.recall else None
-        # Set where the tables are sharded: from recent ids to the rows fetched, and their [n, tables] places.
+        # Set where the host finds the rows: from recent ids to the rows fetched, and their [n, tables] places.
         self.remote_rows: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
 
     def of(self, batch: Batch) -> Tensor:
@@ -145,7 +145,7 @@ class HashEmbedding(TensorModule):
             rows, places = self.remote_rows(recent)
             rows = self._widened(rows)
             return F.embedding_bag(places, rows, mode="sum", per_sample_weights=_like(rows, shares))
-        look_up = self._sparse_rows if self._is_sparse else self._own_rows
+        look_up = self._sparse_rows if self.is_sparse else self._own_rows
         return look_up(ngram_hashes(recent, config), shares)
 
     def _own_rows(self, hashes: Tensor, shares: Tensor | None) -> Tensor:
@@ -155,7 +155,7 @@ class HashEmbedding(TensorModule):
             and (weights := self.plain_weights())
             and tables.are_joined(weights)
         ):
-            return tables.summed_rows(weights, hashes.T, _like(weights[0], shares), self._is_sparse)
+            return tables.summed_rows(weights, hashes.T, _like(weights[0], shares), self.is_sparse)
         found = [table(rows) for table, rows in zip(self.hash_tables, hashes.unbind(), strict=True)]
         if shares is not None:
             found = [each * share for each, share in zip(found, shares[..., None].unbind(1), strict=True)]
@@ -169,7 +169,7 @@ class HashEmbedding(TensorModule):
         return rows.to(torch.promote_types(rows.dtype, self.ids.weight.dtype))
 
     @property
-    def _is_sparse(self) -> bool:
+    def is_sparse(self) -> bool:
         return getattr(self.hash_tables[0], "sparse", False)
 
     def plain_weights(self) -> list[Tensor]:

@@ -68,6 +68,10 @@ def compile_layers(model: Model, backend: Any = "inductor") -> None:
         setattr(model, method, _compiled_in_training(getattr(model, method), backend))
 
 
+def is_compiled(model: Model) -> bool:
+    return "_call_forward" in vars(model)
+
+
 def _compiled_in_training(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     compiled = torch.compile(function, backend=backend)
 
@@ -89,11 +93,16 @@ def checkpoint_activations(model: nn.Module) -> None:
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 3) -> float:
     """FLOPs per second of a large matrix product: the ceiling that utilisation is measured against."""
-    size = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
-    matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
-    fastest = float("inf")
-    for _ in range(repeats):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        fastest = min(fastest, time.perf_counter() - start)
+    # A GPU gets larger ones until they take long enough to time.
+    for size in (
+        (1024, 2048, 4096, 8192) if device.type == "cuda" else (1024 if dtype == torch.float32 else 256,)
+    ):
+        matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
+        fastest = float("inf")
+        for _ in range(repeats):
+            start = time.perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            fastest = min(fastest, time.perf_counter() - start)
+        if fastest > 0.005:
+            break
     return 2 * size**3 / fastest

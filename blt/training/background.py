@@ -20,6 +20,7 @@ class BackgroundWriter:
     def __init__(self, ranks_per_node: int) -> None:
         self.ranks_per_node = ranks_per_node
         self._copy: dict[str, Tensor] = {}
+        self._is_pinned = False
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -47,10 +48,15 @@ class BackgroundWriter:
     def _allocate(self, state: State) -> None:
         for name in state.keys() - self._copy.keys():
             self._copy[name] = torch.empty_like(state[name], device="cpu", pin_memory=state[name].is_cuda)
+            self._is_pinned |= state[name].is_cuda
 
     def _in_background(self, task: Callable[[], object]) -> None:
+        gpu = torch.cuda.current_device() if self._is_pinned else None
+
         def work() -> None:
             try:
+                if gpu is not None:
+                    torch.cuda.set_device(gpu)  # A new thread starts on the first, which is another rank's.
                 task()
             except BaseException as error:
                 self._failure = error

@@ -67,7 +67,9 @@ class Checkpoints:
         draft, target = self.folder / ".partial", self.folder / checkpoint_name(progress.step)
         ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True), self.group)
         try:
-            dcp.save(dict(state), checkpoint_id=draft, process_group=self.group)
+            # Copying ahead would make this thread wait for the GPU, even where the state is on the host.
+            files = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            dcp.save(dict(state), checkpoint_id=draft, storage_writer=files, process_group=self.group)
         except dcp.CheckpointException as error:
             ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True), self.group)
             raise write_error(target, _cause(error)) from None

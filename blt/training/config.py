@@ -18,6 +18,7 @@ from blt.plugins import PluginField
 from blt.schema import Texts, parse
 
 MOST_STEPS = 10**9
+UNPLANNED_MICRO_BATCH = 16384  # What `auto` is on a CPU, and wherever the memory of a pass is unknown.
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,9 @@ class RunConfig:
         wanted = self.trainer.frozen_precision
         return wanted == "bf16" or (wanted == "auto" and computes_in_bf16 and bool(self.optimizer.lora_rank))
 
+    def with_trainer(self, **changes: Any) -> Self:
+        return replace(self, trainer=replace(self.trainer, **changes))
+
     @property
     def model_seed(self) -> int:
         return self.seed if self.inherited_seed is None else self.inherited_seed
@@ -218,7 +222,8 @@ class RunConfig:
 
     @property
     def rows_per_pass(self) -> int:
-        return max(self.trainer.micro_batch_bytes // self.model.context, 1)
+        size = self.trainer.micro_batch_bytes
+        return max((UNPLANNED_MICRO_BATCH if size == "auto" else size) // self.model.context, 1)
 
     @property
     def bytes_per_step(self) -> int:

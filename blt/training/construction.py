@@ -46,7 +46,7 @@ def check_fits(config: RunConfig) -> None:
         "On several ranks, optimizer.sparse_hash_updates needs trainer.shard_tables=true, and tables that are "
         "unchanged and have a row for each rank.",
     )
-    _attention_backends(config, model, device)
+    _check_attention(config, model, device)
     if config.objective:
         config.objective.checked_class(Objective)
     # With long patches, which are cheap, so that only a hopeless budget is refused this early.
@@ -69,10 +69,10 @@ def _prepare(model: Model, config: RunConfig, device: torch.device) -> None:
     prepare_weights(model, config.optimizer, config.seed, config.freezes_in_bf16(in_bf16))
 
 
-def _attention_backends(config: RunConfig, model: Model, device: torch.device) -> list[str]:
+def _check_attention(config: RunConfig, model: Model, device: torch.device) -> None:
     dtype = launch.compute_dtype(config.trainer, device)
-    widths = {module.config.head_width for module in model.modules() if isinstance(module, Attention)}
-    return sorted({choose_backend(config.trainer.attention, device, dtype, width) for width in widths})
+    for width in {module.config.head_width for module in model.modules() if isinstance(module, Attention)}:
+        choose_backend(config.trainer.attention, device, dtype, width)
 
 
 def new_model(config: RunConfig) -> Model:
@@ -86,7 +86,7 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
     dtype = launch.compute_dtype(hardware, device)
     _prepare(model, config, device)
     use_attention(model, hardware.attention)
-    if hardware.compile:
+    if hardware.compile is True:
         compile_layers(model)
     if hardware.activation_checkpointing:
         checkpoint_activations(model)
@@ -99,8 +99,7 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     log.info(
         f"{config.model._target_ or config.model.kind}: {sum(weight.numel() for weight in model.parameters()):,} "
-        f"parameters on {ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}, "
-        f"attention back end: {' and '.join(_attention_backends(config, model, device)) or 'none'}."
+        f"parameters on {ranks.world_size()} × {device.type} in {str(dtype).removeprefix('torch.')}."
         + f" {trained:,} of them train."
         * any(not weight.requires_grad for weight in model.parameters())
     )

@@ -18,6 +18,7 @@ from blt.evaluation.bits_per_byte import this_ranks_batches
 from blt.patching.base import Patcher
 from blt.training.config import RunConfig
 from blt.training.corpora import build_corpora, mixture_of
+from blt.training.lookahead import Lookahead
 
 
 @dataclass
@@ -51,6 +52,7 @@ class DataModule(LightningDataModule):
         self.config, self.patcher, self.steps = config, patcher, steps
         self.corpora = with_overlaps(build_corpora(config), config.cache_dir) if corpora is None else corpora
         self.mixture = mixture or mixture_of(config, self.corpora)
+        self.lookahead: Lookahead | None = None
         self._restored_step = 0
         self._epoch: Generator[Batch, None, None] | None = None
 
@@ -92,13 +94,14 @@ class DataModule(LightningDataModule):
             batch_size=None,
             sampler=range(steps.start * passes, steps.stop * passes),
             num_workers=2 * on_gpu if workers is None else workers,
+            collate_fn=self.lookahead.find_rows if self.lookahead else None,
             pin_memory=on_gpu,
             worker_init_fn=_outlive_stop_signals,
             generator=torch.Generator(),
         )
         iterator = iter(loader)
         try:
-            yield from iterator
+            yield from self.lookahead.batches(iterator, passes) if self.lookahead else iterator
         finally:
             # They ignore the signal with which Python would end them as it exits.
             getattr(iterator, "_shutdown_workers", lambda: None)()

@@ -65,7 +65,7 @@ def adapters(model: nn.Module) -> Iterator[tuple[str, nn.Linear]]:
 
 
 def keep_frozen_in_bf16(model: Model) -> None:
-    """Matrices and hash tables. The rest stays in fp32, and so do the residual streams."""
+    """Matrices and hash tables. The rest stays in fp32."""
     linears, embeddings = _unshared(model, nn.Linear), _unshared(model, nn.Embedding)
     tables = [
         layer for name, layer in embeddings.items() if "hash_tables" in model.parts_of(f"{name}.weight")

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
@@ -25,6 +26,7 @@ from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Output, Term
 from blt.models.construction import seeded
+from blt.nn.attention import noting_kernels
 from blt.nn.costs import UnknownCost
 from blt.objective import Objective, check_frozen
 from blt.patching.entropy_pass import EntropyPass
@@ -61,6 +63,7 @@ class Module(LightningModule):
         self.live_entropies: EntropyPass | None = None  # In training's precision, where none are stored.
         # DDP reads this. Sharded tables see to their own gradients.
         self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name in table_rows(self.model)]
+        self._has_run = False
         self._step_counts: Sums | None = None
         self._validation: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -128,7 +131,17 @@ class Module(LightningModule):
         if self.mesh:
             ends_step = turn == self.trainer.accumulate_grad_batches - 1
             fsdp.plan_reduction(self.model, self.mesh, ends_step)
-        output, terms = self._terms(batch, turn)
+        with ExitStack() as scope:
+            if self.data and self.data.lookahead:
+                scope.enter_context(self.data.lookahead.following_routes())
+            kernels = scope.enter_context(noting_kernels())
+            output, terms = self._terms(batch, turn)
+        if not self._has_run:
+            self._has_run = True
+            log.info(
+                f"The first pass ran in {str(output.logits.dtype).removeprefix('torch.')}, "
+                f"attention back end: {' and '.join(sorted(kernels)) or 'none'}."
+            )
         self.tally.add_pass(batch, output, terms)
         self.has_patches = bool(output.layouts)
         if any(term.count is not None for term in terms.values()) and (turn == 0 or not self.data):

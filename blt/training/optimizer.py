@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from blt.distributed.mesh import Mesh
 from blt.distributed.sharding import held_rows, local, total_norm
 from blt.distributed.sharing import on_one_rank_each
 from blt.errors import require
 from blt.models.base import Model
+from blt.training.acceleration import is_compiled
+from blt.training.adamw import CompiledAdamW, fused_adamw
 from blt.training.config import OptimizerConfig
 from blt.training.freezing import add_adapters, keep_frozen_in_bf16
 from blt.training.newton_schulz import orthogonalize
@@ -91,6 +92,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: Model, config: OptimizerConfig, mesh: Mesh | None = None) -> None:
         self.config, self.mesh = config, mesh
+        self.compiled_adamw = CompiledAdamW(config) if is_compiled(model) else None
+        self._scale: Tensor | None = None  # What the compiled update is yet to multiply its gradients by.
         self.names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
         groups = defaultdict(list)
         for weight, name in self.names.items():
@@ -154,7 +157,16 @@ class Optimizer(torch.optim.Optimizer):
         norm = total_norm(grads) * scale
         if self.config.clip:
             scale = scale * (self.config.clip / (norm + 1e-6)).clamp(max=1)
-        torch._foreach_mul_(list(grads.values()), scale)
+        if self.compiled_adamw:
+            later = {
+                each for group in self.param_groups if group["method"] == "adamw" for each in group["params"]
+            }
+            self._scale, grads = (
+                scale,
+                {weight: grad for weight, grad in grads.items() if weight not in later},
+            )
+        if grads:
+            torch._foreach_mul_(list(grads.values()), scale)
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -169,30 +181,19 @@ class Optimizer(torch.optim.Optimizer):
                 if used := [weight for weight in group["params"] if weight.grad is not None]:
                     update = {"adamw": self._dense, "rows": self._rows, "muon": self._muon}[group["method"]]
                     update(group | {"params": used})
+        self._scale = None
         return loss
-
-    def _adamw(self, group: dict[str, Any], tensors: list[list[Tensor]], steps: list[Tensor]) -> None:
-        weights, grads, means, squares = tensors
-        beta1, beta2 = self.config.betas
-        options = {"lr": group["lr"], "weight_decay": group["weight_decay"], "eps": self.config.eps}
-        adamw(
-            *(weights, grads, means, squares, [], steps),
-            **options,
-            beta1=beta1,
-            beta2=beta2,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-        )
 
     def _dense(self, group: dict[str, Any]) -> None:
         weights = group["params"]
         states = [self.state[weight] for weight in weights]
         columns = [weights, [weight.grad for weight in weights]]
         columns += [[state[key] for state in states] for key in ("mean", "square")]
-        self._adamw(
-            group, [list(map(local, column)) for column in columns], [state["step"] for state in states]
-        )
+        columns, steps = [list(map(local, column)) for column in columns], [state["step"] for state in states]
+        if self.compiled_adamw and self._scale is not None:
+            self.compiled_adamw(group, columns, steps, self._scale)
+        else:
+            fused_adamw(self.config, group, columns, steps)
 
     def _rows(self, group: dict[str, Any]) -> None:
         """AdamW on the rows that the batch touched. The others keep their values and moments."""
@@ -201,7 +202,7 @@ class Optimizer(torch.optim.Optimizer):
             rows = grad.indices()[0] - held_rows(weight).start
             tables = [local(each) for each in (weight, state["mean"], state["square"])]
             values, mean, square = (table.index_select(0, rows) for table in tables)
-            self._adamw(group, [[values], [grad.values()], [mean], [square]], [state["step"]])
+            fused_adamw(self.config, group, [[values], [grad.values()], [mean], [square]], [state["step"]])
             for table, updated in zip(tables, (values, mean, square), strict=True):
                 _in_large_units(table).index_copy_(0, rows, _in_large_units(updated))
 

@@ -23,6 +23,7 @@ from blt.models.construction import is_built_in, seeded
 from blt.objective import Objective
 from blt.schema import plain
 from blt.training.acceleration import keep_freed_memory
+from blt.training.auto_keys import fitted_to_devices
 from blt.training.budget import budget_of_run, steps_of_run
 from blt.training.callbacks.best import KeepBest
 from blt.training.callbacks.cadence import Cadence
@@ -48,6 +49,7 @@ from blt.training.corpora import (
 from blt.training.courtesy import yielding_to_others
 from blt.training.data_module import DataModule
 from blt.training.logs import failures_survived, open_loggers
+from blt.training.lookahead import Lookahead
 from blt.training.module import Module
 from blt.training.optimizer import Optimizer
 from blt.training.patch_setup import PatchedData, set_up_patching
@@ -77,6 +79,7 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     config, corpora = with_stage_one(config, build_corpora(config))
     config = replace(config, model=with_chat_template(config.model, corpora))
     corpora = checked_for_overlap(config, corpora)
+    config = fitted_to_devices(config, corpora, device)
     with ExitStack() as scope:
         if device.type == "cpu":
             scope.enter_context(yielding_to_others())
@@ -166,6 +169,8 @@ def _fit(
     stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)
     finishing = Finishing(data, stop, dtype, patched.flops if patched else lambda _: 0.0)
     added = [*(each.build(Callback) for each in config.callbacks.values() if each), *additions.callbacks]
+    runs_users_code = bool(added or config.objective) or not is_built_in(config.model)
+    data.lookahead = Lookahead(module.model, module.mesh, device, checks=runs_users_code)
     has_bar = any(isinstance(each, ProgressBar) for each in added)
     bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
     callbacks = [

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, GradientAccumulationSchedule
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import PyTorchProfiler, SimpleProfiler
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.nn.parallel import DistributedDataParallel
 
 from blt.data.rows import StepShape
 from blt.distributed import launch, ranks
@@ -56,6 +57,14 @@ def _check_callback(cls: Any) -> None:
         )
 
 
+class _UntimedDDP(DDPStrategy):
+    def _setup_model(self, model: torch.nn.Module) -> DistributedDataParallel:
+        wrapped = super()._setup_model(model)
+        # For a log that nothing reads, DDP would time every hundredth pass, and wait for the GPU to do so.
+        wrapped._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+        return wrapped
+
+
 def new_trainer(
     config: RunConfig, steps: int, device: torch.device, callbacks: list[Callback], loggers: list[Logger]
 ) -> Trainer:
@@ -70,7 +79,7 @@ def new_trainer(
         # The search for unused weights also keeps DDP from regrouping gradients after a process's first step,
         # which from three ranks on changes the order of their sums, and so the last bits after a resume.
         must_repeat = world > 2 and (device.type == "cpu" or settings.deterministic)
-        strategy = DDPStrategy(
+        strategy = _UntimedDDP(
             gradient_as_bucket_view=True,
             broadcast_buffers=False,
             find_unused_parameters=may_skip_weights or must_repeat,

@@ -1,3 +1,4 @@
-# H100 SXM. The presets take 40% of the peak FLOPs per second, and 80% of the links' rate.
+# H100 SXM. In bf16 the presets take 29% of the peak FLOPs per second, as compiled blt_base reached on an H200.
+# They assume 40% in fp32, and 80% of the links' rate.
 defaults:
   - /gpu_defaults@_here_

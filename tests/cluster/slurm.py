@@ -42,7 +42,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MessageTimeout=60
 KillWait=120
 GresTypes=gpu
-NodeName=node[1-2] Port=[7001-7002] CPUs=8 Gres=gpu:2
+NodeName=node[1-2] Port=[7001-7002] CPUs=8 RealMemory=4096 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 # With only 127.0.0.1, the daemons resolve no name. They last until the tests close the pipe, or die.

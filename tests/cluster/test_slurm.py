@@ -51,6 +51,7 @@ def test_the_batch_script_resumes_after_a_requeue_and_after_its_time_limit(clust
         "#SBATCH",
         {
             "--nodes=16 --ntasks-per-node=8 --gpus-per-node=8": "--nodes=2 --ntasks-per-node=1",
+            "--cpus-per-task=8": "--cpus-per-task=2",
             "experiment=paper_8b data=dclm data.max_bytes=100_000_000_000": shlex.join(keys),
         },
     )
@@ -75,7 +76,13 @@ def test_the_submitit_sweep_resumes_after_its_time_limit(cluster, corpus):
     arguments = training(corpus, "stage=blt", "patcher=strided", "trainer.devices=2")
     keys = [each for each in arguments[1:] if not each.startswith("run_dir")] + holding(2)
     command = documented(
-        "submitit_slurm", {"gpus_per_node=8": "gpus_per_node=2", "4.5,6,8": f"4,6 {shlex.join(keys)}"}
+        "submitit_slurm",
+        {
+            "gpus_per_node=8": "gpus_per_node=2",
+            "cpus_per_task=64": "cpus_per_task=2",
+            "mem_gb=512": "mem_gb=1",
+            "4.5,6,8": f"4,6 {shlex.join(keys)}",
+        },
     )
     with Path("sweep.out").open("w") as output:
         sweep = cluster.start(command, stdout=output, stderr=subprocess.STDOUT)

@@ -128,12 +128,7 @@ def test_a_gpu_gives_the_gradients_of_the_cpu_and_never_waits_for_the_host(name,
 
     expected, batch = gradient(lm.model, batch), batch.to("cuda")
     assert (gradient(model, batch).cpu() - expected).norm() < tolerance * expected.norm()
-    if name not in (
-        "megabyte",
-        "hnet",
-        "hnet_two_stages",
-        "hnet_by_rule",
-    ):  # These make segments in the forward pass.
+    if name not in ("hnet", "hnet_two_stages"):  # The host must learn how many patches a router has made.
         torch.cuda.set_sync_debug_mode("error")
         try:
             gradient(model, batch)

@@ -9,10 +9,10 @@ from blt.nn.attention import attend
 from tests import reference
 
 
-def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float32, tolerance=2e-5):
+def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float32, tolerance=2e-5, width=16):
     generator = torch.Generator().manual_seed(0)
     q, k, v, grad = (
-        torch.randn(sum(lengths), h, 16, generator=generator).to(dtype) for h in (4, kv_heads, kv_heads, 4)
+        torch.randn(sum(lengths), h, width, generator=generator).to(dtype) for h in (4, kv_heads, kv_heads, 4)
     )
     plain = [x.float().clone().requires_grad_() for x in (q, k, v)]
     expected = reference.attention(*plain, reference.causal_mask(lengths, window))
@@ -51,6 +51,11 @@ def test_equals_dense_attention_with_its_window_and_segments(backend, lengths, w
 )
 def test_gpu_back_ends_equal_dense_attention(backend, dtype, tolerance, lengths, window):
     compare(lengths, window, 2, backend, "cuda", dtype, tolerance)
+
+
+@pytest.mark.gpu
+def test_flash_attention_takes_a_head_width_that_its_kernel_does_not():
+    compare([90, 1, 33], 7, 2, "flash", "cuda", torch.float16, 8e-3, width=12)
 
 
 @pytest.mark.gpu

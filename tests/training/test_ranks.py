@@ -208,6 +208,30 @@ def test_launched_ranks_agree_on_a_folder_and_on_their_number(corpus, capsys, mo
     assert "2 ranks were started" in commands.refusal(capsys, *training(corpus, "trainer.devices=8"))
 
 
+def _placed_in_turns():
+    """As `srun --distribution=cyclic` does."""
+    rank = int(os.environ["RANK"])
+    os.environ.update(GROUP_RANK=str(rank % 2), LOCAL_RANK=str(rank // 2))
+    sys.stderr = Path(f"errors-{rank}").open("w", buffering=1)  # noqa: SIM115
+
+
+@pytest.mark.slow
+def test_ranks_that_are_not_in_blocks_are_all_refused(corpus):
+    assert wait(start(training(corpus), 4, per_node=2, before=_placed_in_turns)) == [1] * 4
+    assert "--distribution=block" in Path("errors-0").read_text()
+
+
+def _with_no_such_interface():
+    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    sys.stderr = Path(f"errors-{os.environ['RANK']}").open("w", buffering=1)  # noqa: SIM115
+
+
+@pytest.mark.slow
+def test_a_failure_of_gloo_names_its_variable(corpus):
+    assert wait(start(training(corpus), 2, before=_with_no_such_interface)) == [1, 1]
+    assert "Set GLOO_SOCKET_IFNAME" in Path("errors-0").read_text()
+
+
 def _sharded_on_one_gpu(port):
     from blt.distributed.mesh import Mesh, Topology
 

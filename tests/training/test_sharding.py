@@ -155,6 +155,22 @@ def test_under_ddp_a_callback_can_use_the_model_on_one_rank(corpus):
     )
 
 
+class Corrupting(Callback):
+    """Under two ranks, each step's first row is on the first rank alone."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.is_global_zero and trainer.global_step % 2:
+            batch.inputs[5:20] = 101
+
+
+def test_a_batch_that_one_rank_changes_after_it_was_routed_gets_its_own_rows(corpus):
+    keys = ("trainer.batch_bytes=256", "trainer.micro_batch_bytes=256", "optimizer.sparse_hash_updates=true")
+    arguments = training(corpus, *COMMON, *keys, f"+callbacks.noise._target_={__name__}.Corrupting")
+    commands.blt(*arguments, "run_dir=alone")
+    run_on("ddp", arguments)
+    assert_same_run("run", "alone")
+
+
 def test_evaluation_with_a_sharded_model_equals_one_process(corpus, trained):
     write_task()
     Path("answers.jsonl").write_text('{"context": "def ", "answer": "x"}\n' * 3)

@@ -2,6 +2,7 @@
 
 from itertools import zip_longest
 
+import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
@@ -15,7 +16,7 @@ from blt.nn.transformer import Transformer
 
 
 def _as_precise_as(stream: Tensor, x: Tensor) -> Tensor:
-    """Under autocast, residual streams stay in fp32."""
+    """Under autocast, the patches' residual stream takes the precision of the bytes'."""
     return x if x.dtype == stream.dtype else x.to(stream.dtype)
 
 
@@ -52,6 +53,8 @@ class LocalEncoder(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Byte states, [n, width], and patch states, [slots, encoded_width]."""
         x = self.embedding.of(batch)
+        if self.config.has_bf16_streams and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         patch_states = x.new_empty(0)  # None have been made yet.
         for depth, layer in enumerate(self.transformer.layers, -self.first_pooled):
             x = layer(x, batch.segments)

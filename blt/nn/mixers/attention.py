@@ -41,6 +41,10 @@ class Attention(Mixer):
         )
 
     def rotation(self, segments: Segments) -> Tensor:
+        if torch.compiler.is_compiling():
+            # The look-up becomes part of each kernel, which then reads one short table and not a row for each position.
+            places = torch.arange(segments.longest, device=segments.positions.device)
+            return rotations(self.config, places)[segments.positions]
         key = (self.config.head_width, self.config.rope_theta, self.config.rope_scaling)
         return segments.derive(key, lambda: rotations(self.config, segments.positions))
 
@@ -56,8 +60,8 @@ class Attention(Mixer):
         elif self.config.qk_norm:
             q, k = (rms_norm(each, each.new_ones(each.shape[-1]), self.config.norm_eps) for each in (q, k))
         q, k = (rotate(each, rotation, self.config.rope_halves) for each in (q, k))
-        # As a view, v would keep the unrotated queries and keys alive until the backward pass.
-        return q, k, v.contiguous()
+        # As a view, v keeps the unrotated queries and keys alive. A compiled pass on a GPU has the memory to spare.
+        return q, k, v if v.is_cuda and torch.compiler.is_compiling() else v.contiguous()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments) -> Tensor:
         return self.out(attend(q, k, v, segments, self.config.window, self.backend).flatten(1))

@@ -12,7 +12,7 @@ from blt.batch import Segments
 from blt.nn.config import TransformerConfig
 from blt.nn.costs import UnknownCost
 from blt.nn.forks import Forks
-from blt.nn.fused import ACTIVATIONS
+from blt.nn.fused import ACTIVATIONS, added_to
 from blt.nn.layers import Layer, RMSNorm, is_stock, linear
 from blt.nn.stepping import Placement, Places, Room
 from blt.plugins import is_ours
@@ -69,12 +69,11 @@ class Mixer(Layer, ABC):
         return self.add_and_feed_forward(x, mixed)
 
     def add_and_feed_forward(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = x + self._dropped(mixed)
+        x = added_to(x, self._dropped(mixed))
         if not self.has_feed_forward:
             return x
-        return x + self._dropped(
-            self.down(ACTIVATIONS[self.config.activation](self.gate_up(self.ffn_norm(x))))
-        )
+        hidden = ACTIVATIONS[self.config.activation](self.gate_up(self.ffn_norm(x)))
+        return added_to(x, self._dropped(self.down(hidden)))
 
     def _dropped(self, update: Tensor) -> Tensor:
         return F.dropout(update, self.config.dropout) if self.training and self.config.dropout else update

@@ -27,10 +27,16 @@ class Taps(TensorModule):
             ("taps", gap), lambda: torch.arange(n, device=x.device) + gap * segments.starts.cumsum(0)
         )
         spaced = x.new_zeros(n + gap * segments.count, width).index_copy_(0, places, x)
+        return self._sums(spaced, self.kernel.weight.to(x.dtype)).index_select(0, places - gap)
+
+    def _sums(self, x: Tensor, kernel: Tensor) -> Tensor:
+        """Of each run of `count` rows."""
+        if x.is_cuda and x.dtype == torch.float32:
+            # cuDNN would round the factors to TF32, and only a switch for the whole process stops that.
+            return (x.unfold(0, self.count, 1) * kernel).sum(2)
         # As an image with its channels last, which needs no transposed copy.
-        image, kernel = spaced[None, None].permute(0, 3, 1, 2), self.kernel.weight[:, None, None]
-        summed = F.conv2d(image, kernel.to(x.dtype), groups=len(kernel))
-        return summed.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, places - gap)
+        summed = F.conv2d(x[None, None].permute(0, 3, 1, 2), kernel[:, None, None], groups=len(kernel))
+        return summed.permute(0, 2, 3, 1).flatten(0, 2)
 
 
 class RecentValues:

@@ -23,6 +23,8 @@ class StopOnSignal(Callback):
     def listen(self, trainer: Trainer) -> None:
         # Lightning's own handler would exit with status 0 and save nothing, or upset the ranks' collectives.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        # Before each pass it would also broadcast that handler's flag, and wait for the GPU to read it.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
         def note(number: int, _: Any) -> None:
             self.received = self.received or number

@@ -16,13 +16,16 @@ from blt.training.config import RunConfig
 from blt.training.flops import flops_of
 from blt.training.optimizer import prepare_weights
 
+# In bf16, from blt_base on an H200 (docs/performance.md): the speed without compiling over that with it.
+_EAGER_SPEED = 533 / 799
+
 
 @dataclass(frozen=True)
 class Device:
-    """Its rates are those that training reaches, not peaks. The defaults are an H100's."""
+    """Its rates are those that compiled training reaches, not peaks. The defaults are an H100's."""
 
     memory_gb: float = 80
-    flops_per_second: float = 4e14
+    flops_per_second: float = 2.8e14
     fp32_flops_per_second: float = 2.7e13
     link_bytes_per_second: float = 3.6e11  # What it can send to the other devices of its node.
 
@@ -33,8 +36,10 @@ class Device:
     def cpu(cls, ranks_per_node: int) -> Self:
         return cls(psutil.virtual_memory().total / 1e9 / ranks_per_node, 6e10, 6e10, 1e9)
 
-    def rate(self, in_bf16: bool) -> float:
-        return self.flops_per_second if in_bf16 else self.fp32_flops_per_second
+    def rate(self, in_bf16: bool, is_eager_gpu: bool = False) -> float:
+        if not in_bf16:
+            return self.fp32_flops_per_second
+        return self.flops_per_second * (_EAGER_SPEED if is_eager_gpu else 1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Job:
         return job
 
     def with_trainer(self, **changes: Any) -> Self:
-        return replace(self, config=replace(self.config, trainer=replace(self.config.trainer, **changes)))
+        return replace(self, config=self.config.with_trainer(**changes))
 
     @property
     def topology(self) -> Topology:
@@ -69,6 +74,10 @@ class Job:
     @property
     def on_cpu(self) -> bool:
         return self.config.trainer.accelerator == "cpu"
+
+    @property
+    def is_eager_gpu(self) -> bool:
+        return not self.on_cpu and self.config.trainer.compile is not True
 
     @property
     def in_bf16(self) -> bool:

@@ -13,6 +13,7 @@ from blt.training.config import OptimizerConfig
 from blt.training.optimizer import treatment
 from blt.training.planning.job import Job
 
+USABLE_MEMORY = 0.9  # The rest goes to the allocator, kernels and NCCL.
 # Muon has one moment, and a table with sparse updates no gradient of its own size.
 _COPIES = {"adamw": 4, "muon": 3, "rows": 3}
 
@@ -35,18 +36,19 @@ def peak_bytes(job: Job, patch_size: float) -> float:
     return _fixed_bytes(job) + job.rows_per_pass * _row_bytes(job, patch_size)
 
 
-def rows_that_fit(job: Job, patch_size: float, memory: float) -> int:
-    """The rows of a pass that make the fewest passes within `memory`, or 0."""
+def rows_that_fit(job: Job, patch_size: float, memory: float, most: int) -> int:
+    """The rows of a pass, up to `most`, that make the fewest passes within `memory`, or 0."""
     context, share = job.config.model.context, -(-job.config.rows_per_step // job.topology.ranks)
 
     def with_rows(rows: int) -> Job:
         return job.with_trainer(micro_batch_bytes=rows * context)
 
     # A single pass spares some copies, so it may fit where a shorter one does not.
-    if peak_bytes(with_rows(share), patch_size) <= memory:
+    if share <= most and peak_bytes(with_rows(share), patch_size) <= memory:
         return share
-    most = bisect_right(range(1, share), memory, key=lambda rows: peak_bytes(with_rows(rows), patch_size))
-    return most and with_rows(most).rows_per_pass
+    sizes = range(1, min(share, most + 1))
+    rows = bisect_right(sizes, memory, key=lambda rows: peak_bytes(with_rows(rows), patch_size))
+    return rows and with_rows(rows).rows_per_pass
 
 
 def _row_bytes(job: Job, patch_size: float) -> float:

@@ -4,20 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from blt.data.sizing import Extent, extent_of
 from blt.nn.costs import UnknownCost
 from blt.training.budget import steps_within
 from blt.training.config import RunConfig
 from blt.training.freezing import adapters
+from blt.training.planning.defaults import micro_batch_bytes, with_defaults
 from blt.training.planning.job import Device, Job, Network
-from blt.training.planning.memory import peak_bytes, rows_that_fit, state_bytes
+from blt.training.planning.memory import USABLE_MEMORY, peak_bytes, state_bytes
 from blt.training.planning.timing import StepTime, step_time
 from blt.training.planning.traffic import Flow, flows
 from blt.training.stage_one import stage_one_flops
-
-_USABLE_MEMORY = 0.9  # The rest goes to the allocator, kernels and NCCL.
 
 
 def plan(
@@ -34,19 +33,23 @@ def plan(
     job = Job.of(config, nodes)
     device = Device.cpu(job.topology.per_node) if job.on_cpu else gpu or Device()
     network = network or Network()
+    data = {
+        name: extent_of(each, config.cache_dir, config.model.template_for_training)
+        for name, each in config.data.named_sources().items()
+    }
+    first = _Phase(Job.of(stage_one, nodes), device, network, data).settled() if stage_one else None
+    phase = _Phase(job, device, network, data, entropy_flops, first).settled()
+    job = phase.job
     if flops_per_second:
-        scale = flops_per_second / device.rate(job.in_bf16)
+        scale = flops_per_second / device.rate(job.in_bf16, job.is_eager_gpu)
         device = replace(
             device,
             flops_per_second=scale * device.flops_per_second,
             fp32_flops_per_second=scale * device.fp32_flops_per_second,
         )
-    data = {
-        name: extent_of(each, config.cache_dir, config.model.template_for_training)
-        for name, each in config.data.named_sources().items()
-    }
-    first = _Phase(Job.of(stage_one, nodes), device, network, data) if stage_one else None
-    phase = _Phase(job, device, network, data, entropy_flops, first)
+        first = first and replace(first, device=device)
+        phase = replace(phase, device=device, stage_one=first)
+    rate_from = "your measurement" if flops_per_second or bytes_per_second else _origin_of_rate(job)
     parameters, added = Counter[str](), dict(adapters(job.model))
     for name, weight in job.model.named_parameters():
         parameters["adapters" if name.removesuffix(".weight") in added else job.model.parts_of(name)[0]] += (
@@ -61,6 +64,8 @@ def plan(
             "patch_size": job.patch_size,
             "steps": phase.steps,
             "passes_per_step": job.passes,
+            "micro_batch_bytes": job.config.trainer.micro_batch_bytes,
+            "compile": job.config.trainer.compile,
             "bytes": phase.size,
             "flops": _if_known(phase.flops),
             **({"stage_one_flops": _if_known(first.flops)} if first else {}),
@@ -68,9 +73,16 @@ def plan(
         "memory_gb_per_device": _if_known(phase.memory),
         "sent_gb_per_step": phase.traffic(),
         "disk_gb": phase.disk(),
-        "time": _if_known(lambda: phase.time(bytes_per_second)),
+        "time": _if_known(lambda: phase.time(bytes_per_second) | {"rate_from": rate_from}),
         "verdict": _if_known(phase.verdict),
     }
+
+
+def _origin_of_rate(job: Job) -> str:
+    if job.on_cpu or not job.in_bf16:
+        return "a guess: nothing like this has been measured"
+    way = "without compiling" if job.is_eager_gpu else "compiled"
+    return f"an estimate: the gpu presets scale what blt_base reached on one H200, {way}"
 
 
 def _if_known(work: Callable[[], Any]) -> Any:
@@ -88,6 +100,9 @@ class _Phase:
     data: Mapping[str, Extent]
     entropy_flops: float = 0.0
     stage_one: "_Phase | None" = None
+
+    def settled(self) -> Self:
+        return replace(self, job=with_defaults(self.job, self.device, lambda: self.steps))
 
     @cached_property
     def shares(self) -> list[tuple[float, float | None]]:
@@ -191,32 +206,34 @@ class _Phase:
         in_bf16 = job.in_bf16 if config.entropy_precision == "auto" else config.entropy_precision == "bf16"
         # A measured rate has the time of live entropies in it.
         patched = 0 if measured_rate and config.entropies == "live" else self.entropy_bytes(self.size)
+        entropy_rate = job.topology.ranks * self.device.rate(in_bf16, is_eager_gpu=not job.on_cpu)
         seconds = {
             "stage_one": first.steps * first.step.seconds if first else 0.0,
-            "entropy_pass": patched * self.entropy_flops / (job.topology.ranks * self.device.rate(in_bf16)),
+            "entropy_pass": patched * self.entropy_flops / entropy_rate,
             "training": self.size / rate,
         }
         hours = {name: value / 3600 for name, value in seconds.items() if value}
         return {"bytes_per_second": rate, "hours": sum(hours.values()), "hours_of": hours}
 
-    def verdict(self) -> dict[str, Any]:
-        job, memory = self.job, self.device.memory_gb * 1e9 * _USABLE_MEMORY
+    def fits(self, **changes: Any) -> bool:
         # Some batches have far more patches than the mean.
-        short = max(job.patch_size / 2, 1.0)
-        rows, context = rows_that_fit(job, short, memory), job.config.model.context
-        if self.stage_one and (first_rows := rows_that_fit(self.stage_one.job, 1.0, memory)) == 0:
+        job, short = self.job.with_trainer(**changes), max(self.job.patch_size / 2, 1.0)
+        return peak_bytes(job, short) <= self.device.memory_gb * 1e9 * USABLE_MEMORY
+
+    def verdict(self) -> dict[str, Any]:
+        job, first = self.job, self.stage_one
+        if first and not first.fits(micro_batch_bytes=1):
             return {"fits": False, "because": "stage 1 does not fit with a single row. " + _remedy(job)}
-        fits = peak_bytes(job, short) <= memory
-        if self.stage_one:
-            # One key sets the micro-batch of both stages.
-            first = self.stage_one.job
-            fits = fits and peak_bytes(first, 1.0) <= memory
-            if first_rows * first.topology.ranks < first.config.rows_per_step:
-                rows = min(rows, max(first_rows * first.config.model.context // context, 1))
-        verdict: dict[str, Any] = {"fits": fits, "speed_is_bound_by": self.step.bound_by}
-        if not rows:
+        verdict = {
+            "fits": self.fits() and (not first or first.fits()),
+            "speed_is_bound_by": self.step.bound_by,
+        }
+        if not (verdict["fits"] or self.fits(micro_batch_bytes=1)):
             return verdict | {"because": "not even a single row fits. " + _remedy(job)}
-        return verdict | {"micro_batch_bytes": rows * context}
+        size = micro_batch_bytes(job, self.device)
+        if first and not first.fits(micro_batch_bytes=size):  # A typed value is for both stages.
+            size = micro_batch_bytes(first.job, self.device)
+        return verdict | {"micro_batch_bytes": size}
 
 
 def _remedy(job: Job) -> str:

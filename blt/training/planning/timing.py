@@ -28,7 +28,7 @@ def step_time(job: Job, flows: Sequence[Flow], device: Device, network: Network)
     positions = -(-config.rows_per_step // topology.ranks) * config.model.context
     flops = positions * job.training_flops_per_byte
     again = config.trainer.activation_checkpointing * config.model.ask_cost("flops_per_byte", job.patch_size)
-    computing = (flops + positions * again) / device.rate(job.in_bf16)
+    computing = (flops + positions * again) / device.rate(job.in_bf16, job.is_eager_gpu)
     hidden, exposed = (sending(flow for flow in flows if flow.overlaps is each) for each in (True, False))
     needs = {"computing": computing} | sending(flows)
     return StepTime(

@@ -14,7 +14,6 @@ optimizer:
 trainer:
   max_flops: 1e16
   batch_bytes: 65_536
-  micro_batch_bytes: 65_536
   log_every: 50
   valid_every: 100_000
   final_valid_bytes: 1_000_000
