@@ -146,7 +146,7 @@ def _tests(top: Path, toy: bool) -> list[Part]:
 def _benchmarks(top: Path, toy: bool) -> list[Part]:
     of_toys = {
         "utilisation": "--models blt_smoke --keys trainer.batch_bytes=256 trainer.workers=0",
-        "engine": "--preset experiment=smoke --new-bytes 4",
+        "engine": "--preset experiment=smoke --new-bytes 16",
         "entropy_precision": "--model entropy_smoke --steps 2 --positions 256",
     }
     fastest = "cuda_graphs cuda_graphs+compile"

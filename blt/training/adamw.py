@@ -48,8 +48,9 @@ class CompiledAdamW:
             scale.new_full((), value) for value in (group["lr"], group["lr"] * group["weight_decay"])
         )
         for step, *tensors in zip(steps, *columns, strict=True):
-            flat = [varying(each.view(-1).detach()) for each in tensors]
-            self._compiled(*flat, step, scale, rate, decay, self.config)
+            if all(each.is_contiguous() for each in tensors):  # One graph then serves every shape.
+                tensors = [varying(each.view(-1).detach()) for each in tensors]
+            self._compiled(*tensors, step, scale, rate, decay, self.config)
 
 
 def _update(

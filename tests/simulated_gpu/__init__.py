@@ -1,4 +1,4 @@
-"""A CUDA device for torch's CPU build, so that GPU code runs on every commit. CONTRIBUTING.md says what it cannot see.
+"""A CUDA device for torch's CPU build, so that GPU code runs on every commit. docs/gpu-testing.md says what it cannot see.
 
     python -m tests.simulated_gpu -m pytest -m gpu
     python -m tests.simulated_gpu train.py experiment=smoke trainer=ddp trainer.devices=2
