@@ -15,8 +15,8 @@ import numpy as np
 
 from blt.data.building import StoreBuilder
 from blt.data.checksums import BLOCK, sums_file, sums_size, write_sums
-from blt.data.config import Source
-from blt.data.overlap import with_overlaps
+from blt.data.config import DataConfig, Source
+from blt.data.overlap import without_copies
 from blt.files import read_json, write_json
 
 MB = 10**6
@@ -47,7 +47,7 @@ def build_and_check(folder: Path) -> None:
     start = time.perf_counter()
     corpus = StoreBuilder(folder).corpus(Source(str(folder / "data")))
     built = time.perf_counter()
-    with_overlaps({"data": corpus}, folder)
+    without_copies({"data": corpus}, DataConfig(), folder)
     write_json(folder / "seconds.json", {"build": built - start, "check": time.perf_counter() - built})
 
 

@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from blt.composing import compose
 from blt.console import set_up_logging
 from blt.distributed import launch
 from blt.distributed.sharding import assign
+from blt.errors import BLTError
 from blt.inference.language_model import LanguageModel
-from blt.models.construction import initialised, is_built_in
+from blt.models.construction import is_built_in
 from blt.patching.base import Patcher
-from blt.patching.entropy_pass import EntropySource, entropy_source
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import CPU, new_model, starting_weights
 from blt.training.corpora import build_corpora, mixture_of
@@ -21,9 +21,7 @@ from blt.training.patch_setup import PatchedData, fit_patcher, new_patcher
 from blt.training.phases import phases_of
 from blt.training.pipeline import run_phases
 from blt.training.runs import Run
-from blt.training.stage_one import find_entropy_model, needs_entropy_model
-
-log = logging.getLogger(__name__)
+from blt.training.stage_one import NoEntropyModel, find_entropy_model, needs_entropy_model
 
 
 def train(*overrides: str, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) -> Run:
@@ -37,40 +35,32 @@ def train(*overrides: str, callbacks: Sequence[Any] = (), loggers: Sequence[Any]
 def build(*overrides: str) -> LanguageModel:
     """The model that `blt train` would start from with these arguments, on the CPU."""
     *earlier, config = phases_of(compose("train", [*overrides, "run_dir=unused"]))
+    config = replace(config, entropy_model=None) if earlier else config  # No stage 1 is trained here.
     model = new_model(config)
     if is_built_in(config.model):
         model.to_empty(device=CPU)
     assign(model, starting_weights(config, model, CPU))
-    return LanguageModel(model, _patcher(config, earlier[0] if earlier else None) if config.patcher else None)
+    return LanguageModel(model, _patcher(config) if config.patcher else None)
 
 
-@dataclass(frozen=True)
-class _WithUntrainedEntropyModel(DataMaterials):
-    stage_one: RunConfig
-
-    def entropy_source(self) -> EntropySource:
-        log.warning(
-            "Warning: the entropy model is untrained, so the patches mean nothing. "
-            "Name a trained one with entropy_model=RUN, or choose a rule such as patcher=space."
-        )
-        return entropy_source(initialised(self.stage_one.model, self.stage_one.seed))
-
-
-def _patcher(config: RunConfig, stage_one: RunConfig | None) -> Patcher:
+def _patcher(config: RunConfig) -> Patcher:
     """The data is read only if the patcher learns from it."""
-    if stage_one is None and needs_entropy_model(config):
-        config = replace(
-            config, entropy_model=config.entropy_model or find_entropy_model(config, build_corpora(config))
-        )
-    arguments = (
+    if needs_entropy_model(config) and not config.entropy_model:
+        try:
+            config = replace(config, entropy_model=find_entropy_model(config, build_corpora(config)))
+        except NoEntropyModel:
+            raise BLTError(
+                "Entropy patches need a trained entropy model, and outputs/ has none for this data.\n"
+                'Train one with blt.train("stage=entropy_lm"), name one with entropy_model=RUN, or choose a rule such as '
+                "patcher=space."
+            ) from None
+    materials = DataMaterials(
         lambda: [corpus.train for corpus in build_corpora(config).values()],
         config.entropy_model or config.init_from,
         config.trust_code,
-        config.calibration_tolerance,
+        config.size_tolerance,
     )
-    patcher = new_patcher(
-        config, _WithUntrainedEntropyModel(*arguments, stage_one) if stage_one else DataMaterials(*arguments)
-    )
+    patcher = new_patcher(config, materials)
     if patcher.config.needs_sample and not config.keeps_patcher:
         live = replace(config, entropies="live")
         fit_patcher(PatchedData(live, mixture_of(config, build_corpora(config)), patcher, CPU))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from blt.compiling import between_graphs
+from blt.errors import BLTError
 
 BOS = 1
 EOS = 2
@@ -26,9 +27,12 @@ ByteData = bytes | np.ndarray
 def to_bytes(text: str | bytes) -> bytes:
     if isinstance(text, str):
         # Python reads invalid bytes in arguments and file names as surrogates; this gives them back.
-        return text.encode(errors="surrogateescape")
+        try:
+            return text.encode(errors="surrogateescape")
+        except UnicodeEncodeError as error:
+            raise BLTError(f"The text holds half of a surrogate pair, at character {error.start}.") from None
     if not isinstance(text, bytes | bytearray):
-        raise TypeError(f"expected str or bytes, not {type(text).__name__}")
+        raise BLTError(f"A text must be str or bytes, not {type(text).__name__}.")
     return bytes(text)
 
 

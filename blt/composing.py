@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -28,7 +29,7 @@ _PATH_KEY = re.compile(
 )
 _PATH_OR_LIST_KEY = re.compile(r"runs|(watch\.)?tasks|watch\.prompts|data\.(.+\.)?exclude")
 # Their values are taken as typed, commas included.
-_TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)")
+_TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)|target_delimiter")
 # Mappings whose keys are the user's to choose.
 _OPEN_KEY = re.compile(r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale)(\..+)?|objective\..+")
 
@@ -47,6 +48,8 @@ class Arguments:
         self.name: str | None = flags.config_name
         self.primary_folder = _folder(flags.config_path) or CONFIGS
         self.extra_folder = _folder(flags.config_dir)
+        if self.name:
+            _check_readable(_yaml_file([self.primary_folder, self.extra_folder or CONFIGS], self.name))
         self.rest = [_for_hydra(each) for each in rest]
         register_presets([each for each in (CONFIGS, self.primary_folder, self.extra_folder) if each])
         self.search_path = [_search_path([self.extra_folder])] if self.extra_folder else []
@@ -57,8 +60,22 @@ def _folder(name: str | None) -> Path | None:
     return Path(name).expanduser().absolute() if name else None
 
 
+def _check_readable(file: Path | None) -> None:
+    """Hydra's own error would not name it."""
+    try:
+        require(not file or isinstance(yaml.safe_load(file.read_text("utf-8")), dict), "it holds no keys")
+    except (ValueError, yaml.YAMLError) as error:
+        raise BLTError(
+            f"{file} is damaged, or is not YAML in UTF-8: {' '.join(str(error).split()):.200}"
+        ) from None
+
+
 def compose(name: str, arguments: Sequence[str]) -> Request:
     """The config for a single run of the command `name`."""
+    for each in arguments:
+        require(
+            isinstance(each, str), f'Each setting is a string such as "model=blt_tiny", not {each!r:.60}.'
+        )
     given = Arguments(arguments)
     with hydra_errors_explained(name, given.rest), _own_hydra(given.primary_folder):
         composed = hydra.compose(
@@ -166,8 +183,7 @@ def _for_hydra(argument: str) -> str:
     if key in ("entropy.model", "entropy.optimizer") and not value.startswith("{"):
         return f"{key.replace('.', '/')}={value}"
     is_mapping = "." in key or value.startswith("{")
-    # A + also serves for a key that a later release gave a default.
-    if "@" not in key and is_mapping and (written != key or _OPEN_KEY.fullmatch(key)):
+    if "@" not in key and is_mapping and _OPEN_KEY.fullmatch(key):
         written = f"++{key}"
     is_path = _PATH_KEY.fullmatch(key) or (_PATH_OR_LIST_KEY.fullmatch(key) and not value.startswith("["))
     is_single = "," not in value or Path(value).exists()  # A comma may also be a sweep.
@@ -199,6 +215,8 @@ def hydra_errors_explained(name: str, arguments: Sequence[str]) -> Iterator[None
     except (HydraException, OmegaConfBaseException) as error:
         if unknown := re.match(r"Could not override '([^']*)'", str(error)):
             raise BLTError(_unknown_key(unknown[1], name, arguments)) from None
+        if known := re.match(r"Could not append to config. An item is already at '([^']*)'", str(error)):
+            raise BLTError(f"{known[1]} is a key already, so write it without the +.") from None
         if "Ambiguous value" in str(error):
             raise BLTError(f"{first_line(error)}. Add -m to sweep over the values, or quote them.") from None
         raise BLTError(

@@ -1,7 +1,7 @@
 """Configs as stored things know them, so that adding a field orphans no store and stops no resume.
 
-A field that came after format version 1 counts only while it differs from its default. So its default must
-give the behaviour from before it existed, and may never change.
+A field that came after format version 1 counts only while it differs from its default, so a stored config
+that lacks it has that default. To change what users get, change a preset and not the dataclass.
 """
 
 from collections.abc import Mapping
@@ -33,6 +33,8 @@ _VERSION_1_FIELDS = {
     "OptimizerConfig": "lr name muon_lr embedding_lr_scale betas eps weight_decay embedding_weight_decay clip "
     "schedule warmup_steps decay_fraction final_lr_fraction sparse_hash_updates freeze lr_scale",
 }
+# Fields that the classes which users subclass have got since release 0.2.0.
+_ADDED_TO_BASES = ("provenance", "positions", "export_settings")
 
 
 def _is_set(owner: Any, field: Field[Any]) -> bool:
@@ -42,7 +44,7 @@ def _is_set(owner: Any, field: Field[Any]) -> bool:
 def _counts(owner: Any, field: Field[Any]) -> bool:
     released = " ".join(_VERSION_1_FIELDS.get(cls.__name__, "") for cls in type(owner).__mro__)
     # A user's class may change its defaults at any time, so all of its fields are spelt out.
-    is_users = not type(owner).__module__.startswith("blt.")
+    is_users = not type(owner).__module__.startswith("blt.") and field.name not in _ADDED_TO_BASES
     return is_users or field.name in released.split() or _is_set(owner, field)
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
 
+from blt.files import lost_locks
+
 log = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 90.0  # NFS may show a file's old time for a minute.
@@ -44,6 +46,7 @@ class Lock:
 
     def release(self) -> None:
         self._lock.release()
+        lost_locks.discard(self.file)
 
     def _acquire(self, seconds: float) -> bool:
         try:
@@ -55,15 +58,14 @@ class Lock:
             # Under another name, since the file of an flock stays when it is released.
             self.file = self.file.with_name(f"{self.file.name}.lease")
             self._lock = SoftFileLease(
-                self.file, lease_duration=_LEASE_SECONDS, on_compromise=self._warn_of_loss
+                self.file, lease_duration=_LEASE_SECONDS, on_compromise=self._note_loss
             )
             return self._acquire(seconds)
         return self._lock.is_locked
 
-    def _warn_of_loss(self, _: object) -> None:
-        log.error(
-            f"Warning: this job has lost {self.file}. If another now works in that folder, stop one of them."
-        )
+    def _note_loss(self, _: object) -> None:
+        """On the thread that renews the lease. The job's next step or write raises the error."""
+        lost_locks.add(self.file)
 
 
 @contextmanager

@@ -50,6 +50,7 @@ def generated() -> dict[str, dict[str, Any]]:
     classes |= {"logger": LoggerConfig, "gpu": Device, "network": Network, **MODEL_KINDS, **PATCHER_KINDS}
     # A model gets these from what it is loaded from, trained on or patched by.
     derived = ["chat_template", "special_ids", "has_router", "target_patch_size"]
+    derived += ["provenance", "positions", "export_settings"]
     nodes = {name: defaults_of(cls, derived) for name, cls in classes.items()}
     nodes["sampling"] = defaults_of(Sampling, leave_out=["stop"])
     groups = ("stage", "data", "model", "patcher", "optimizer", "trainer", "logger")

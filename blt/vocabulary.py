@@ -23,8 +23,9 @@ class SpecialIds:
     """Of a pretrained vocabulary."""
 
     begin: int
-    ends: tuple[int, ...]  # Any of them ends a text. Training teaches the first.
+    ends: tuple[int, ...]  # Any of them ends a text. Training on text teaches the first.
     added_begin: str = ""  # Its name, if the tokenizer puts it before every text.
+    turn_end: int | None = None  # What ends a reply in a conversation, if not the first of `ends`.
 
 
 @cache
@@ -42,11 +43,15 @@ def obtain_tokenizer(name: str, vocab_size: int, texts: Callable[[], Iterable[st
     if name in TRAINABLE:
         return _train(name, vocab_size, texts())
     path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
+    repository, _, revision = name.partition("@")
     try:
-        tokenizer = Tokenizer.from_file(str(path)) if path.exists() else Tokenizer.from_pretrained(name)
+        if path.exists():
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        else:
+            tokenizer = Tokenizer.from_pretrained(repository, revision or "main")
     except Exception as error:  # The library raises nothing more specific.
         raise BLTError(
-            f"Cannot load the tokenizer {name!r}: {first_line(error)}\n"
+            f"Cannot load the tokenizer {str(path) if path.exists() else name!r}: {first_line(error)}\n"
             f"Give a tokenizer.json, a hub name, or one of {', '.join(TRAINABLE)} to train one."
         ) from None
     tokenizer.no_truncation()

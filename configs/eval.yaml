@@ -19,6 +19,8 @@ batch_bytes: 8192
 
 tasks: [] # names in lm-eval, or local files and folders
 num_fewshot: null
+target_delimiter: null # before the answer in a local task: a space, or nothing for a model that was trained on pairs
+apply_chat_template: null # by default for local tasks, if the model was trained here on conversations
 limit: null # items per task
 noise: [] # any of antspeak, drop, random_case, repeat, upper_case; for sets and tasks
 noise_on: both # of a task; or prompt, completion

@@ -1,7 +1,7 @@
 # blt patch text="Any text, as it is" [key=value …]
 # With data.path and no text: patch sizes over a corpus.
 defaults:
-  - model_keys
+  - model_choice
   - data: default
   - patcher: null
   - _self_

@@ -14,4 +14,6 @@ limits:
   max_body_bytes: 1_048_576
   max_prompt_bytes: 65_536 # of all a request's prompts together
   max_tokens: 8192 # a token is a byte
-  max_queue: 256 # choices that wait for a row
+  max_queue: 256 # requests beyond one for each row
+  max_log_probs: 2_000_000 # in one answer, alternatives included
+  max_stall_seconds: 5 # for which a client may send or read nothing

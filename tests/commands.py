@@ -70,6 +70,13 @@ def read_json(path):
     return json.loads(Path(path).read_text())
 
 
+def edit_json(path, change):
+    """As someone would who means it, and so removes the checksum."""
+    values = read_json(path)
+    values.pop("crc32", None)
+    Path(path).write_text(json.dumps(change(values) if callable(change) else values | change))
+
+
 def logged(run, column):
     with (Path(run) / "metrics.csv").open() as file:
         return {int(row["step"]): float(row[column]) for row in csv.DictReader(file) if row.get(column)}

@@ -78,6 +78,7 @@ class OwnPatches(blt.BLT):
 @dataclass(frozen=True, kw_only=True)
 class RollingConfig(blt.BLTConfig):
     shift: int
+    gain: float
 
     def build(self):
         return Rolling(self)
@@ -86,9 +87,13 @@ class RollingConfig(blt.BLTConfig):
 class Rolling(blt.BLT):
     """Reads the future, or with a positive shift the document before."""
 
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = nn.Parameter(torch.tensor([config.gain]))
+
     def forward(self, batch):
         logits, shift = super().forward(batch), self.config.shift
-        return logits + nn.functional.pad(logits, (0, 0, shift, -shift))
+        return logits + self.gain * nn.functional.pad(logits, (0, 0, shift, -shift))
 
 
 class RunningMean(blt.Mixer):

@@ -101,11 +101,17 @@ def test_a_model_that_chooses_its_patches_is_counted_at_their_size(corpus):
     assert len(lm.states("0123456789").patches) == 2
 
 
-def test_a_model_that_reads_the_future_is_refused_and_one_that_reads_its_neighbour_is_named(corpus, capsys):
-    options = (*SPACE, "+model._target_=tests.own_parts.RollingConfig", "trainer.max_steps=1")
-    assert "reads the future" in refusal(capsys, *training(corpus, *options, "+model.shift=-1"))
-    train(corpus, *options, "+model.shift=1", "run_dir=other")
-    assert "reads across the edge" in capsys.readouterr().err
+@pytest.mark.parametrize("gain", [1.0, 0.0])
+@pytest.mark.parametrize(("shift", "cause"), [(-1, "reads the future"), (1, "reads across the edge")])
+def test_a_model_that_reads_the_future_or_its_neighbour_is_refused_even_behind_a_zero(
+    corpus, capsys, shift, gain, cause
+):
+    options = (
+        "+model._target_=tests.own_parts.RollingConfig",
+        f"+model.shift={shift}",
+        f"+model.gain={gain}",
+    )
+    assert cause in refusal(capsys, *training(corpus, *SPACE, *options))
 
 
 def shifted(_, __, output):

@@ -1,6 +1,6 @@
-"""What a release offered keeps working, and what it stored keeps opening.
+"""What the user docs of the last release showed keeps working, and what any release stored keeps opening.
 
-The files under fixtures/format-1 were written by release 0.1.0. They are never regenerated.
+Release 0.1.0 wrote fixtures/format-1, and 0.2.0 fixtures/format-2. They are never written again.
 """
 
 import inspect
@@ -12,42 +12,34 @@ from pathlib import Path
 import pytest
 
 import blt
-from blt.cli import VERBS
 from blt.composing import compose
-from blt.data import building
+from blt.data import building, recipe
 from blt.data import config as data_config
 from blt.data.entropy_store import EntropyStore
-from blt.identity import stable
 from blt.models.construction import skeleton
 from blt.models.kinds import MODEL_KINDS
 from blt.patching.kinds import PATCHER_KINDS
-from blt.schema import flatten, plain
-from blt.training.phases import phases_of
+from blt.schema import flatten
 from blt.training.pipeline import sharing_key
 from tests import commands
-from tests.commands import FIXTURES, phases, read_json
+from tests.commands import FIXTURES, ROOT, phases, read_json
+from tests.data.reading import BUILDER, contents, put
 
-RELEASED = read_json(FIXTURES / "format-1" / "interface.json")
-# The speedrun is whichever recipe holds the record. An earlier one lives on under another name.
-RENAMED = {"experiment=speedrun": "experiment=speedrun_entropy"}
-# Defaults that CHANGELOG.md announces.
-NEW_DEFAULTS = {
-    "trainer.micro_batch_bytes": "auto",
-    "trainer.compile": "auto",
-    "gpu.flops_per_second": 2.8e14,
-}
+DOCUMENTED = read_json(FIXTURES / "format-2" / "interface.json")
+RELEASED = read_json(FIXTURES / "format-1" / "names.json")
+# By command and key, the words with which the changelog gives its upgrade step.
+WITHDRAWN = {("patch", "dtype"): "`blt patch` no longer takes `dtype`"}
 
 
-def as_announced(defaults):
-    return {key: NEW_DEFAULTS.get(key.rpartition(":")[2], value) for key, value in defaults.items()}
+def named(name):
+    return reduce(getattr, name.split(".")[1:], blt.LanguageModel if name.startswith("lm.") else blt)
 
 
-@pytest.mark.parametrize("name", RELEASED["exports"])
-def test_a_released_name_takes_its_released_arguments(name):
-    owner, _, member = name.partition(".")
-    assert owner in blt.__all__
-    found = reduce(getattr, name.split("."), blt)
-    if (released := RELEASED["exports"][name]) is None:
+@pytest.mark.parametrize("name", DOCUMENTED["python"])
+def test_a_documented_name_takes_its_documented_arguments(name):
+    found = named(name)
+    if (released := DOCUMENTED["python"][name]) is None:
+        assert inspect.isclass(found)
         return
     now = inspect.signature(found).parameters
     for index, (parameter, kind, default) in enumerate(released):
@@ -55,41 +47,27 @@ def test_a_released_name_takes_its_released_arguments(name):
         assert kind != "POSITIONAL_OR_KEYWORD" or list(now)[index] == parameter
         assert default in (None, repr(now[parameter].default))
     added = [now[each] for each in now.keys() - {parameter for parameter, _, _ in released}]
-    assert all(each.default is not each.empty for each in added), member
+    assert all(each.default is not each.empty for each in added)
 
 
-@pytest.mark.parametrize("verb", RELEASED["commands"])
-def test_a_released_command_has_its_keys_and_their_defaults(verb):
-    assert verb in VERBS
+def test_the_documented_members_of_classes_are_there():
+    for owner, _, member in (name.rpartition(".") for name in DOCUMENTED["members"]):
+        assert member in (*dir(named(owner)), *getattr(named(owner), "__dataclass_fields__", ())), owner
+
+
+@pytest.mark.parametrize("verb", DOCUMENTED["keys"])
+def test_a_command_has_its_documented_keys_or_the_changelog_has_an_upgrade_step(verb):
     now = dict(flatten(compose(verb, ["output=x"] if verb == "export" else []).values))
-    assert {key: now.get(key, "missing") for key in RELEASED["keys"][verb]} == as_announced(
-        RELEASED["keys"][verb]
-    )
+    for key in {*DOCUMENTED["keys"][verb]} - now.keys():
+        assert WITHDRAWN[verb, key] in (ROOT / "CHANGELOG.md").read_text()
 
 
-def later_keys(configs):
-    """Fields that a model or patcher got after the release, and that still have the default which changes nothing."""
-    return {
-        key
-        for each in configs
-        for parts in [{"model": each.model, "patcher": each.patcher}]
-        for key in dict(flatten(plain(parts), f"{each.stage}:")).keys()
-        - dict(flatten(stable(parts), f"{each.stage}:")).keys()
-    }
-
-
-@pytest.mark.parametrize("preset", RELEASED["presets"])
-@pytest.mark.slow
-def test_a_released_preset_has_its_keys_and_means_the_same(preset):
-    values = compose("train", [preset, "run_dir=run"]).values
-    assert set(RELEASED["preset_keys"].get(preset, ())) <= dict(flatten(values)).keys()
-    configs = phases_of(compose("train", [RENAMED.get(preset, preset), "run_dir=run"]))
-    now = {key: value for each in configs for key, value in flatten(plain(each), f"{each.stage}:")}
-    changed, default = RELEASED["presets"][preset], as_announced(RELEASED["default"])
-    assert {key: now.get(key, "missing") for key in changed} == changed
-    # A preset of another kind of model has other fields, so only those that it shares can be compared.
-    for key in now.keys() - changed.keys() - later_keys(configs):
-        assert now[key] == default.get(key.replace("baseline:", "blt:"), now[key]), key
+def test_the_documented_presets_are_there():
+    assert [
+        each
+        for each in DOCUMENTED["presets"]
+        if not (ROOT / f"configs/{each.replace('=', '/')}.yaml").exists()
+    ] == []
 
 
 @pytest.mark.parametrize("model", RELEASED["parameters"])
@@ -118,22 +96,92 @@ def add_fields(monkeypatch):
         monkeypatch.setitem(kinds, kind, with_a_new_field(kinds[kind]))
 
 
-@pytest.mark.parametrize("new_fields", [False, True])
-def test_a_run_that_the_release_stopped_resumes_from_its_stores_to_the_same_end(new_fields, monkeypatch):
-    shutil.copytree(FIXTURES / "format-1" / "stopped", ".", dirs_exist_ok=True)
-    expected = read_json("expected.json")
+def unpack(run, monkeypatch):
+    """Returns what the release made of the run, when nothing stopped it."""
+    shutil.copytree(FIXTURES / run, ".", dirs_exist_ok=True)
     # A store's key holds its files' paths and times, which no checkout keeps.
-    monkeypatch.setattr(building, "file_identity", lambda file: (file.name, file.stat().st_size, 1, 1))
-    monkeypatch.setattr("blt.data.recipe.ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
-    monkeypatch.setattr(EntropyStore, "_compute", lambda *_: pytest.fail("rebuilt an entropy store"))
-    if new_fields:
+    for module in (building, recipe):
+        monkeypatch.setattr(module, "file_identity", lambda file: (file.name, file.stat().st_size, 1, 1))
+    return read_json("expected.json")
+
+
+@pytest.mark.parametrize(
+    ("run", "change"),
+    [
+        ("format-1/stopped", None),
+        # Today's readers would leave out its test.jsonl and a copy in its validation data.
+        ("format-2/splits", "new fields"),
+        ("format-2/alpaca", "no cache"),  # And here they would add system prompts.
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in (
+                ("format-1/stopped", "new fields"),
+                ("format-2/splits", "no cache"),
+                ("format-2/splits", "stage 2 not begun"),
+                ("format-2/alpaca", None),
+            )
+        ),
+    ],
+)
+def test_a_run_that_a_release_stopped_resumes_to_the_same_end(run, change, monkeypatch):
+    expected = unpack(run, monkeypatch)
+    if change == "no cache":
+        shutil.rmtree("cache")
+    else:
+        monkeypatch.setattr(recipe, "ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
+        monkeypatch.setattr(EntropyStore, "_compute", lambda *_: pytest.fail("rebuilt an entropy store"))
+    if change == "new fields":
         add_fields(monkeypatch)
+    if change == "stage 2 not begun":
+        shutil.rmtree("run/blt")
     commands.blt(*expected["command"])
-    assert ("novelty" in Path("run/blt/config.yaml").read_text()) == new_fields
-    metrics, lm = read_json("run/blt/metrics.json"), blt.load("run")
+    folder = Path("run/blt" if Path("run/blt").exists() else "run")
+    assert ("novelty" in (folder / "config.yaml").read_text()) == (change == "new fields")
+    metrics, lm = read_json(folder / "metrics.json"), blt.load("run")
     assert {key: metrics[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-5)
     assert lm.log_probs(expected["text"]).tolist() == pytest.approx(expected["log_probs"], abs=1e-4)
     assert {seed: lm.generate("the ", 40, seed=int(seed), top_k=5) for seed in "012"} == expected["samples"]
+
+
+def test_eval_leaves_out_the_copies_that_a_release_scored(monkeypatch):
+    unpack("format-2/splits", monkeypatch)
+    for name in ("run", "run/best", "run/checkpoints/step_3.ckpt"):
+        commands.blt("eval", f"checkpoint={name}", "cache_dir=cache", "output=result.json")
+        assert read_json("result.json")["documents"] == 1
+
+
+def test_a_llama_that_a_release_saved_gives_its_reply():
+    expected = read_json(FIXTURES / "format-2/llama/expected.json")
+    assert (
+        blt.load(FIXTURES / "format-2/llama").chat(expected["messages"], 30, temperature=0)
+        == expected["reply"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "before", "now"),
+    [
+        ("a.jsonl", '"text"', [b"text"], [b"text"]),
+        ("a.fa", ">a\nACGT", [b">a\nACGT"], [b"ACGT"]),
+        ("a.csv", "id, text\n1, a", [b" a"], [b"a"]),
+    ],
+)
+def test_a_new_run_takes_an_earlier_store_only_if_it_would_build_the_same(name, content, before, now):
+    put(name, content)
+    assert contents(BUILDER.whole(data_config.Source(name), building.Pin(2))) == before
+    assert contents(BUILDER.whole(data_config.Source(name))) == now
+    assert len(list(Path("cache/bytes").glob("*/manifest.json"))) == 1 + (before != now)
+
+
+def test_a_new_run_never_takes_a_store_that_does_not_say_what_it_read():
+    put("a.jsonl", '"text"')
+    old = BUILDER.whole(data_config.Source("a.jsonl"), building.Pin(1)).shards[0].stem
+    commands.edit_json(
+        old.parent / "manifest.json",
+        lambda all: {key: all[key] for key in all.keys() - {"warnings", "columns"}},
+    )
+    assert BUILDER.whole(data_config.Source("a.jsonl")).shards[0].stem != old
+    assert BUILDER.whole(data_config.Source("a.jsonl"), building.Pin(1)).shards[0].stem == old
 
 
 def test_a_sweep_finds_the_stage_one_that_the_release_left(monkeypatch):

@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from blt.batch import Document
-from blt.cli.eval_sets import DataSets, named_sets
+from blt.cli.eval_sets import DataSets, named_sets, shares_trained_on
 from blt.cli.eval_tables import show
 from blt.cli.jobs import run_jobs
-from blt.cli.model_keys import ModelKeys
+from blt.cli.model_keys import ModelKeys, run_of
 from blt.data.building import StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.store import ByteStore
@@ -26,7 +26,7 @@ from blt.distributed.spawning import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.noise import Noise, Strategy
-from blt.evaluation.tasks import TaskChoice, Tasks
+from blt.evaluation.tasks import PromptForm, TaskChoice, Tasks
 from blt.files import OUTPUTS, write_json
 from blt.formats.locating import new_run_name
 from blt.formats.opening import open_model
@@ -56,6 +56,8 @@ class EvalConfig(ModelKeys):
     noise_on: Literal["prompt", "completion", "both"]
     seed: int
     run_code: bool
+    target_delimiter: str | None
+    apply_chat_template: bool | None
     output: Path | None
     cache_dir: Path
     trainer: dict[str, Any]
@@ -67,6 +69,10 @@ class EvalConfig(ModelKeys):
             not (self.output and self.output.is_dir()),
             f"output must name a file, and {self.output} is a folder",
         )
+        require(
+            not (self.apply_chat_template and self.noise),
+            "noise would change the chat template too. Give one of the two",
+        )
 
     def unused_keys(self) -> dict[str, str]:
         hints = {
@@ -77,7 +83,10 @@ class EvalConfig(ModelKeys):
         ignored = self.trainer.keys() - _HARDWARE_KEYS
         unused = {f"trainer.{key}": hints.get(key, "it is for training") for key in ignored}
         if not self.tasks:
-            unused |= dict.fromkeys(("num_fewshot", "limit", "run_code", "noise_on"), "no task is named")
+            unused |= dict.fromkeys(
+                ("num_fewshot", "limit", "run_code", "noise_on", "target_delimiter", "apply_chat_template"),
+                "no task is named",
+            )
         return unused | ({} if self.noise else {"noise_on": "no noise is named"})
 
     @property
@@ -93,11 +102,10 @@ def main(arguments: Sequence[str]) -> None:
 
 def job(request: Request, sweep_folder: Path | None) -> None:
     values = request.values
-    also = None
     if sweep_folder and values["output"]:
-        # Each job has a file of its own, named by its number. The one that was named gets the last job's.
-        also = Path(values["output"])
-        values["output"] = str(also.with_stem(f"{also.stem}.{sweep_folder.name}"))
+        # Each job has a file of its own, named by its number.
+        file = Path(values["output"])
+        values["output"] = str(file.with_stem(f"{file.stem}.{sweep_folder.name}"))
     elif sweep_folder:
         values["output"] = str(sweep_folder / "result.json")
     for key in ("tasks", "noise"):
@@ -106,20 +114,21 @@ def job(request: Request, sweep_folder: Path | None) -> None:
     config = parse(EvalConfig, values | {"checkpoint": None})
     request.warn_of_unused(config.unused_keys())
     run_on_ranks(
-        partial(evaluate, config, named or [config.model_name()], request.overrides, also),
+        partial(evaluate, config, named or [config.model_name()], request.overrides),
         config.hardware,
     )
 
 
-def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str], also: Path | None) -> None:
+def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str]) -> None:
     """The first model decides the data and its sample, so that all are scored on the same bytes."""
     keep_freed_memory()
     device = launch.join(config.hardware)
     choices = [
         TaskChoice(each, config.num_fewshot) if isinstance(each, str) else each for each in config.tasks
     ]
-    tasks = Tasks(choices, config.run_code) if choices else None
     models = [open_model(name, config.trust_code).with_context(config.context).config for name in names]
+    forms = [_prompt_form(config, name, model, choices) for name, model in zip(names, models, strict=True)]
+    tasks = {form: Tasks(choices, config.run_code, form) for form in dict.fromkeys(forms) if choices}
     stores = _stores(config, names[0], models[0])
     for name, model in zip(names, models, strict=True):
         require(
@@ -133,21 +142,41 @@ def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str],
     }
     for name in (name for name, each in samples.items() if each.has_prompts and config.noise):
         log.warning(f"Warning: {name} gets no noise, since it has prompts and is not plain text.")
+    if run := run_of(names[0]):
+        shares = ranks.on_first(lambda: shares_trained_on(run, stores, config.cache_dir.expanduser()))
+        samples |= {name: samples[name]._replace(overlap=share) for name, share in shares.items()}
     results = []
-    for name in names:
+    for name, form in zip(names, forms, strict=True):
         results.append({"checkpoint": name, "overrides": list(overrides)})
-        results[-1] |= _scores(_load(config, name, device), samples, tasks, config)
+        results[-1] |= _scores(_load(config, name, device), samples, tasks.get(form), config)
     if ranks.rank() == 0:
         show(results)
         output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"
-        for file in filter(None, (output, also)):
-            write_json(file.expanduser(), results[0] if len(results) == 1 else {"models": results})
+        write_json(output.expanduser(), results[0] if len(results) == 1 else {"models": results})
         log.info(f"Written to {output}")
+
+
+def _prompt_form(
+    config: EvalConfig, name: str, model: ModelConfig, choices: Sequence[TaskChoice]
+) -> PromptForm:
+    """As the model was trained, unless the keys say otherwise."""
+    provenance = run.provenance(model.provenance) if (run := run_of(name)) else model.provenance
+    form = PromptForm.for_model(provenance, choices)
+    as_chat = (
+        form.as_chat and not config.noise
+        if config.apply_chat_template is None
+        else config.apply_chat_template
+    )
+    delimiter = (
+        form.delimiter if config.target_delimiter is None else config.target_delimiter.replace("\\n", "\n")
+    )
+    return PromptForm("" if as_chat else delimiter, as_chat)
 
 
 class Sample(NamedTuple):
     documents: Callable[[], Iterable[Document]]
     has_prompts: bool
+    overlap: float | None = None  # With the first model's training data, if that has been measured.
 
 
 def _scores(
@@ -161,7 +190,9 @@ def _scores(
             if not samples[name].has_prompts:  # Training's patch size is of prompts too, and this is not.
                 warn_of_drift(name, each, lm.patch_size)
         result |= sum(scores.values(), Score()).summary()
-        result["sets"] = {name: each.summary() for name, each in scores.items()}
+        result["sets"] = {
+            name: each.summary() | {"overlap": samples[name].overlap} for name, each in scores.items()
+        }
     for noise in noises if samples else ():
         result.setdefault("noised_sets", {})[noise.strategy] = {
             name: _score(
@@ -171,6 +202,7 @@ def _scores(
             if not each.has_prompts
         }
     if tasks:
+        result |= {"target_delimiter": tasks.form.delimiter, "apply_chat_template": tasks.form.as_chat}
         result["tasks"] = tasks.run(lm, None, config.limit, config.seed)
         result["noised"] = {
             noise.strategy: tasks.run(lm, noise, config.limit, config.seed) for noise in noises
@@ -205,5 +237,8 @@ def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, Byte
     )
     stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, name, config.trust_code)
     if data.path or data.valid_path or data.hub or data.sources:
-        return stores | sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))
-    return stores if stores or config.tasks else sets.of_the_run(data)
+        own = sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))
+        return stores | {
+            f"data: {label}" if label in stores else label: store for label, store in own.items()
+        }
+    return stores if stores or config.tasks else sets.of_the_run()

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from blt.chat.template import ChatTemplate
 from blt.cli.model_keys import run_of, training_data
 from blt.data.building import Pin, StoreBuilder
 from blt.data.config import DataConfig, Source
-from blt.data.overlap import ORDINARY, report_overlap
+from blt.data.overlap import share_in, without_copies
 from blt.data.store import ByteStore
-from blt.errors import require
+from blt.errors import BLTError, require
 from blt.formats.opening import open_model
+from blt.schema import parse
+from blt.training.runs import Run
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +31,20 @@ class DataSets:
     def __init__(self, builder: StoreBuilder, model: str, trust_code: bool) -> None:
         self.builder, self.model, self.trust_code, self.run = builder, model, trust_code, run_of(model)
 
-    def of_the_run(self, default: DataConfig) -> dict[str, ByteStore]:
+    def of_the_run(self) -> dict[str, ByteStore]:
         """What it held out."""
         if (data := training_data(self.model)) is None:
-            log.warning(
-                f"Warning: {self.model} is not in a run's folder, so nothing tells what it was trained on. "
-                "This scores a part of the built-in corpus; name other text with data.path."
+            raise BLTError(
+                f"{self.model} is not in a run's folder, so nothing tells what it has held out.\n"
+                "Name the text to score with data.path, or tasks with tasks=[…]."
             )
-        return self.of(data or default, True, must_be_the_runs=data is not None)
+        return self.of(data, True, must_be_the_runs=True)
 
     def of(self, data: DataConfig, held_out: bool, must_be_the_runs: bool = False) -> dict[str, ByteStore]:
         stores, pins = {}, self.run.pins(data) if self.run else {}
         for name, source in data.named_sources().items():
-            label = Path(
-                name if data.sources else source.valid_path or source.path or source.hub or "built-in corpus"
-            ).name
+            place = source.valid_path or source.path or source.hub or "built-in corpus"
+            label = name if data.sources else Path(place).name
             # Any length can be scored, but pairs that training skipped are not its held-out data.
             context = (
                 open_model(self.model, self.trust_code).config.context if source.drops_long_records else None
@@ -51,28 +53,39 @@ class DataSets:
             if not (held_out or source.valid_path):
                 stores[label] = builder.whole(source)
                 continue
-            store, is_the_runs = self._validation(
-                builder, source, pins.get(name, Pin()), name if data.sources else None
-            )
+            store, is_the_runs = self._validation(builder, source, pins.get(name, Pin()))
             require(
                 is_the_runs or not must_be_the_runs,
                 f"The data is not the run's: {source.valid_path or source.label} has changed since, so the model may "
                 "have been trained on what would now be held out.\nRestore it, or name the text to score with data.path.",
             )
+            if is_the_runs:
+                store = self._without_copies(builder, store, label)
             stores[f"{label} (held out)" if is_the_runs else f"{label} (validation part)"] = store
         return stores
 
-    def _validation(
-        self, builder: StoreBuilder, source: Source, pin: Pin, name: str | None
-    ) -> tuple[ByteStore, bool]:
+    def _without_copies(self, builder: StoreBuilder, store: ByteStore, label: str) -> ByteStore:
+        """As the run has scored it. Earlier releases scored copies too, so theirs are looked for now."""
+        assert self.run is not None
+        copies, data = self.run.copies_in(store), training_data(self.model)
+        if copies and data and self.run.scored_copies:
+            pins = self.run.pins(data)
+            corpora = {name: builder.corpus(each, pins[name]) for name, each in data.named_sources().items()}
+            anew = {name: replace(corpus, pin=Pin()) for name, corpus in corpora.items()}
+            found = without_copies(anew, data, builder.cache_dir).values()
+            return next((each.scored for each in found if each.valid.digest == store.digest), store)
+        if copies and copies.kept:
+            log.info(
+                f"{label}: {copies.share:.1%} is also in the training data, and is left out of the score."
+            )
+        return copies.left_of(store) if copies else store
+
+    def _validation(self, builder: StoreBuilder, source: Source, pin: Pin) -> tuple[ByteStore, bool]:
         """And whether it is what the run held out."""
-        record = self.run.record if self.run else {"sources": []}
-        if "sources" in record:
+        digests = [each["valid"] for each in self.run.record["sources"]] if self.run else []
+        if all(digests):
             store = builder.validation(source, pin)
-            same = [each for each in record["sources"] if each["valid"] == store.digest]
-            if same and (same[0]["overlap"] or 0) > ORDINARY:
-                report_overlap(same[0]["overlap"], name)
-            return store, bool(same)
+            return store, store.digest in digests
         # The first release recorded only the content of the training data, and the name of the other.
         assert self.run is not None
         if source.names_validation:
@@ -88,3 +101,32 @@ class DataSets:
             return builder.validation(source, pin), (source.valid_path, source.hub) in names
         corpus = builder.corpus(source, pin)
         return corpus.valid, corpus.train.digest in self.run.training_digests
+
+
+def shares_trained_on(run: Run, sets: Mapping[str, ByteStore], cache_dir: Path) -> dict[str, float]:
+    """For the sets that the user has named, if the run's stores are still in the cache."""
+    named = {name: store for name, store in sets.items() if not name.endswith("(held out)")}
+    if not named or not (trained := _stored_training_data(run, cache_dir)):
+        return {}
+    shares = {name: share_in(store, trained, cache_dir) for name, store in named.items()}
+    for name, share in shares.items():
+        if share:
+            log.info(
+                f"{name}: {share:.1%} of it is in the model's training data, so its score is not a held-out one."
+            )
+    return shares
+
+
+def _stored_training_data(run: Run, cache_dir: Path) -> list[ByteStore]:
+    config = run.config_from_here()
+    data, template = parse(DataConfig, config["data"], "data"), config["model"].get("chat_template") or {}
+    builder = StoreBuilder(cache_dir, config["model"]["context"], chat_template=parse(ChatTemplate, template))
+    pins = run.pins(data)
+    sources = [(pins[name].applied_to(each), pins[name]) for name, each in data.named_sources().items()]
+    try:
+        if not all(builder.is_built(source) for source, _ in sources):
+            return []
+        stores = [builder.corpus(source, pin).train for source, pin in sources]
+    except BLTError:  # The files have moved or changed.
+        return []
+    return [store for store in stores if store.digest in run.training_digests]

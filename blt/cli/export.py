@@ -3,8 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
+import torch
+
+from blt.batch import BOS
+from blt.chat.messages import Message
+from blt.chat.template import EXPORTED_BYTE_TEMPLATE, ChatTemplate
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys, run_of
 from blt.errors import require
@@ -12,9 +18,11 @@ from blt.files import atomic_folder
 from blt.formats.export import write_transformers
 from blt.formats.export_llama import write_llama
 from blt.formats.locating import locate
-from blt.inference.language_model import LanguageModel, load
+from blt.inference.alphabet import alphabet_of
+from blt.inference.language_model import LanguageModel, floating_type, load
 from blt.schema import parse
 from blt.version import __version__
+from blt.vocabulary import obtain_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +30,15 @@ _SAMPLE = (
     "The ferry left before dawn, and nobody on the quay could say when it would return.\n\n"
     "def mean(values):\n    return sum(values) / len(values)  # 3.14, ünïcödé, 字节\n"
 )
-_TOLERANCE = 1e-3
+_CHAT = [
+    Message("user", "When is the ferry?"),
+    Message("assistant", "At 7, ünless late."),
+    Message("user", "字?"),
+]
+_TOLERANCE, _ROUNDINGS = (
+    1e-3,
+    32,
+)  # In a log-probability: for fp32, and in units of a narrower type's last place.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,25 +54,40 @@ def main(arguments: Sequence[str]) -> None:
     with atomic_folder(output) as draft:
         reads_tokens = bool(lm.patcher and lm.patcher.token_vocabulary())
         (write_llama if reads_tokens else write_transformers)(draft, lm.model, lm.patcher)
-        exported = load(draft, device=config.device, dtype=config.dtype, context=lm.model.config.context)
-        error = (exported.log_probs(_SAMPLE) - lm.log_probs(_SAMPLE)).abs().max().item()
+        error = _checked(lm, draft, config)
         run = run_of(name)
-        (draft / "README.md").write_text(
-            _model_card(
-                lm,
-                reads_tokens,
-                error,
-                run.metrics if run and run.is_finished and locate(name).name == "model" else {},
-            ),
-            "utf-8",
-        )
+        metrics = run.metrics if run and run.is_finished and locate(name).name == "model" else {}
+        if run and run.scored_copies:
+            metrics.pop("valid_bpb", None)
+        (draft / "README.md").write_text(_model_card(lm, reads_tokens, error, metrics), "utf-8")
     log.info(
         f"Written to {output}. On a sample, its log-probabilities differ from the original's by at most {error:.1e}."
     )
-    if error > _TOLERANCE:
-        log.warning(
-            "For an exact export, use dtype=float32, and train with model.cross_attention.residual_scale=2."
+
+
+def _checked(lm: LanguageModel, folder: Path, config: ExportConfig) -> float:
+    """Refuses an export that differs in its weights, tokenizer or template. Returns the largest error of the first."""
+    context = None if lm.model.config.whole_tokens else lm.model.config.context
+    exported = load(folder, device=config.device, dtype=config.dtype, context=context)
+    error = (exported.log_probs(_SAMPLE) - lm.log_probs(_SAMPLE)).abs().max().item()
+    bound = max(_TOLERANCE, _ROUNDINGS * torch.finfo(floating_type(config.dtype)).eps)
+    require(
+        error <= bound,
+        f"The export's log-probabilities would differ from the model's by {error:.1e}, and may by {bound:.1e}.\n"
+        "For an exact export, use dtype=float32, and train with model.cross_attention.residual_scale=2.",
+    )
+    if template := lm.model.config.chat_template:
+        theirs, tokenizer = exported.model.config.chat_template, obtain_tokenizer(str(folder), 0, list)
+        assert theirs is not None
+        if theirs.jinja is None:
+            theirs = ChatTemplate(EXPORTED_BYTE_TEMPLATE, bos_token=tokenizer.id_to_token(BOS))
+        ids = tokenizer.encode(theirs.text(_CHAT, True, datetime.now()), add_special_tokens=False).ids
+        require(
+            ids == alphabet_of(lm.patcher).window(template.prompt(_CHAT), 0),
+            "In transformers, this model's tokenizer and chat template would give other ids than it reads here, "
+            "and so other replies.",
         )
+    return float(error)
 
 
 def _model_card(lm: LanguageModel, reads_tokens: bool, error: float, metrics: dict[str, float]) -> str:
@@ -65,7 +96,7 @@ def _model_card(lm: LanguageModel, reads_tokens: bool, error: float, metrics: di
         "Context": f"{lm.model.config.context:,} bytes",
         "Mean patch size": lm.patch_size and f"{lm.patch_size:.2f} bytes",
         "Trained on": metrics and f"{metrics['train_bytes']:,} bytes",
-        "Held-out bits per byte": metrics and f"{metrics['valid_bpb']:.3f}",
+        "Held-out bits per byte": "valid_bpb" in metrics and f"{metrics['valid_bpb']:.3f}",
         "Largest change of a log-probability in export": f"{error:.1e}",
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items() if value)

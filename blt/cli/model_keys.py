@@ -1,6 +1,7 @@
 """The keys with which every command names a model."""
 
 import logging
+import re
 from dataclasses import dataclass
 
 from blt.data.config import DataConfig
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 class ModelKeys:
     checkpoint: str | None
     device: str
-    dtype: str
+    dtype: str = "float32"
     threshold: float | None
     trust_code: bool
     context: int | None
@@ -31,7 +32,8 @@ class ModelKeys:
     def model_name(self) -> str:
         if self.checkpoint:
             return self.checkpoint
-        if (run := newest_finished()) is None:
+        run = newest_finished(lambda run: _is_a_result(run) and not run.record["config"]["smoke"])
+        if (run := run or newest_finished(_is_a_result)) is None:
             raise BLTError(
                 "There is no finished model under outputs/. Train one, or name one with checkpoint=DIR."
             )
@@ -50,6 +52,11 @@ class ModelKeys:
 
     def with_threshold(self, lm: LanguageModel) -> LanguageModel:
         return lm if self.threshold is None else lm.with_threshold(self.threshold)
+
+
+def _is_a_result(run: Run) -> bool:
+    """And not the stage 1 of a run or a sweep that has both."""
+    return not re.fullmatch("entropy_lm(-[0-9a-f]{8})?", run.folder.name)
 
 
 def run_of(name: str) -> Run | None:

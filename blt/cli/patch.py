@@ -43,10 +43,7 @@ class PatchConfig(SchemeConfig):
 
 
 def main(arguments: Sequence[str]) -> None:
-    request = single_request("patch", arguments, verbatim=("text",))
-    if not request.values["data"]["sources"]:
-        request.warn_of_unused({"dtype": "patches are always found in float32"})
-    values = request.values
+    values = single_request("patch", arguments, verbatim=("text",)).values
     text = values.pop("text")
     config = parse(PatchConfig, values)
     schemes, data = Schemes(config), config.data

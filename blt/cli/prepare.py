@@ -10,7 +10,7 @@ from blt.cli.console import print_table
 from blt.cli.jobs import single_request
 from blt.data.building import Corpus
 from blt.data.hub import hub_version
-from blt.data.overlap import with_overlaps
+from blt.data.overlap import without_copies
 from blt.distributed import launch
 from blt.distributed.spawning import run_on_ranks
 from blt.errors import require, require_at_most, require_positive
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
     workers = own.workers or os.cpu_count() or 1
     corpora = build_corpora(last, workers)
     if launch.is_first():
-        _show(with_overlaps(corpora, last.cache_dir, workers), own.show)
+        _show(without_copies(corpora, last.data, last.cache_dir, workers), own.show)
     if last.patcher and not earlier:
         run_on_ranks(partial(store_entropies_ahead, replace(last, entropies="stored"), corpora), last.trainer)
 
@@ -62,5 +62,5 @@ def _show(corpora: Mapping[str, Corpus], documents: int) -> None:
             parts = zip(cycle(["prompt: ", "response: "]), (data[a:b] for a, b in pairwise(edges)))
             for label, part in parts if corpus.train.has_pairs else [("", data)]:
                 print(f"  {label}{legible(bytes(part[:_SHOWN_BYTES]))}{'…' * (len(part) > _SHOWN_BYTES)}")
-    rows = [(name, len(corpus.train), len(corpus.valid)) for name, corpus in corpora.items()]
+    rows = [(name, len(corpus.train), len(corpus.scored)) for name, corpus in corpora.items()]
     print_table(("source", "training positions", "validation positions"), rows)

@@ -10,9 +10,10 @@ from blt.cli.jobs import single_request
 from blt.errors import require
 from blt.files import digest, read_json
 from blt.formats.locating import run_folder_of
+from blt.legible import legible
 from blt.presets import generated
 from blt.reports.arms import Result, arm_names, sets_an_arm, swept_key
-from blt.reports.comparison import as_csv, as_markdown, rows_of
+from blt.reports.comparison import Row, as_csv, as_markdown, escaped, rows_of
 from blt.reports.metrics_file import read_rows
 from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
 from blt.request import Request
@@ -35,37 +36,92 @@ def main(arguments: Sequence[str]) -> None:
     found = {folder: runs_under(folder.expanduser()) for folder in config.runs}
     for folder, each in found.items():
         require(each, f"There is no run in {folder}.")
-    runs = list({run.folder.resolve(): run for each in found.values() for run in each}.values())
+    # A copy of a run's folder is not another seed.
+    runs = list({_identity(run): run for each in found.values() for run in each}.values())
     require(runs, "Name the folders to compare: runs=[a,b].")
     # Stage 1 is a cost of the runs that use it, and not their rival.
     runs = [run for run in runs if run.record["config"]["stage"] != "entropy_lm"] or runs
-    if len({digest(run.record["data"]) for run in runs}) > 1:
-        log.warning(
-            "These runs were trained on different data, so their bits per byte may not be comparable."
-        )
-    results = [_result(run) for run in runs]
-    arms = arm_names(results)
+    groups = {name: [*map(_result, own)] for name, own in _by_validation(runs).items()}
     config.output.mkdir(parents=True, exist_ok=True)
-    curves_figure(results, arms).savefig(config.output / "curves.png", dpi=120)
-    if unfinished := sum(result.metrics is None for result in results):
-        log.info(f"{unfinished} of {len(results)} runs have not finished, and appear in the curves only.")
-    if finished := [(result, arm) for result, arm in zip(results, arms, strict=True) if result.metrics]:
-        _compare([result for result, _ in finished], [arm for _, arm in finished], config.output)
+    tables = {}
+    for number, (name, results) in enumerate(groups.items(), 1):
+        if rows := _draw(results, config.output, f"-{number}" * (number > 1)):
+            tables[name, number] = rows
+    if unfinished := sum(not run.is_finished for run in runs):
+        log.info(f"{unfinished} of {len(runs)} runs have not finished, and appear in the curves only.")
+    if tables:
+        has_headings = len(groups) > 1 or any(run.scored_copies for run in runs)
+        text = "\n".join(
+            f"## {number}. Validated on {escaped(name)}\n\n" * has_headings + as_markdown(rows)
+            for (name, number), rows in tables.items()
+        )
+        (config.output / "report.md").write_text(text, "utf-8")
+        (config.output / "report.csv").write_text(
+            as_csv({name: rows for (name, _), rows in tables.items()}), "utf-8"
+        )
+        print(text, end="")
     log.info(f"The report is in {config.output}")
 
 
-def _compare(results: list[Result], arms: list[str], output: Path) -> None:
+def _identity(run: Run) -> str:
+    return digest(run.record, run.metrics if run.is_finished else None)
+
+
+def _by_validation(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Scores compare only if they are of the same text, whatever its files are called."""
+    records = [run.record for run in runs]
+
+    def as_named(record: dict[str, Any]) -> str:
+        return digest(record["data"], _validation_names(record))
+
+    def scored(record: dict[str, Any]) -> str | None:
+        digests, weights = (
+            [each["scored"] for each in record["sources"]],
+            [weight for _, weight in record["data"]],
+        )
+        shares = [round(weight / sum(weights), 6) for weight in weights]
+        return digest(sorted(zip(digests, shares, strict=True))) if all(digests) else None
+
+    # The first release did not record it, so such a run goes with a later one of the same data.
+    known = {as_named(record): key for record in records if (key := scored(record))}
+    groups: dict[str, list[Run]] = {}
+    for run, record in zip(runs, records, strict=True):
+        groups.setdefault(scored(record) or known.get(as_named(record), as_named(record)), []).append(run)
+
+    def name(key: str, run: Run) -> str:
+        copies = f", {run.scored_copies:.0%} of which was trained on" * bool(run.scored_copies)
+        return legible(
+            f"{', '.join(_validation_names(run.record))} ({key[:6]}){copies}".encode(errors="surrogateescape")
+        )
+
+    return {name(key, own[0]): own for key, own in groups.items()}
+
+
+def _validation_names(record: dict[str, Any]) -> list[str]:
+    data = record["config"]["data"]
+    sources = [data | own for own in (data["sources"] or {"": {}}).values()]
+    return [
+        each["valid_path"] or f"a part of {each['path'] or each['hub'] or 'the built-in corpus'}"
+        for each in sources
+    ]
+
+
+def _draw(results: list[Result], output: Path, suffix: str) -> list[Row]:
+    """The figures of runs whose scores compare. Returns the rows of those that have finished."""
+    arms = arm_names(results)
+    curves_figure(results, arms).savefig(output / f"curves{suffix}.png", dpi=120)
+    arms = [arm for result, arm in zip(results, arms, strict=True) if result.metrics]
+    if not (results := [result for result in results if result.metrics]):
+        return []
     rows, key = rows_of(results, arms), swept_key(results)
-    (output / "report.md").write_text(as_markdown(rows), "utf-8")
-    (output / "report.csv").write_text(as_csv(rows), "utf-8")
-    print(as_markdown(rows), end="")
     has_budgets = len({result.budget for result in results}) > 1 and all(row.total_flops for row in rows)
     sweep = sweep_figure(results, arms, key) if key else None
     (scaling_figure(rows) if has_budgets else sweep or ranking_figure(rows)).savefig(
-        output / "report.png", dpi=120
+        output / f"report{suffix}.png", dpi=120
     )
     if sweep and has_budgets:
-        sweep.savefig(output / "sweep.png", dpi=120)
+        sweep.savefig(output / f"sweep{suffix}.png", dpi=120)
+    return rows
 
 
 def _result(run: Run) -> Result:
@@ -86,11 +142,10 @@ def _result(run: Run) -> Result:
     typed = Request({}, tuple(config["overrides"])).typed
     if "arm" in typed and "entropy.max_flops" not in typed:  # An arm may give stage 1 a share of each budget.
         settings.pop("entropy.max_flops", None)
-    settings["data.valid"] = Path(config["data"]["valid_path"] or "").name
     metrics = run.metrics if run.is_finished else None
     # By the share of the run, so that cool-downs of several lengths are one arm.
     steps = metrics["steps"] if metrics else config["trainer"]["max_steps"]
-    changed = [each for each in record.get("changes", []) if sets_an_arm(each["key"])]
+    changed = [each for each in record["changes"] if sets_an_arm(each["key"])]
     settings["earlier"] = ",".join(
         f"{each['key']}:{each['was']}@{each['step'] / steps:.0%}" for each in changed
     )

@@ -18,8 +18,6 @@ from blt.serving.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_FINISH = 10
-
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig(ModelKeys):
@@ -47,23 +45,21 @@ def main(arguments: Sequence[str]) -> None:
         find_spec("fastapi") and find_spec("uvicorn"),
         'Serving needs an extra: pip install "byte-latent-transformer[serve]"',
     )
-    import uvicorn
-
     from blt.serving.app import Service
+    from blt.serving.server import Server
 
     api_key = config.api_key or os.environ.get("BLT_API_KEY")
     with _listening(config.host, config.port) as listener:
         lm = config.load(config.model_name())
         engine = Engine(lm, config.rows, cuda_graphs=config.cuda_graphs, compile=config.compile)
-        app = Service(Worker(engine, lm.patcher), config.name, config.limits, api_key).app()
+        service = Service(Worker(engine, lm.patcher), config.name, config.limits, api_key)
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             log.warning("Warning: anyone who can reach this machine can use the model. Set BLT_API_KEY.")
         log.info(
             f"Serving {config.name!r} at http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         )
-        settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
-        uvicorn.Server(settings).run([listener])
+        Server(service).run([listener])
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -2,16 +2,26 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from blt.chat import BYTE_TEMPLATE, ChatTemplate
-from blt.data import holding_out
+from blt.chat.template import BYTE_TEMPLATE, ChatTemplate
+from blt.data import earlier, holding_out
 from blt.data.config import Source, reading_options
+from blt.data.copies import Copies
 from blt.data.files.discovery import FileIdentity, file_identity, find_files, is_excluded
 from blt.data.files.recognising import with_conversations_named
+from blt.data.files.splits import Splits, named_splits
 from blt.data.hub import HubSplit, hub_version, stored_bytes
 from blt.data.recipe import FilesRecipe, Recipe, shard_folder
-from blt.data.report import describe_files, report_reading, warn_of_old_readers
+from blt.data.report import (
+    check_patterns,
+    check_separator,
+    check_strays,
+    describe_files,
+    report_reading,
+    report_splits,
+)
 from blt.data.shard import SPLITS, ShardOptions
 from blt.data.store import ByteStore
 from blt.data.workers import in_parallel
@@ -28,9 +38,13 @@ SHARD_BYTES = 256 * 2**20
 class Pin:
     """What a run records of a source, so as to get the same stores again."""
 
-    # Version 1 shards a hub dataset otherwise, and leaves the held-out share as the hash has made it.
-    version: int | None = None
+    # Up to 2, the source is read as in `blt/data/earlier.py`. Version 1 also shards a hub dataset otherwise, and
+    # leaves the held-out share as the hash has made it.
+    version: int = 3
     revision: str | None = None  # A hub dataset's commit.
+
+    def applied_to(self, source: Source) -> Source:
+        return earlier.as_read_before(source) if self.version < 3 else source
 
 
 @dataclass(frozen=True)
@@ -39,9 +53,11 @@ class Corpus:
     valid: ByteStore
     weight: float = 1.0
     pin: Pin = Pin()
-    is_new: bool = False  # Whether any of its training shards was built just now.
-    in_version_1: "Corpus | None" = None  # Where that differs.
-    overlap: float | None = None  # The share of `valid` that training holds too, if that has been measured.
+    copies: Copies | None = None  # What training holds of `valid`, if that has been looked for.
+
+    @cached_property
+    def scored(self) -> ByteStore:
+        return self.copies.left_of(self.valid) if self.copies else self.valid
 
 
 @dataclass(frozen=True)
@@ -54,23 +70,30 @@ class StoreBuilder:
 
     def corpus(self, source: Source, pin: Pin = Pin()) -> Corpus:
         """The source's training and validation stores, built if need be."""
-        self._warn_of_idle_patterns(source)
-        if source.names_validation:
-            self._refuse_shared_files(source)
-            corpus = self._read(source, 0.0, pin)
-            corpus = replace(corpus, valid=self.validation(source, corpus.pin))
-            require(
-                corpus.train.digest != corpus.valid.digest,
-                "The validation data is the same as the training data.",
-            )
-            return corpus
-        corpus, fraction, how = (
-            self._read(source, source.valid_fraction, pin),
-            source.valid_fraction,
-            "by content",
+        source = pin.applied_to(source)
+        self._check_patterns(source)
+        splits = self.splits(source)
+        report_splits(source, splits)
+        check_strays(source, splits.train)
+        if not (source.names_validation or splits.valid):
+            return self._holding_out(source, pin, splits.train)
+        if source.path and source.valid_path:
+            _refuse_shared_files(splits.train, self._files(self._validation_source(source)))
+        corpus = self._read(source, 0.0, pin, splits.train, is_training=True)
+        corpus = replace(corpus, valid=self.validation(source, corpus.pin))
+        require(
+            corpus.train.digest != corpus.valid.digest,
+            "The validation data is the same as the training data.",
         )
+        return corpus
+
+    def _holding_out(self, source: Source, pin: Pin, files: list[Path]) -> Corpus:
+        fraction, how = source.valid_fraction, "by content"
+        corpus = self._read(source, fraction, pin, files, is_training=True)
         if holding_out.is_hopeless(corpus.train, corpus.valid, fraction):
-            everything = self._read(source, 0.0, corpus.pin, quietly=True) if len(corpus.valid) else corpus
+            everything = (
+                self._read(source, 0.0, corpus.pin, files, quietly=True) if len(corpus.valid) else corpus
+            )
             train, valid = holding_out.split_off_tail(everything.train, fraction)
             require(
                 len(train) and any(valid.documents()),
@@ -80,11 +103,8 @@ class StoreBuilder:
                 replace(corpus, train=train, valid=valid),
                 "at the end of the data, since documents are few",
             )
-        if corpus.pin.version != 1 and (
-            nearer := holding_out.rebalanced(corpus.train, corpus.valid, fraction)
-        ):
-            earlier = replace(corpus, pin=replace(corpus.pin, version=1))
-            corpus = replace(corpus, train=nearer[0], valid=nearer[1], in_version_1=earlier)
+        if pin.version > 1 and (nearer := holding_out.rebalanced(corpus.train, corpus.valid, fraction)):
+            corpus = replace(corpus, train=nearer[0], valid=nearer[1])
             how = how.replace("by content", "by content and at the end of the data, since documents are few")
         log.info(
             f"{source.label}: {len(corpus.valid) / (len(corpus.train) + len(corpus.valid)):.2%} is held out {how}."
@@ -92,19 +112,32 @@ class StoreBuilder:
         return corpus
 
     def validation(self, source: Source, pin: Pin = Pin()) -> ByteStore:
+        source = pin.applied_to(source)
         if source.valid_path:
-            return self.whole(self._validation_source(source))
+            return self.whole(self._validation_source(source), pin)
         if source.hub_valid_split:
             return self.whole(replace(source, hub_split=source.hub_valid_split), pin)
+        if files := self.splits(source).valid:
+            return self._read(source, 0.0, pin, files).train
         return self.corpus(source, pin).valid
 
     def whole(self, source: Source, pin: Pin = Pin()) -> ByteStore:
         """All of the source, with nothing held out."""
-        return self._read(source, 0.0, pin).train
+        return self._read(pin.applied_to(source), 0.0, pin, self._files(source)).train
+
+    def splits(self, source: Source) -> Splits:
+        files = self._files(source)
+        return named_splits(files, source) if source.path else Splits(files, [], [])
+
+    def is_built(self, source: Source) -> bool:
+        """Whether it is made of local files, and `corpus` need not read them."""
+        held_out = 0.0 if source.names_validation else source.valid_fraction
+        return not source.hub and self.stored_positions(source, held_out) is not None
 
     def stored_positions(self, source: Source, held_out: float) -> int | None:
         """Of local files, in both splits. None unless their store is built."""
-        recipes = self._recipes(self._options(source, held_out), self.files(source)[0])
+        splits = self.splits(source)
+        recipes = self._recipes(self._options(source, 0.0 if splits.valid else held_out), splits.train)
         if not all(recipe.is_built() for recipe in recipes):
             return None
         return sum(len(recipe.shard(split)) for recipe in recipes for split in SPLITS)
@@ -116,24 +149,29 @@ class StoreBuilder:
         )
         return ShardOptions(reading_options(source), held_out, context, template)
 
-    def _read(self, source: Source, held_out: float, pin: Pin, quietly: bool = False) -> Corpus:
+    def _read(
+        self,
+        source: Source,
+        held_out: float,
+        pin: Pin,
+        files: list[Path],
+        is_training: bool = False,
+        quietly: bool = False,
+    ) -> Corpus:
         if source.hub:
             version = pin.revision or hub_version(source, self.cache_dir)
             split = HubSplit(self.cache_dir, self._options(source, held_out), version, SHARD_BYTES)
-            pin = Pin(
-                pin.version or (1 if split.has_version_1() else 2),
-                version if isinstance(version, str) else None,
-            )
-            recipes, is_new = split.recipes(self.workers, pin.version == 1)
+            pin = replace(pin, revision=version if isinstance(version, str) else None)
+            recipes = split.recipes(self.workers, pin.version == 1)
             origin = f"split {source.hub_split}" + (f" at commit {pin.revision}" if pin.revision else "")
         else:
-            files, excluded = self.files(source)
             recipes = self._recipes(self._options(source, held_out), files)
             if not recipes[0].is_built() and (named := with_conversations_named(source, files[0])) != source:
                 source, recipes = named, self._recipes(self._options(named, held_out), files)
-            origin, pin = "" if quietly else describe_files(source, files, excluded), Pin(pin.version or 2)
-            is_new = self._build_missing(source, recipes)
-            warn_of_old_readers(source, () if quietly else recipes, files)
+            origin = "" if quietly else describe_files(source, files)
+            self._build_missing(source, recipes)
+            if is_training:
+                check_separator(source, files, [recipe.manifest for recipe in recipes])
         for recipe in recipes if self.adds_checksums else ():
             recipe.add_checksums()
         shards = [[recipe.shard(split) for recipe in recipes] for split in SPLITS]
@@ -149,7 +187,7 @@ class StoreBuilder:
         if not quietly:
             cut = [each[-1] for each in shards if is_cut]
             report_reading(source, origin, [recipe.manifest for recipe in recipes], cut)
-        return Corpus(ByteStore.of(shards[0]), ByteStore.of(shards[1]), source.weight, pin, is_new)
+        return Corpus(ByteStore.of(shards[0]), ByteStore.of(shards[1]), source.weight, pin)
 
     def _recipes(self, options: ShardOptions, files: list[Path]) -> list[Recipe]:
         groups: list[list[FileIdentity]] = []
@@ -160,52 +198,58 @@ class StoreBuilder:
                 size = 0
             groups[-1].append(identity := file_identity(file))
             size += identity[1]
-        return [
-            FilesRecipe(shard_folder(self.cache_dir, options, group), options, tuple(group))
-            for group in groups
-        ]
+        return [self._recipe(options, group) for group in groups]
 
-    def _build_missing(self, source: Source, recipes: list[Recipe]) -> bool:
+    def _recipe(self, options: ShardOptions, group: list[FileIdentity]) -> Recipe:
+        source, before = options.source, replace(options, source=earlier.as_read_before(options.source))
+        old = FilesRecipe(shard_folder(self.cache_dir, before, group), before, tuple(group))
+        if (
+            old.is_built()
+            and earlier.is_beyond_doubt(old.manifest)
+            and earlier.reads_rows_alike(source)
+            and all(earlier.reads_file_alike(Path(name), source) for name, *_ in group)
+        ):
+            return old
+        return FilesRecipe(shard_folder(self.cache_dir, options, group), options, tuple(group))
+
+    def _build_missing(self, source: Source, recipes: list[Recipe]) -> None:
         missing = [recipe for recipe in recipes if not recipe.is_built()]
         for _ in progress(
             in_parallel(Recipe.build, missing, self.workers), f"Storing {source.label}", "shard", len(missing)
         ):
             pass
-        return bool(missing)
 
-    def files(self, source: Source) -> tuple[list[Path], int]:
-        """And how many `exclude` has left out."""
-        found = find_files(source.path, (self.cache_dir, OUTPUTS))
+    def _found(self, path: str | None) -> list[Path]:
+        return find_files(path, (self.cache_dir, OUTPUTS))
+
+    def _files(self, source: Source) -> list[Path]:
+        if source.hub:
+            return []
         files = [
-            file for file in found if not any(is_excluded(file, each, source.path) for each in source.exclude)
+            file
+            for file in self._found(source.path)
+            if not any(is_excluded(file, each, source.path) for each in source.exclude)
         ]
         require(files, f"data.exclude leaves none of the files of {source.label}.")
-        return files, len(found) - len(files)
+        return files
 
-    def _warn_of_idle_patterns(self, source: Source) -> None:
+    def _check_patterns(self, source: Source) -> None:
         if source.exclude and not source.hub:
             paths = {source.path, source.valid_path or source.path}
-            found = [(file, path) for path in paths for file in find_files(path, (self.cache_dir, OUTPUTS))]
-            for pattern in source.exclude:
-                if not any(is_excluded(file, pattern, path) for file, path in found):
-                    log.warning(f"Warning: {pattern!r} in data.exclude matches no file of {source.label}.")
+            check_patterns(source, [(file, path) for path in paths for file in self._found(path)])
 
     def _validation_source(self, source: Source) -> Source:
         """A pattern that covers all of the validation data is there to keep it out of training."""
-        path, files = source.valid_path, find_files(source.valid_path, (self.cache_dir, OUTPUTS))
+        path, files = source.valid_path, self._found(source.valid_path)
         exclude = tuple(
             each for each in source.exclude if not all(is_excluded(file, each, path) for file in files)
         )
         return replace(source, path=path, hub=None, max_bytes=None, exclude=exclude)
 
-    def _refuse_shared_files(self, source: Source) -> None:
-        if source.path and source.valid_path:
-            train, valid = (
-                {file.resolve() for file in self.files(each)[0]}
-                for each in (source, self._validation_source(source))
-            )
-            if shared := train & valid:
-                raise BLTError(
-                    f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
-                    "as some training data. Move it, or keep it out of training with data.exclude."
-                )
+
+def _refuse_shared_files(train: list[Path], valid: list[Path]) -> None:
+    if shared := {*map(Path.resolve, train)} & {*map(Path.resolve, valid)}:
+        raise BLTError(
+            f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
+            "as some training data. Move it, or keep it out of training with data.exclude."
+        )

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, fields, replace
 from string import Formatter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
 from blt.errors import BLTError, require, require_positive
 from blt.schema import Texts, parse
 
-Format = Literal["auto", "text", "raw", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal[
+    "auto", "text", "raw", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "fasta", "fastq", "wet"
+]
+TABLES = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
 _Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 # OpenAI's name, ShareGPT's, and LMSYS's.
@@ -22,8 +25,8 @@ FORMATS_OF_KEY = {
     "header": ("csv", "tsv"),
     "rows": ("json", "jsonl"),
     "skip_lines": ("text", "jsonl", "csv", "tsv"),
-    "encoding": ("text", "json", "jsonl", "csv", "tsv"),
-    **dict.fromkeys(("column", "join", "skip_broken"), ("json", "jsonl", "csv", "tsv", "parquet", "arrow")),
+    "encoding": ("text", "json", "jsonl", "csv", "tsv", "fasta", "fastq"),
+    **dict.fromkeys(("column", "join", "skip_broken"), TABLES),
 }
 
 
@@ -65,6 +68,13 @@ class Source:
     chat: bool | None = None  # Whether a pair is a conversation. By default, with a template.
     long_conversations: Literal["refuse", "skip", "cut"] = "refuse"
 
+    strict: bool = True  # Refuses a file that looks misread.
+    named_splits: bool = True  # Keeps files such as test.jsonl out of training.
+    score_copies: bool = False  # Scores held-out text even if training holds it too.
+
+    # Whether it is read as releases up to 0.2.0 read it. See `blt/data/earlier.py`.
+    as_before: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         require_positive(self, "weight", "max_record_bytes", "max_bytes")
         require(self.path != "" and self.valid_path != "", "path is empty: name a file, a folder or a glob")
@@ -95,7 +105,7 @@ class Source:
         )
         require(
             self.format != "raw" or not (self.splits_text or self.encoding),
-            "format=raw keeps each file unchanged, so it takes no documents, separator or encoding",
+            "format=raw keeps each file's bytes, so it takes no documents, separator or encoding",
         )
         try:
             "a".encode(self.encoding or "utf-8")
@@ -106,7 +116,7 @@ class Source:
         hub_keys = ("hub_config", "hub_revision", "hub_split", "hub_valid_split")
         unused = {} if self.hub else dict.fromkeys(hub_keys, "data.hub is not set")
         if self.hub and not self.valid_path:
-            file_keys = "format documents separator encoding delimiter quoted header skip_lines rows exclude"
+            file_keys = "format documents separator encoding delimiter quoted header skip_lines rows exclude named_splits"
             unused = dict.fromkeys(file_keys.split(), "a hub dataset says itself how its files are read")
         if self.names_validation:
             unused["valid_fraction"] = "the validation data is named"
@@ -188,6 +198,13 @@ class DataConfig(Source):
 
 def reading_options(source: Source) -> Source:
     """The source without what cannot change the documents read from a given file."""
-    return replace(
-        source, path=None, valid_path=None, exclude=(), weight=1.0, valid_fraction=Source.valid_fraction
+    chosen_later = (
+        "path",
+        "valid_path",
+        "exclude",
+        "weight",
+        "valid_fraction",
+        "named_splits",
+        "score_copies",
     )
+    return replace(source, **{key: getattr(Source, key) for key in chosen_later})

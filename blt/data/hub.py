@@ -15,6 +15,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from blt.data import earlier
 from blt.data.config import Source
 from blt.data.files.discovery import file_identity, find_files
 from blt.data.recipe import Recipe, shard_folder
@@ -23,7 +24,7 @@ from blt.data.shard import SPLITS, ShardOptions, ShardWriter
 from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, first_line
-from blt.files import digest, read_json, write_json
+from blt.files import digest, read_json, write_record
 from blt.locking import locked
 
 # A file's shards grow from this size, so that a small max_bytes streams little.
@@ -41,7 +42,7 @@ def hub_version(source: Source, cache_dir: Path, refresh: bool = False) -> objec
     if refresh or not pin.exists():
         with locked(pin.with_suffix(".lock")):
             if refresh or not pin.exists():
-                write_json(
+                write_record(
                     pin, {"dataset": source.hub, "revision": source.hub_revision, "commit": _commit(source)}
                 )
     return read_json(pin)["commit"]
@@ -83,11 +84,8 @@ class HubSplit:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_dataset": None, "_stream": None}
 
-    def has_version_1(self) -> bool:
-        return self._folder(None, 0).exists()
-
-    def recipes(self, workers: int, version_1: bool) -> tuple[list[Recipe], bool]:
-        """The built shards that hold `max_bytes`, and whether any had to be built."""
+    def recipes(self, workers: int, version_1: bool) -> list[Recipe]:
+        """The built shards that hold `max_bytes`."""
         recipes: list[Recipe] = []
         stored, is_new, by_file = 0, False, dict[int | None, int]()
         for recipe in progress(
@@ -103,7 +101,7 @@ class HubSplit:
             if (stored := stored + size) >= self.limit:
                 break
         self._dataset = self._stream = None
-        return recipes, is_new
+        return recipes
 
     def _chains(self) -> Iterator["_Piece"]:
         for file in count():
@@ -134,6 +132,8 @@ class HubSplit:
     def _folder(self, file: int | None, number: int) -> Path:
         # The commit is in the key, so how it was named must not be.
         source = replace(self.options.source, hub_revision=None)
+        if source.column and earlier.reads_rows_alike(source):  # What was downloaded before serves as it is.
+            source = earlier.as_read_before(source)
         if file is None:
             return shard_folder(self.cache_dir, replace(self.options, source=source), self.version, number)
         source = replace(source, max_bytes=None, hub_valid_split=None)

@@ -1,14 +1,16 @@
-"""How much of the held-out text also stands in the training data.
+"""Finds the held-out text that also stands in the training data, so that it is left out of the score.
 
-A sample of the held-out text is hashed at every offset, and the training data in one pass at every 16th. So any
-shared run of 47 bytes is found, wherever it lies. A passage counts as copied if three quarters of it are in such runs.
+The held-out text is hashed at every offset, and the training data in one pass at every 16th. So any shared run of
+47 bytes is found, wherever it lies. A passage counts as copied if three quarters of it are in such runs.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -16,73 +18,73 @@ import numpy as np
 
 from blt.batch import Document
 from blt.data.building import Corpus
-from blt.data.store import Shard
+from blt.data.config import DataConfig
+from blt.data.copies import Copies
+from blt.data.store import ByteStore, Shard
 from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
-from blt.errors import BLTError
-from blt.files import digest, read_json, write_json
+from blt.errors import BLTError, require
+from blt.files import digest, read_json, write_record
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-ORDINARY = 0.125  # Prose repeats next to nothing, and source code about half of this.
-# A run does not read more than this of stores that it has not built itself.
-MOST_AT_START = 2**31
+FORMAT_VERSION = 2
+_MOST_COPIED = 0.9
 
-_SAMPLE_BYTES, _SAMPLE_PIECE, _PASSAGE = 2**17, 2**11, 256
+_CHECKED_BYTES, _PIECE, _PASSAGE = 2**23, 2**15, 256
 _WINDOW, _STRIDE = 32, 16
 _SHORT = _PASSAGE  # The windows of the pass miss much of a shorter document, so it is compared whole too.
-_FORMULA = 3  # A window that the sample itself has this often is a template or padding, and proves nothing.
+# A window that the held-out text and a little of the other have this often is a template or padding, and proves nothing.
+_FORMULA, _TRAINING_SAMPLE = 4, 2**16
 _CHUNK = 2**18
-_FILTER_BITS = 22
 _FACTORS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], dtype=np.uint64)
 
 
-def with_overlaps(
-    corpora: Mapping[str, Corpus], cache_dir: Path, workers: int | None = None
+def without_copies(
+    corpora: Mapping[str, Corpus], data: DataConfig, cache_dir: Path, workers: int = 1
 ) -> dict[str, Corpus]:
-    """Measures, unless an earlier run has, and warns. With `workers`, it does so whatever the size."""
-    stores = [(corpus.train.digest, corpus.valid.digest) for corpus in corpora.values()]
-    file = cache_dir / "overlap" / f"{digest(FORMAT_VERSION, stores)}.json"
-    try:
-        shares = read_json(file)["shares"]
-    except BLTError:
-        if (
-            not workers
-            and sum(len(each.train) for each in corpora.values() if not each.is_new) > MOST_AT_START
-        ):
-            log.warning(
-                "Warning: nothing has checked that the held-out text is not also trained on, since that takes a pass "
-                "over the data. `blt prepare` with the same keys does it, once."
-            )
-            return dict(corpora)
-        shares = _measure(list(corpora.values()), workers or 1)
-        with suppress(OSError):  # The cache may be read-only.
-            write_json(file, {"format_version": FORMAT_VERSION, "shares": shares})
-    for name, share in zip(corpora, shares, strict=True):
-        holders = [
-            other for other, each in zip(corpora, share["by_source"], strict=True) if each >= share["all"] / 4
-        ]
-        report_overlap(share["all"], *((name, holders) if len(corpora) > 1 else ()))
-    return {
-        name: replace(corpus, overlap=share["all"])
-        for (name, corpus), share in zip(corpora.items(), shares, strict=True)
-    }
-
-
-def report_overlap(share: float, name: str | None = None, holders: Sequence[str] = ()) -> None:
-    fact = f"{share:.1%} of the held-out text{f' of {name}' * bool(name)} is also in the training data"
-    if share > ORDINARY:
-        where = f" (in {', '.join(holders)})" if holders else ""
-        log.warning(
-            f"Warning: {fact}{where}, so its score is too good. Remove the copies, or validate on other text."
+    """With what training holds of each one's held-out text, which is then left out of its score."""
+    found = _found([*corpora.values()], cache_dir, workers)
+    checked, sources = {}, data.named_sources()
+    for (name, corpus), own in zip(corpora.items(), found, strict=True):
+        share, fact = own["share"], f"{own['share']:.1%} of the held-out text is also in the training data"
+        if len(corpora) > 1:
+            holders = [
+                other for other, each in zip(corpora, own["by_source"], strict=True) if each > share / 4
+            ]
+            fact = fact.replace("text", f"text of {name}") + f" (in {', '.join(holders)})" * bool(holders)
+        # A run of an earlier release goes on comparing its scores with those that it has.
+        is_left_out = share and not sources[name].score_copies and corpus.pin.version >= 3
+        require(
+            not is_left_out or share <= _MOST_COPIED,
+            f"{fact}, which leaves too little to score.\nRemove the copies, or name other text with "
+            "data.valid_path. If the data is meant to repeat, set data.score_copies=true.",
         )
-    else:
-        log.info(f"{fact}.")
+        log.info(
+            f"{fact}{', and is left out of the score' if is_left_out else ', and is scored too' * bool(share)}."
+        )
+        checked[name] = replace(corpus, copies=Copies(share, own["kept"] if is_left_out else None))
+    return checked
 
 
-def _measure(corpora: list[Corpus], workers: int) -> list[dict[str, Any]]:
-    probe = _Probe([list(corpus.valid.sample(_SAMPLE_BYTES, _SAMPLE_PIECE)) for corpus in corpora])
+def share_in(text: ByteStore, trained: list[ByteStore], cache_dir: Path) -> float:
+    return float(_found([Corpus(reduce(add, trained), text)], cache_dir, 1)[0]["share"])
+
+
+def _found(corpora: list[Corpus], cache_dir: Path, workers: int) -> list[dict[str, Any]]:
+    """Takes a pass over the training data, unless an earlier command has."""
+    stores = [(corpus.train.digest, corpus.valid.digest) for corpus in corpora]
+    file = cache_dir / "overlap" / f"{digest(FORMAT_VERSION, stores)}.json"
+    with suppress(BLTError, KeyError):
+        return list(read_json(file)["sources"])
+    found = _find(corpora, workers)
+    with suppress(OSError):  # The cache may be read-only.
+        write_record(file, {"format_version": FORMAT_VERSION, "sources": found})
+    return found
+
+
+def _find(corpora: list[Corpus], workers: int) -> list[dict[str, Any]]:
+    probe = _Probe(corpora)
     shards = [
         (index, shard) for index, corpus in enumerate(corpora) for shard in corpus.train.trimmed_shards()
     ]
@@ -92,10 +94,11 @@ def _measure(corpora: list[Corpus], workers: int) -> list[dict[str, Any]]:
         shards, progress(results, "Checking held-out text", "shard", len(shards)), strict=True
     ):
         found[index] |= hits
-    by_source = zip(*map(probe.copied_shares, found), strict=True)
+    by_source = [probe.copies(each) for each in found]
+    overall = probe.copies(np.asarray(found.any(0))) if len(corpora) > 1 else by_source[0]
     return [
-        {"all": share, "by_source": each}
-        for share, each in zip(probe.copied_shares(np.asarray(found.any(0))), by_source, strict=True)
+        {"share": own.share, "kept": own.kept, "by_source": [each[index].share for each in by_source]}
+        for index, own in enumerate(overall)
     ]
 
 
@@ -113,34 +116,52 @@ def _window_hashes(text: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def _slots(hashes: np.ndarray) -> np.ndarray:
-    return np.asarray(hashes >> (64 - _FILTER_BITS)).view(np.int64)
+def _all_hashes(text: np.ndarray) -> np.ndarray:
+    hashes = np.zeros(max(len(text) - _WINDOW + 1, 0), np.uint64)
+    for offset in range(_STRIDE):
+        hashes[offset::_STRIDE] = _window_hashes(text[offset:].copy())
+    return hashes
+
+
+def _placed_sample(store: ByteStore, size: int) -> list[tuple[int, Document]]:
+    return [each for span in store.sample_spans(size, _PIECE) for each in store.placed_documents(*span)]
 
 
 class _Probe:
-    """The samples of all sources, end to end. What is found is a flag for each window, and each short document."""
+    """The held-out text of all sources, end to end. What is found is a flag for each window, and each short document."""
 
-    def __init__(self, samples: list[list[Document]]) -> None:
-        self.samples = samples
-        documents = [bytes(document.data) for sample in samples for document in sample]
+    def __init__(self, corpora: list[Corpus]) -> None:
+        size = max(_CHECKED_BYTES // len(corpora), 2**20)
+        self.samples = [_placed_sample(corpus.valid, size) for corpus in corpora]
+        documents = [bytes(document.data) for sample in self.samples for _, document in sample]
         text = _plain(b"".join(documents))
-        self.length, hashes = len(text), np.zeros(max(len(text) - _WINDOW + 1, 0), np.uint64)
-        for offset in range(_STRIDE):
-            hashes[offset::_STRIDE] = _window_hashes(text[offset:].copy())
-        self.hashes, self.window_at, self.counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        self.filter = np.zeros(2**_FILTER_BITS, bool)
-        self.filter[_slots(self.hashes)] = True
+        self.length = len(text)
+        self.hashes, self.window_at, self.counts = np.unique(
+            _all_hashes(text), return_inverse=True, return_counts=True
+        )
+        self.shift = 64 - max(len(self.hashes).bit_length() + 3, 22)
+        self.filter = np.zeros(2 ** (64 - self.shift), bool)
+        self.filter[self._slots(self.hashes)] = True
+        for corpus in corpora:
+            trained = b"".join(bytes(each.data) for each in corpus.train.sample(_TRAINING_SAMPLE, 2**12))
+            np.add.at(self.counts, self._places(_all_hashes(_plain(trained))), 1)
         short = dict.fromkeys(each.strip() for each in documents if len(each) < _SHORT)
         self.short = {each: index for index, each in enumerate(short, len(self.hashes))}
         self.size = len(self.hashes) + len(self.short)
 
+    def _slots(self, hashes: np.ndarray) -> np.ndarray:
+        return np.asarray(hashes >> self.shift).view(np.int64)
+
+    def _places(self, hashes: np.ndarray) -> np.ndarray:
+        """Of those that the held-out text has."""
+        likely = np.sort(hashes[self.filter.take(self._slots(hashes))])
+        places = self.hashes.searchsorted(likely).clip(max=len(self.hashes) - 1)
+        return np.asarray(places[self.hashes[places] == likely])
+
     def search(self, shard: Shard) -> np.ndarray:
         found = np.zeros(self.size, bool)
         for data, edges in _chunks(shard):
-            hashes = _window_hashes(_plain(data))
-            likely = np.sort(hashes[self.filter.take(_slots(hashes))])
-            places = self.hashes.searchsorted(likely).clip(max=len(self.hashes) - 1)
-            found[places[self.hashes[places] == likely]] = True
+            found[self._places(_window_hashes(_plain(data)))] = True
             if self.short:
                 short = np.flatnonzero(np.diff(edges) < _SHORT + 2)
                 spans = zip(edges[short].tolist(), edges[short + 1].tolist(), strict=True)
@@ -149,35 +170,53 @@ class _Probe:
                 ] = True
         return found
 
-    def copied_shares(self, found: np.ndarray) -> list[float]:
+    def copies(self, found: np.ndarray) -> list[Copies]:
         """For each source, by bytes. Those of a prompt help to tell a copy, and do not count."""
         covered, formula = self._covered(found), self._covered(self.counts >= _FORMULA)
-        shares, start = [], 0
+        results, start = [], 0
         for sample in self.samples:
-            copied = total = 0
-            for document in sample:
+            copied, total, kept = 0, 0, list[tuple[int, int]]()
+            for position, document in sample:
                 data = bytes(document.data)
-                size, scored = len(data) - data.count(b"\r"), len(data) - document.prompt_bytes
-                count = 1 if document.prompt_bytes else max(size // _PASSAGE, 1)
+                own = slice(start, start := start + len(data) - data.count(b"\r"))
                 if len(data) < _SHORT and found[self.short[data.strip()]]:
-                    copied += scored
+                    fresh = []
                 else:
-                    edges = [start + size * index // count for index in range(count + 1)]
-                    copied += (
-                        scored
-                        * sum(_is_copy(covered[a:b], formula[a:b]) for a, b in pairwise(edges))
-                        // count
-                    )
-                start, total = start + size, total + scored
-            shares.append(copied / max(total, 1))
-        return shares
+                    fresh = _fresh_spans(data, covered[own], formula[own], is_pair=document.prompt_bytes > 0)
+                scored = len(data) - document.prompt_bytes
+                total, copied = total + scored, copied + max(scored - sum(b - a for a, b in fresh), 0)
+                for a, b in fresh:  # With the place of EOS after a document's last byte.
+                    first = kept.pop()[0] if kept and kept[-1][1] == position + a else position + a
+                    kept.append((first, position + b + (b == len(data))))
+            results.append(Copies(copied / max(total, 1), kept if copied else None))
+        return results
 
     def _covered(self, flags: np.ndarray) -> np.ndarray:
         """For each byte, whether a flagged window holds it."""
-        starts = np.zeros(self.length + _WINDOW, np.int64)
+        starts = np.zeros(self.length + _WINDOW, np.int32)
         starts[_WINDOW : _WINDOW + len(self.window_at)] = flags[self.window_at]
-        sums = starts.cumsum()
+        sums = starts.cumsum(dtype=np.int32)
         return np.asarray(sums[_WINDOW:] > sums[:-_WINDOW])
+
+
+def _fresh_spans(
+    data: bytes, covered: np.ndarray, formula: np.ndarray, is_pair: bool
+) -> list[tuple[int, int]]:
+    """The runs of a document's bytes that are no copies. `covered` and `formula` leave out carriage returns."""
+    size = len(covered)
+    count = 1 if is_pair else max(size // _PASSAGE, 1)
+    passages = pairwise(size * index // count for index in range(count + 1))
+    copies = [(a, b) for a, b in passages if _is_copy(covered[a:b], formula[a:b])] if covered.any() else []
+    if not copies:
+        return [(0, len(data))]
+    # A copy reaches beyond its passages for as long as the bytes are shared.
+    unshared = np.concatenate([[-1], np.flatnonzero(~covered), [size]])
+    starts, stops = np.array(copies).T
+    starts, stops = unshared[unshared.searchsorted(starts) - 1] + 1, unshared[unshared.searchsorted(stops)]
+    places = np.append(np.flatnonzero(np.frombuffer(data, np.uint8) != ord("\r")), len(data))
+    spans = zip([0, *places[stops].tolist()], [*places[starts].tolist(), len(data)], strict=True)
+    # The pass may miss a stride at either end of a copy.
+    return [(a, b) for a, b in spans if b - a > _STRIDE]
 
 
 def _is_copy(covered: np.ndarray, formula: np.ndarray) -> bool:

@@ -14,17 +14,20 @@ from blt.data.files.reading import read_file
 from blt.data.shard import FORMAT_VERSION, SPLITS, ShardOptions, ShardWriter, content_digest
 from blt.data.store import ByteStore, Shard
 from blt.errors import BLTError, require
-from blt.files import atomic_folder, check_version, digest, flush_to_disk, read_json, write_json
+from blt.files import atomic_folder, check_version, digest, flush_to_disk, read_json, write_record
 from blt.identity import stable
 from blt.locking import locked
 
 log = logging.getLogger(__name__)
 
-_KEY_VERSION = 1  # Not the format's, or a new format would orphan the old shards.
-
 
 def shard_folder(cache_dir: Path, options: ShardOptions, *identity: object) -> Path:
-    return cache_dir.absolute() / "bytes" / digest(_KEY_VERSION, stable(options), identity)
+    """The key has the version of the readers. With that of the format, a new one would orphan the old shards."""
+    return (
+        cache_dir.absolute()
+        / "bytes"
+        / digest(1 if options.source.as_before else 2, stable(options), identity)
+    )
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ class Recipe(ABC):
                 for file in (file for split in SPLITS for file in self.shard(split).files):
                     write_sums(file)
                 flush_to_disk(self.folder)
-                write_json(self.folder / "manifest.json", self.manifest | {"format_version": FORMAT_VERSION})
+                write_record(
+                    self.folder / "manifest.json", self.manifest | {"format_version": FORMAT_VERSION}
+                )
 
     def _is_whole(self) -> bool:
         return self.is_built() and all(_has_its_content(self.shard(split)) for split in SPLITS)

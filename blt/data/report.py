@@ -1,18 +1,19 @@
-"""Tells what was read from a source, and warns of what may not have been meant."""
+"""Tells what was read from a source, and refuses what cannot have been meant."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
 from blt.data.config import FORMATS_OF_KEY, Source
-from blt.data.files.compression import content_suffix, is_compressed
+from blt.data.files.compression import content_suffix
+from blt.data.files.discovery import is_excluded
 from blt.data.files.reading import format_of
-from blt.data.recipe import Recipe
-from blt.data.records import listing
+from blt.data.files.splits import Splits
+from blt.data.records import Findings, listing
 from blt.data.shard import SPLITS
 from blt.data.store import Shard
 from blt.errors import require
@@ -29,51 +30,63 @@ _COUNTS_OF_CHAT = _COUNTS | {
     "too_long": "skipped {:,} conversations longer than the context.",
     "cut": "cut {:,} conversations after the last reply that fits the context.",
 }
-_TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval|heldout|holdout)(set)?(?![a-z])")
 
 
-def describe_files(source: Source, files: Sequence[Path], excluded: int) -> str:
-    if "\\n" in source.join:
-        log.warning(
-            "Warning: data.join holds a backslash and an n. A line end must be a real one, as in $'\\n'."
+def report_splits(source: Source, splits: Splits) -> None:
+    def named(files: list[Path]) -> str:
+        names = (
+            str(file.relative_to(commonpath([file, *splits.train[:1], *splits.train[-1:]])))
+            for file in files[:3]
         )
+        return ", ".join(names) + f" and {len(files) - 3:,} more" * (len(files) > 3)
+
+    valid = [] if source.names_validation else splits.valid
+    unused = sorted({*splits.valid, *splits.unused} - {*valid})
+    facts = [f"validating on {named(valid)}"] * bool(valid) + [f"not training on {named(unused)}"] * bool(
+        unused
+    )
+    if facts:
+        log.info(f"{source.label}: {'; '.join(facts)}. data.named_splits=false would read all files alike.")
+
+
+def check_patterns(source: Source, found: Sequence[tuple[Path, str | None]]) -> None:
+    """`found` are the files before any is excluded, each with the path that was searched."""
+    for pattern in source.exclude:
+        if not any(is_excluded(file, pattern, path) for file, path in found):
+            fact = f"{pattern!r} in data.exclude matches no file of {source.label}."
+            names = {name for file, _ in found for name in file.parts[-2:]}
+            if close := get_close_matches(Path(pattern).name, names, 1, 0.8):
+                Findings().doubt(source, "pattern", f"{fact} Did you mean {close[0]!r}?")
+            log.warning(f"Warning: {fact}")
+    count = sum(any(is_excluded(file, each, path) for each in source.exclude) for file, path in found)
+    log.info(f"{source.label}: data.exclude leaves out {count:,} file{'s' * (count != 1)}.")
+
+
+def check_strays(source: Source, files: Sequence[Path]) -> None:
+    """Beside a dataset's shards, a file of an unknown kind is more likely a script or half a download than text."""
+    forms = {file: format_of(file, source) for file in files}
+    shards = [file for file, form in forms.items() if form not in ("text", "raw", "json")]
+    strays = [
+        file for file, form in forms.items() if form == "text" and content_suffix(file) not in (".txt", ".md")
+    ]
+    if shards and strays and len(strays) <= len(shards):
+        fact = f"{strays[0]} lies beside {forms[shards[0]]} files, and would be trained on as plain text."
+        Findings().doubt(source, "stray", f"{fact} Leave it out with data.exclude.")
+
+
+def check_separator(source: Source, files: Sequence[Path], manifests: Sequence[Mapping[str, Any]]) -> None:
+    """One file among many may be a single document."""
+    missing = [each.get("warnings", {}).get("marker") for each in manifests]
+    if all(missing) and sum(each["documents"] for each in manifests) <= len(files):
+        Findings().doubt(source, "marker", missing[0])
+
+
+def describe_files(source: Source, files: Sequence[Path]) -> str:
     endings = Counter(content_suffix(file) or "with no ending" for file in files)
     counts = ", ".join(f"{count:,} {ending}" for ending, count in endings.most_common(8))
     counts += f", and {len(endings) - 8} more endings" * (len(endings) > 8)
-    if len(endings) > 1:
-        example = next(
-            file
-            for file in files
-            if (content_suffix(file) or "with no ending") == endings.most_common()[-1][0]
-        )
-        log.warning(
-            f"Warning: {source.label} holds a mix of files ({counts}), and all are read as data, {example.name} too. "
-            "data.exclude leaves files out."
-        )
-    _warn_of_other_splits(source, files)
     _warn_of_idle_keys(source, {format_of(file, source) for file in files})
-    return (
-        f"{len(files):,} file{'s' * (len(files) > 1)} ({counts}{f'; {excluded:,} excluded' * bool(excluded)})"
-    )
-
-
-def _warn_of_other_splits(source: Source, files: Sequence[Path]) -> None:
-    start = len(commonpath(files))
-    names = {file: str(file)[start:].lower() for file in files}
-    others = [
-        file
-        for file, name in names.items()
-        if _HELD_OUT_NAME.search(name) and not _TRAINING_NAME.search(name)
-    ]
-    if not any(map(_TRAINING_NAME.search, names.values())):
-        # Then only a bare name tells, since source code and prose use these words too.
-        others = [file for file in others if _HELD_OUT_NAME.fullmatch(names[file][1:].partition(".")[0])]
-    if others:
-        log.warning(
-            f"Warning: {others[0]} is named like held-out data, and is read along with the training files. "
-            "data.exclude leaves it out, and data.valid_path validates on it."
-        )
+    return f"{len(files):,} file{'s' * (len(files) > 1)} ({counts})"
 
 
 def _warn_of_idle_keys(source: Source, formats: set[str]) -> None:
@@ -84,15 +97,6 @@ def _warn_of_idle_keys(source: Source, formats: set[str]) -> None:
             log.warning(
                 f"Warning: data.{key} has no effect on {source.label}, which is read as {read_as}.{hint}"
             )
-
-
-def warn_of_old_readers(source: Source, recipes: Sequence[Recipe], files: Sequence[Path]) -> None:
-    old = [recipe.folder for recipe in recipes if "columns" not in recipe.manifest]
-    if old and any(is_compressed(file) or format_of(file, source) not in ("text", "raw") for file in files):
-        log.warning(
-            f"Warning: {source.label} was stored by an earlier release, which could miss damage to an archive or take "
-            f"the wrong column. To have it read again for a new run, delete {old[0].parent}."
-        )
 
 
 def report_reading(
@@ -127,10 +131,15 @@ def report_reading(
     log.info(
         f"{source.label}: {origin}{chosen}: {documents:,} document{'s' * (documents > 1)}, {size:,} bytes."
     )
-    expected = len({name for _, name in source.prompt_parts if name}) + 1 + bool(source.messages_column)
-    if len({column.strip().casefold() for column in columns}) > expected:
-        log.warning(
-            f"Warning: the files of {source.label} differ in their text column. data.column names one for all."
+    chosen_alike = {
+        "text" if (name := column.strip().casefold()) == "content" else name for column in columns
+    }
+    if len(chosen_alike) > 1 and not (source.has_pairs or source.column):
+        fact = f"The files of {source.label} differ in their text column: {listing(columns)}."
+        Findings().doubt(
+            source,
+            "columns",
+            f"{fact} Name one with data.column, and leave other files out with data.exclude.",
         )
     for key, sentence in (_COUNTS_OF_CHAT if source.is_chat else _COUNTS).items():
         if count := sum(manifest.get(key, 0) for manifest in manifests):

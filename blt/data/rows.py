@@ -47,23 +47,44 @@ def _pack_whole(document_starts: np.ndarray, context: int) -> list[int]:
     return edges
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where a run that continues another began to read this data."""
+
+    row: int = 0  # Of the run.
+    draws: Sequence[int] = ()  # The rows that each source had given by then.
+
+
 class Mixture:
     """The endless sequence of rows that a run reads."""
 
     def __init__(
-        self, grids: Sequence[Grid], weights: Sequence[float], entropies: Sequence[RowValues] = ()
+        self,
+        grids: Sequence[Grid],
+        weights: Sequence[float],
+        entropies: Sequence[RowValues] = (),
+        start: Start = Start(),
     ) -> None:
-        self.grids, self.weights, self.entropies = grids, weights, entropies
-        self.quota = Quota(weights)
+        self.grids, self.weights, self.entropies, self.start = grids, weights, entropies, start
+        self.quota, self._drawn = Quota(weights), start.draws or [0] * len(grids)
 
     def with_entropies(self, entropies: Sequence[RowValues]) -> "Mixture":
-        return Mixture(self.grids, self.weights, entropies)
+        return Mixture(self.grids, self.weights, entropies, self.start)
+
+    def first_rows(self, rows: range) -> Batch:
+        """Counted from the start of this data."""
+        return self.batch(range(self.start.row + rows.start, self.start.row + rows.stop))
+
+    def draws(self, rows: int) -> list[int]:
+        """How many of the run's first `rows` each source gives."""
+        own = self.quota.draws(max(rows - self.start.row, 0))
+        return [before + count for before, count in zip(self._drawn, own, strict=True)]
 
     def batch(self, indices: range) -> Batch:
         if not indices:
             return Batch.filler()
-        draws = [self.quota.draw(index) for index in indices]
-        rows = [(source, self.grids[source].order.row(draw)) for source, draw in draws]
+        draws = [self.quota.draw(index - self.start.row) for index in indices]
+        rows = [(source, self.grids[source].order.row(self._drawn[source] + draw)) for source, draw in draws]
         by_row = [self.grids[source].segments(row) for source, row in rows]
         batch = Batch.pack([segment for segments in by_row for segment in segments])
         batch = replace(batch, rows=Segments.of([sum(map(len, segments)) for segments in by_row]))
@@ -74,7 +95,7 @@ class Mixture:
 
     def passes(self, rows: int) -> list[float]:
         """How often the run's first `rows` go over each source."""
-        return [draws / grid.rows for draws, grid in zip(self.quota.draws(rows), self.grids, strict=True)]
+        return [draws / grid.rows for draws, grid in zip(self.draws(rows), self.grids, strict=True)]
 
 
 @dataclass(frozen=True)

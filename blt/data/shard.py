@@ -21,13 +21,14 @@ from pathlib import Path
 from typing import Any
 
 from blt.batch import Document
-from blt.chat import ChatTemplate, Message
+from blt.chat.messages import Message
+from blt.chat.template import ChatTemplate
 from blt.data.checksums import write_sums
 from blt.data.config import Source
-from blt.data.conversations import rendered
+from blt.data.conversations import rendered, writes_reasoning
 from blt.data.records import Findings, Record
 from blt.errors import BLTError, require
-from blt.files import write_json
+from blt.files import write_record
 
 FORMAT_VERSION = 2
 SPLITS = ("train", "valid")
@@ -130,11 +131,16 @@ class ShardWriter(ExitStack):
         source, context = self.options.source, self.options.context
         assert self.options.chat_template
         try:
-            result = rendered(messages, self.options.chat_template, context)
+            result = rendered(messages, self.options.chat_template, context, source.as_before)
         except BLTError as error:
             self._skip_broken(f"{place}: {error}")
             return
         self.records += 1
+        if any(each.reasoning for each in messages) and not writes_reasoning(self.options.chat_template):
+            self.findings.warnings.setdefault(
+                "reasoning",
+                f"{place}: the model's chat template writes no reasoning, so only the answers are trained on.",
+            )
         require(
             not result.needed or source.drops_long_records,
             f"{place}: this conversation needs {result.needed} positions or more, and model.context is {context}. "
@@ -176,7 +182,7 @@ class ShardWriter(ExitStack):
             "documents": self.records - self.empty - self.too_long,  # A long one lies in several pieces.
             **asdict(self.findings),
         }
-        write_json(self.folder / "manifest.json", manifest | extra)
+        write_record(self.folder / "manifest.json", manifest | extra)
 
     def _split_for(self, content: bytes) -> _Split:
         """By content alone: other files cannot change the outcome, and duplicates stay together."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from blt.chat import BYTE_TEMPLATE, ChatTemplate
+from blt.chat.template import BYTE_TEMPLATE, ChatTemplate
 from blt.data.building import StoreBuilder
 from blt.data.config import Source
 from blt.data.conversations import rendered
@@ -36,7 +36,7 @@ def extent_of(source: Source, cache_dir: Path, template: ChatTemplate = BYTE_TEM
 
 
 def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
-    sizes = {file: file.stat().st_size for file in builder.files(source)[0]}
+    sizes = {file: file.stat().st_size for file in builder.splits(source).train}
     total, step = sum(sizes.values()), -(-sum(sizes.values()) // _READ_BYTES) or 1
     source = with_conversations_named(source, next(iter(sizes)))
     # Small files are read whole, which shows what compression and other columns take.

@@ -180,7 +180,7 @@ class ByteStore:
         """Of the content, so it survives copying or touching the source files."""
         return digest([shard.digest for shard in self.shards], self.start, self.stop)
 
-    @property
+    @cached_property
     def has_pairs(self) -> bool:
         return any(shard.has_pairs for shard in self.shards)
 
@@ -207,22 +207,28 @@ class ByteStore:
 
     def documents(self, start: int = 0, stop: int | None = None) -> Iterator[Document]:
         """Cut to the bytes that are targets from `start` to `stop`. Pairs stay whole, where they begin."""
-        for document, first, last in self._documents_within(start, len(self) if stop is None else stop):
+        return (document for _, document in self.placed_documents(start, len(self) if stop is None else stop))
+
+    def placed_documents(self, start: int, stop: int) -> Iterator[tuple[int, Document]]:
+        """Each after the position whose target is its first byte."""
+        for document, first, last in self._documents_within(start, stop):
             if self.has_pairs:
                 if first == 0:
-                    yield document
+                    yield start, document
             elif len(data := document.data[first:last]):
-                yield Document(data)
+                yield start, Document(data)
+            start += last - first
 
     def sample(self, size: int | None, piece: int) -> Iterator[Document]:
         """About `size` bytes, in evenly spaced pieces. Everything, if there is no more than that."""
+        for start, stop in self.sample_spans(size, piece):
+            yield from self.documents(start, stop)
+
+    def sample_spans(self, size: int | None, piece: int) -> list[tuple[int, int]]:
         if size is None or len(self) <= size:
-            yield from self.documents()
-            return
+            return [(0, len(self))]
         pieces = max(size // piece, 1)
-        for index in range(pieces):
-            start = index * len(self) // pieces
-            yield from self.documents(start, start + min(piece, size))
+        return [(start := index * len(self) // pieces, start + min(piece, size)) for index in range(pieces)]
 
     def document_starts(self) -> np.ndarray:
         """Where each document starts, then the store's length. Its size grows with the store."""
@@ -237,6 +243,9 @@ class ByteStore:
         """Its positions, which may reach beyond the store's."""
         document, into, _ = next(self._documents_within(position, position + 1))
         return range(position - into, position - into + len(document.data) + 1)
+
+    def part(self, start: int, stop: int) -> Self:
+        return replace(self, start=self.start + start, stop=min(self.start + stop, self.stop))
 
     def split_at(self, position: int) -> tuple[Self, Self]:
         cut = self.start + min(max(position, 0), len(self))

@@ -1,6 +1,9 @@
 """Collectives that also work in a single process."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -68,10 +71,34 @@ def on_first(work: Callable[[], T], group: Group = None) -> T:
     return result
 
 
+_wants_bars = ContextVar("wants_bars", default=True)
+
+
+@contextmanager
+def progress_bars(are_wanted: bool) -> Iterator[None]:
+    before = _wants_bars.set(are_wanted)
+    try:
+        yield
+    finally:
+        _wants_bars.reset(before)
+
+
+def draws_bars() -> bool:
+    """Never into a log file. A notebook shows them, though it is no terminal."""
+    return _wants_bars.get() and rank() == 0 and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+
+
 def progress_bar(label: str, unit: str, total: int | None, items: Iterable[Any] | None = None) -> "tqdm[Any]":
-    """On rank 0, for work that lasts long enough to need one."""
+    """For work that lasts long enough to need one."""
     return tqdm(
-        items, label, total, unit=unit, disable=rank() != 0, delay=1, mininterval=1, leave=total is not None
+        items,
+        label,
+        total,
+        unit=unit,
+        disable=not draws_bars(),
+        delay=1,
+        mininterval=1,
+        leave=total is not None,
     )
 
 

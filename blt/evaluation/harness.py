@@ -5,13 +5,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
+import lm_eval.models  # noqa: F401  The harness adds its own models only while it knows no other.
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
-from blt.batch import Document
+from blt.batch import Document, to_bytes
+from blt.chat.messages import messages_of
+from blt.chat.template import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK
 from blt.distributed import ranks
 from blt.errors import BLTError
 from blt.evaluation.noise import Noise
+from blt.files import digest
+from blt.inference.chatting import template_of
 from blt.inference.completion import Variants
 from blt.inference.engine import Engine
 from blt.inference.language_model import LanguageModel, load
@@ -19,6 +24,8 @@ from blt.inference.sharded import in_lockstep
 
 T = TypeVar("T")
 _CHUNK = 64
+# The harness hashes and stores prompts as UTF-8, so a noncharacter stands in for a template's marks.
+_MARK, _STAND_IN = MARK.decode(errors="surrogateescape"), EXPORTED_NAMES[-1]
 
 
 class HarnessModel(LM):  # type: ignore[misc]
@@ -39,20 +46,39 @@ class HarnessModel(LM):  # type: ignore[misc]
         )
         self.batch_size = int(str(batch_size)) if str(batch_size).isdigit() else max_batch_size or 32
         self.noise, self.seed = noise, seed
+        self._has_marks = False
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of prompts."""
+        return f"blt-{digest(self.lm.model.config.chat_template)}"
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return template_of(self.lm.model).jinja or EXPORTED_BYTE_TEMPLATE if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without a generation prompt, the last message is the start of the reply."""
+        template, messages = template_of(self.lm.model), messages_of(chat_history)
+        begun = "" if add_generation_prompt else template.reply_lead + messages.pop().content
+        self._has_marks = True
+        return template.prompt(messages).decode(errors="surrogateescape").replace(_MARK, _STAND_IN) + begun
+
+    def _prompt(self, text: str) -> str:
+        text = self.noise.prompt(text) if self.noise else text
+        return text.replace(_STAND_IN, _MARK) if self._has_marks else text
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        pairs = [request.args for request in requests]
-        if self.noise:
-            pairs = [(self.noise.prompt(prompt), self.noise.completion(rest)) for prompt, rest in pairs]
-        return self._ask("score", pairs)
+        noised = self.noise.completion if self.noise else str
+        return self._ask("score", [(self._prompt(each.args[0]), noised(each.args[1])) for each in requests])
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         return [value for value, _ in self._ask("score", [("", request.args[0]) for request in requests])]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        noised = self.noise.prompt if self.noise else str
         return self._ask(
-            "generate", [(noised(each.args[0]), _generation_options(each.args[1])) for each in requests]
+            "generate", [(self._prompt(each.args[0]), _generation_options(each.args[1])) for each in requests]
         )
 
     def led_by_first(self, work: Callable[[], T]) -> T:
@@ -91,7 +117,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         # A token begins with its space, so the harness gives a token model's continuation the context's last.
         context = str.rstrip if self.lm.patcher and self.lm.patcher.token_vocabulary() else str
         documents = [
-            Document((prompt + rest).encode(), len(context(prompt).encode())) for prompt, rest in pairs
+            Document(to_bytes(prompt + rest), len(to_bytes(context(prompt)))) for prompt, rest in pairs
         ]
         return [(values.double().sum().item(), greedy) for values, greedy in self.lm.score(documents)]
 
@@ -116,7 +142,7 @@ def _generation_options(settings: dict[str, Any]) -> dict[str, Any]:
         "max_new_bytes": 4 * settings.get("max_gen_toks", settings.get("max_new_tokens", 256)),
         "stop": [stop for stop in ([until] if isinstance(until, str) else until) if stop],
         "temperature": settings.get("temperature", 1.0) if samples else 0,
-        "top_k": settings.get("top_k") or None,
+        "top_k": max(settings.get("top_k") or 0, 0) or None,
         "top_p": settings.get("top_p"),
     }
 

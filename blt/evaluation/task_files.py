@@ -1,6 +1,10 @@
 """Local task files as harness tasks: four forms in JSONL, and CUTE's TSV."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from os.path import commonpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,14 +24,18 @@ Settings = dict[str, Any]  # Of the harness.
 
 class TaskFile(NamedTuple):
     name: str
+    path: Path
     items: list[Item]
     settings: Settings
     chance: float | None = None  # For multiple choice it follows from the items.
 
 
-def read_task_files(path: Path) -> list[TaskFile]:
-    """One file, or each below a folder."""
-    readers = {".jsonl": _json_task, ".tsv": _cute_task}
+def read_task_files(path: Path, delimiter: str = " ") -> list[TaskFile]:
+    """One file, or each below a folder. `delimiter` goes before an answer, unless white space stands there."""
+    readers: dict[str, Callable[[Path], TaskFile]] = {
+        ".jsonl": partial(_json_task, delimiter=delimiter),
+        ".tsv": _cute_task,
+    }
     files = find_files(str(path))
     for file in files:
         require(file.suffix not in (".yaml", ".yml"), f"Name {file} itself as a task, not its folder.")
@@ -36,11 +44,22 @@ def read_task_files(path: Path) -> list[TaskFile]:
     return tasks
 
 
+def named_apart(files: list[TaskFile]) -> list[TaskFile]:
+    """Files of one name, such as en/test.jsonl and ru/test.jsonl, get as much of their paths as tells them apart."""
+    counts = Counter(file.name for file in files)
+
+    def name(file: TaskFile) -> str:
+        common = commonpath([each.path.parent for each in files if each.name == file.name])
+        return re.sub(r"\.(jsonl|tsv)(\.\w+)?$", "", str(file.path.relative_to(common)))
+
+    return [file._replace(name=name(file)) if counts[file.name] > 1 else file for file in files]
+
+
 def _metrics(*names: str) -> list[dict[str, Any]]:
     return [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in names]
 
 
-def _json_task(path: Path) -> TaskFile:
+def _json_task(path: Path, delimiter: str) -> TaskFile:
     file, rows = DataFile(path, Source(), Findings()), []
     for row in json_lines(file, "write each item on one line"):
         if isinstance(row, BLTError):
@@ -54,44 +73,44 @@ def _json_task(path: Path) -> TaskFile:
     items = []
     for place, row in rows:
         try:
-            item = form.item(row)
+            item = form.item(row, delimiter)
             require(item, f"expected {form.fields}.")
         except BLTError as error:
             raise BLTError(f"{place}: {error}") from None
         items.append(item)
-    return TaskFile(path.name.partition(".")[0], items, form.settings(items), form.chance)
+    return TaskFile(path.name.partition(".")[0], path, items, form.settings(items, delimiter), form.chance)
 
 
-def _choice_item(row: Any) -> Item:
+def _choice_item(row: Any, _: str) -> Item:
     match row:
         case {"query": str(query), "choices": list(choices), "gold": int(gold)}:
             return {"prompt": query, "choices": choices, "target": _checked_gold(gold, choices, "choices")}
     return {}
 
 
-def _context_item(row: Any) -> Item:
+def _context_item(row: Any, delimiter: str) -> Item:
     """The harness takes a number in the prompt's place to mean that the choices are contexts."""
     match row:
         case {"context_options": list(contexts), "continuation": str(rest), "gold": int(gold)} if rest:
             gold = _checked_gold(gold, contexts, "context_options")
-            return {"prompt": gold, "choices": contexts, "target": _after(contexts[gold], rest)}
+            return {"prompt": gold, "choices": contexts, "target": _after(contexts[gold], rest, delimiter)}
     return {}
 
 
-def _continuation_item(row: Any) -> Item:
+def _continuation_item(row: Any, delimiter: str) -> Item:
     match row:
         case {"context": str(context), "continuation": str(rest)} if rest:
-            return {"prompt": context, "target": _after(context, rest)}
+            return {"prompt": context, "target": _after(context, rest, delimiter)}
     return {}
 
 
-def _answer_item(row: Any) -> Item:
+def _answer_item(row: Any, delimiter: str) -> Item:
     match row:
         case {"context": str(context), "answer": str() | int() | float() as answer} if str(answer).strip():
             aliases = row.get("aliases") or []
             require(isinstance(aliases, list), "aliases must be a list.")
             answers = [str(each).strip() for each in (answer, *aliases)]
-            return {"prompt": context, "target": _after(context, answers[0]), "answers": answers}
+            return {"prompt": context, "target": _after(context, answers[0], delimiter), "answers": answers}
     return {}
 
 
@@ -104,8 +123,8 @@ def _checked_gold(gold: int, options: list[Any], key: str) -> int:
     return int(gold)
 
 
-def _after(context: str, rest: str) -> str:
-    return rest if not context or context[-1].isspace() or rest[0].isspace() else f" {rest}"
+def _after(context: str, rest: str, delimiter: str) -> str:
+    return rest if not context or context[-1].isspace() or rest[0].isspace() else delimiter + rest
 
 
 def _scoring(output_type: str, *metrics: str, **settings: Any) -> Settings:
@@ -113,8 +132,8 @@ def _scoring(output_type: str, *metrics: str, **settings: Any) -> Settings:
     return columns | {"output_type": output_type, "metric_list": _metrics(*metrics)} | settings
 
 
-def _choosing(items: list[Item]) -> Settings:
-    delimiter = "" if all(item["prompt"][-1:].isspace() for item in items) else " "
+def _choosing(items: list[Item], delimiter: str) -> Settings:
+    delimiter = "" if all(item["prompt"][-1:].isspace() for item in items) else delimiter
     return _scoring("multiple_choice", "acc", "acc_norm", doc_to_choice="choices", target_delimiter=delimiter)
 
 
@@ -125,7 +144,7 @@ def _generating(answers: list[str], until: list[str], **settings: Any) -> Settin
     return _scoring("generate_until", "exact_match", generation_kwargs=options, **settings)
 
 
-def _answering(items: list[Item]) -> Settings:
+def _answering(items: list[Item], _: str) -> Settings:
     answers = [f" {answer}" for item in items for answer in item["answers"]]
     until = "\n\n" if any("\n" in answer for answer in answers) else "\n"
     return _generating(answers, [until], target_delimiter="", process_results=_exact_match)
@@ -137,8 +156,8 @@ def _exact_match(item: Item, results: list[str]) -> dict[str, float]:
 
 class _Form(NamedTuple):
     fields: str
-    item: Callable[[Any], Item]  # Empty for a row of another form.
-    settings: Callable[[list[Item]], Settings]
+    item: Callable[[Any, str], Item]  # Empty for a row of another form.
+    settings: Callable[[list[Item], str], Settings]
     chance: float | None = None
 
 
@@ -148,12 +167,12 @@ _FORMS = {
     "context_options": _Form(
         "context_options (a list), continuation and gold (an index)",
         _context_item,
-        lambda _: _scoring("multiple_choice", "acc", doc_to_choice="choices", target_delimiter=""),
+        lambda *_: _scoring("multiple_choice", "acc", doc_to_choice="choices", target_delimiter=""),
     ),
     "continuation": _Form(
         "context and continuation",
         _continuation_item,
-        lambda _: _scoring("loglikelihood", "acc", target_delimiter=""),
+        lambda *_: _scoring("loglikelihood", "acc", target_delimiter=""),
         0.0,
     ),
     "answer": _Form("context and answer", _answer_item, _answering, 0.0),
@@ -177,4 +196,4 @@ def _cute_task(path: Path) -> TaskFile:
     table = [[row[names.index(column)] for column in header] for _, row in rows[1:]]
     items = [{"prompt": template.prompt(row[:-1]), "target": row[-1]} for row in table]
     settings = _generating([item["target"] for item in items], ['"\n', "\n"])
-    return TaskFile(f"cute_{name}", items, settings, template.chance)
+    return TaskFile(f"cute_{name}", path, items, settings, template.chance)

@@ -1,8 +1,9 @@
 """A task or a group in the harness's YAML form, with the checks that the harness leaves out."""
 
-import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from blt.data.records import listing
 from blt.errors import require
-
-log = logging.getLogger(__name__)
 
 _OWN_DATA = {"dataset_path", "custom_dataset", "class"}
 
@@ -106,9 +105,13 @@ def _check_items(name: str, task: Any) -> None:
     has_choices = task.OUTPUT_TYPE == "multiple_choice"
     for key in ("doc_to_text",) if has_choices else ("doc_to_text", "doc_to_target"):
         value = task.get_config(key)
-        if isinstance(value, str) and value.isidentifier() and value not in task.features:
-            log.warning(
-                f"Warning: {key} of {name} is the plain word {value!r}. The columns are {listing(task.features)}."
+        if isinstance(value, str) and "{" not in value and value not in task.features and not value.isdigit():
+            require(
+                not (
+                    re.fullmatch(r"\w[\w.-]*", value) or get_close_matches(value, task.features, cutoff=0.8)
+                ),
+                f"{key} of {name} is {value!r}, which is no column. They are {listing(task.features)}. "
+                f"For that very text, write \"{{{{ '{value}' }}}}\".",
             )
     for number, item in enumerate(
         task.eval_docs if has_choices and not task.config.process_results else (), 1

@@ -3,18 +3,20 @@
 Only the first rank holds the tasks, so that no cache or random state of another can change them.
 """
 
+import io
 import logging
 import os
 import random
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,8 +25,11 @@ from blt.distributed import ranks
 from blt.errors import BLTError, require
 from blt.evaluation.few_shot import OtherItems
 from blt.evaluation.noise import Noise
-from blt.evaluation.task_files import TaskFile, read_task_files
+from blt.evaluation.task_files import TaskFile, named_apart, read_task_files
 from blt.inference.language_model import LanguageModel
+from blt.models.base import Provenance
+
+log = logging.getLogger(__name__)
 
 Scores = dict[str, dict[str, Any]]
 
@@ -38,15 +43,35 @@ class TaskChoice:
         require((self.num_fewshot or 0) >= 0, "num_fewshot cannot be negative")
 
 
+@dataclass(frozen=True)
+class PromptForm:
+    delimiter: str = " "  # Before an answer, in a local task.
+    as_chat: bool = False
+
+    @classmethod
+    def for_model(cls, provenance: Provenance, choices: Sequence[TaskChoice]) -> Self:
+        """A task of the harness keeps its own form, so that its scores compare with published ones."""
+        as_chat = provenance.trained_on == "conversations" and all(map(_is_local, choices))
+        return cls("" if as_chat or provenance.trained_on == "pairs" else " ", as_chat)
+
+
+def _is_local(choice: TaskChoice) -> bool:
+    path = Path(choice.task)
+    return path.exists() and not (path.is_file() and path.suffix.lower() in (".yaml", ".yml"))
+
+
 class Tasks:
     """Loaded up front, so that a bad task is refused before the model is read."""
 
-    def __init__(self, choices: Sequence[TaskChoice], run_code: bool) -> None:
+    def __init__(
+        self, choices: Sequence[TaskChoice], run_code: bool, form: PromptForm = PromptForm()
+    ) -> None:
         require(find_spec("lm_eval"), 'Tasks need lm-eval. In the checkout, run: pip install ".[eval]"')
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         if run_code:
             os.environ["HF_ALLOW_CODE_EVAL"] = "1"
         self.run_code, self.label = run_code, ", ".join(choice.task for choice in choices)
+        self.form = form
         self.chances: dict[str, float | None] = {}
         self.loaded: dict[str, dict[str, Any]] = {"tasks": {}, "groups": {}, "group_map": {}}
         ranks.on_first(partial(self._load, choices))
@@ -67,8 +92,17 @@ class Tasks:
             entry = self.manager.task_index.get(name)
             require(entry, f"{name} is neither a task of lm-eval nor a file.")
             self._check_opt_in(name, (entry.cfg or {}).get("unsafe_code"))
-        for choice in choices:
-            self._add(choice)
+        local = [
+            read_task_files(Path(each.task), self.form.delimiter) if _is_local(each) else []
+            for each in choices
+        ]
+        files = iter(named_apart([file for each in local for file in each]))
+        for choice, own in zip(choices, local, strict=True):
+            self._add(choice, [next(files) for _ in own])
+        if self.form.as_chat:
+            log.info("Questions are put in the model's chat template (apply_chat_template=true).")
+        elif any(local):
+            log.info(f"In local tasks, an answer follows {self.form.delimiter!r} (target_delimiter).")
 
     def run(self, lm: LanguageModel, noise: Noise | None, limit: int | None, seed: int = 0) -> Scores:
         """Each task's metrics, with its number of items and the score of a random guess."""
@@ -87,6 +121,8 @@ class Tasks:
             options = {
                 "bootstrap_iters": 1000,
                 "log_samples": False,
+                "apply_chat_template": self.form.as_chat,
+                "fewshot_as_multiturn": self.form.as_chat,
                 "confirm_run_unsafe_code": self.run_code,
             }
             report = evaluate(model, self.loaded, limit=limit, **options)
@@ -112,12 +148,11 @@ class Tasks:
             "chance": mean(1 / n for n in requests) if has_choices else self.chances.get(name),
         }
 
-    def _add(self, choice: TaskChoice) -> None:
+    def _add(self, choice: TaskChoice, files: list[TaskFile]) -> None:
         from blt.evaluation.task_yaml import load_yaml_task
 
         path = Path(choice.task)
-        is_yaml = path.is_file() and path.suffix.lower() in (".yaml", ".yml")
-        files = read_task_files(path) if path.exists() and not is_yaml else []
+        is_yaml = path.exists() and not files
         for file in files:
             require(
                 (choice.num_fewshot or 0) < len(file.items),
@@ -148,7 +183,11 @@ class Tasks:
 def _in_the_harness(failure: str) -> Iterator[None]:
     """Seeded as `simple_evaluate` is, and with whatever a task raises as an error that says what failed."""
     states = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    # The harness draws its bars on any stream.
+    with (
+        torch.random.fork_rng(devices=[]),
+        redirect_stderr(sys.stderr if ranks.draws_bars() else io.StringIO()),
+    ):
         random.seed(0)
         np.random.seed(1234)
         torch.default_generator.manual_seed(1234)

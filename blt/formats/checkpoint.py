@@ -58,7 +58,7 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
         progress = read_json(checkpoint / "progress.json")
     except BLTError as error:
         raise DamagedCheckpoint(str(error)) from None
-    check_version(progress, FORMAT_VERSION, checkpoint)
+    check_version(progress, FORMAT_VERSION, checkpoint / "progress.json")
     return progress
 
 

@@ -1,6 +1,5 @@
 """Writes a BLT in the layout of the transformers library."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE
-from blt.chat import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK, ChatTemplate
+from blt.chat.template import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK, ChatTemplate
 from blt.errors import BLTError
 from blt.files import write_json
 from blt.formats.folder import write_tensors
@@ -22,15 +21,13 @@ from blt.patching.base import Patcher
 from blt.patching.entropy import EntropyPatcher
 from blt.vocabulary import byte_characters
 
-log = logging.getLogger(__name__)
-
 _SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<unused>"]
 
 
 def write_transformers(folder: Path, model: Model, patcher: Patcher | None) -> None:
     config, tensors = transformers_form(model, patcher)
     write_json(folder / "config.json", config)
-    write_tensors(folder, tensors)
+    write_tensors(folder, tensors, format="pt")
     generation = {
         "bos_token_id": BOS,
         "eos_token_id": EOS,
@@ -56,9 +53,10 @@ def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, 
     if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
         raise no_equivalent("its patches do not come from a transformer entropy model")
     _check_equivalent(model.config, patcher, patcher.source.config)
-    if window := model.config.latent.window:
-        log.warning(
-            f"Warning: transformers has no latent window, so beyond {window:,} patches its results differ."
+    if (window := model.config.latent.window) and window < model.config.context:
+        raise no_equivalent(
+            f"its latent transformer sees {window:,} patches, and theirs sees all. To export it for texts of up to "
+            f"that many bytes, add context={window // 2 * 2}"
         )
     tensors = renamed(model, _rescaled(model), "model.")
     tensors |= renamed(patcher, patcher.state_dict(), "model.patcher.")

@@ -1,5 +1,6 @@
 """Writes a token model that came from the Llama family back in the layout of transformers."""
 
+import json
 from pathlib import Path
 
 from blt import vocabulary
@@ -7,6 +8,7 @@ from blt.files import write_json
 from blt.formats.export import no_equivalent, renamed, require_stock, stack_settings, write_chat_template
 from blt.formats.folder import write_tensors
 from blt.formats.llama import FAMILIES
+from blt.formats.llama_tokenizer import rewriting_of, space_as
 from blt.models.base import Model
 from blt.models.token_lm import TokenLM
 from blt.patching.base import Patcher
@@ -33,16 +35,26 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
         "sliding_window": config.window,
     }
     write_json(
-        folder / "config.json", settings | stack_settings(config, max(config.context, scaled)) | special
+        folder / "config.json",
+        settings | stack_settings(config, config.positions or max(config.context, scaled)) | special,
     )
-    write_json(folder / "generation_config.json", special)
-    write_tensors(folder, renamed(model, model.state_dict(), "model."))
+    kept, tokens = json.loads(config.export_settings), patcher.token_vocabulary()
+    assert tokens is not None
+    # We never generate an id that has no bytes, unless it ends the text.
+    unused = [each for each, spelling in enumerate(tokens.spellings) if not spelling and each not in ids.ends]
+    generation = special | kept.get("generation_config", {}) | {"eos_token_id": list(ids.ends)}
+    write_json(folder / "generation_config.json", generation | {"suppress_tokens": unused or None})
+    write_tensors(folder, renamed(model, model.state_dict(), "model."), format="pt")
 
     tokenizer, template = vocabulary.from_tensor(patcher.get_buffer("tokenizer_json")), config.chat_template
+    if template and not template.rewriting and rewriting_of(tokenizer).space in ("always", "missing"):
+        space_as(tokenizer, "first")  # It was trained with no space after a special token.
     tokenizer.save(str(folder / "tokenizer.json"))
     names = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
         "bos_token": (template.bos_token if template else ids.added_begin) or None,
         "eos_token": tokenizer.id_to_token(ids.ends[0]),
     }
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | names)
+    write_json(folder / "tokenizer_config.json", names | kept.get("tokenizer_config", {}))
     write_chat_template(folder, template)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from blt import vocabulary
 from blt.errors import BLTError, first_line, require
-from blt.files import atomic_folder, check_version, read_json, write_error, write_json
-from blt.formats.checkpoint import checksums_of, damaged_files
+from blt.files import atomic_folder, check_version, read_json, write_error, write_record
+from blt.formats.checkpoint import damaged_files
+from blt.formats.checksums import BLANK, check_undamaged, fill_in_checksum
 from blt.formats.merging import plain_names
 from blt.formats.stored import StoredModel, filled
 from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors, stored_tensors
@@ -30,13 +31,14 @@ from blt.plugins import is_ours, targets_in
 FORMAT_VERSION = 1
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     """After config.json, whose permissions it takes: safetensors makes files that only the owner can read."""
     file = folder / "model.safetensors"
     try:
-        save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, file, {"format": "pt"})
+        save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, file, BLANK | metadata)
     except SafetensorError as error:
         raise write_error(file, error) from None
+    fill_in_checksum(file)
     file.chmod((folder / "config.json").stat().st_mode)
 
 
@@ -62,7 +64,7 @@ def named_as_stored(weights: Mapping[str, Tensor], patcher: Patcher | None) -> d
 def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     require(not folder.exists() or not any(folder.iterdir()), f"{folder} exists already. Name a new folder.")
     with atomic_folder(folder) as draft:
-        write_json(draft / "config.json", description)
+        write_record(draft / "config.json", description)
         write_tensors(draft, tensors)
 
 
@@ -70,21 +72,19 @@ def write_patcher_folder(folder: Path, patcher: Patcher, **notes: Any) -> None:
     """A patcher alone, as a run keeps it for resuming."""
     description = {"format_version": FORMAT_VERSION} | _describe_patcher(patcher) | notes
     write_model_folder(folder, description, named_as_stored({}, patcher))
-    write_json(
-        folder / "config.json", description | {"checksums": checksums_of([folder / "model.safetensors"])}
-    )
 
 
-def check_undamaged(patcher_folder: Path, description: dict[str, Any]) -> None:
+def read_patcher_description(folder: Path) -> dict[str, Any]:
+    description = read_json(folder / "config.json")
     require(
-        not damaged_files(patcher_folder, description.get("checksums", {})),
-        f"{patcher_folder} is damaged: its weights do not match their checksum. Restore it from a copy.",
+        not damaged_files(folder, description.get("checksums", {})),  # Where release 0.2.0 put them.
+        f"{folder / 'model.safetensors'} is damaged: it does not match its checksum. Restore it from a copy.",
     )
+    return description
 
 
 def load_patcher_folder(folder: Path, trust_code: bool) -> Patcher:
-    description = read_json(folder / "config.json")
-    check_undamaged(folder, description)
+    description = read_patcher_description(folder)
     check_trusted(description, folder, trust_code)
     return filled(*open_patcher(TensorFiles(folder), description), torch.device("cpu"), torch.float32)
 
@@ -117,6 +117,7 @@ def open_model_folder(folder: Path, description: dict[str, Any], trust_code: boo
 
 def open_lightning_checkpoint(file: Path, trust_code: bool) -> StoredModel:
     """One that a stock Trainer wrote of `blt.lightning.Module`, which adds what a model folder holds."""
+    check_undamaged(file)
     try:
         content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError) as error:
@@ -152,7 +153,12 @@ class _StoredMaterials:
     def tokenizer(self, name: str, vocab_size: int) -> vocabulary.Tokenizer:
         tensor = "patcher.tokenizer_json"
         require(tensor in self.files.shapes, f"{self.files.folder}: the tensor {tensor} is missing.")
-        return vocabulary.from_tensor(self.files.read(tensor))
+        try:
+            return vocabulary.from_tensor(self.files.read(tensor))
+        except Exception as error:  # The library raises nothing more specific.
+            raise BLTError(
+                f"The tokenizer in {self.files.files[tensor]} is damaged: {first_line(error)}"
+            ) from None
 
 
 def open_patcher(files: TensorFiles, description: dict[str, Any]) -> tuple[Patcher, Weights]:

@@ -1,5 +1,6 @@
 """Reads models of the Llama family in the layout of transformers: whole, or as a BLT's latent transformer."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,8 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from blt import vocabulary
-from blt.chat import ChatTemplate
-from blt.errors import require
 from blt.files import read_json
+from blt.formats.llama_tokenizer import LlamaTokenizer, optional_json
 from blt.formats.locating import locate
 from blt.formats.naming import naming
 from blt.formats.settings import Settings
@@ -35,10 +34,23 @@ FAMILIES: dict[str, dict[str, bool]] = {
 }
 # In bytes. A window's logits, over a large vocabulary, take gigabytes from here on.
 _LONGEST_DEFAULT_CONTEXT = 16_384
+_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 
 
-def _weights(folder: Path, module: nn.Module) -> Weights:
-    return Weights(TensorFiles(folder), module, naming(module, "transformers", "model."))
+def _prefix(files: TensorFiles) -> str:
+    """A model that was saved without its head has none."""
+    return "" if "norm.weight" in files.shapes else "model."
+
+
+def _weights(files: TensorFiles, module: nn.Module, is_tied: bool = False) -> Weights:
+    pieces, embedding = naming(module, "transformers", _prefix(files)), _prefix(files) + _EMBEDDING
+    # Of two tied weights, a file may hold either.
+    instead = {embedding: _HEAD} if is_tied and embedding not in files.shapes else {}
+    return Weights(
+        files,
+        module,
+        lambda name: [each._replace(name=instead.get(each.name, each.name)) for each in pieces(name)],
+    )
 
 
 def _stack_values(settings: Settings) -> dict[str, Any]:
@@ -63,7 +75,7 @@ class Llama:
         config = parse(TransformerConfig, _stack_values(settings), settings.origin)
         with torch.device("meta"):
             layers = nn.ModuleDict({"transformer": Transformer(config)})
-        return cls(config, _weights(folder, layers))
+        return cls(config, _weights(TensorFiles(folder), layers))
 
     def latent_weights(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Under their names in a BLT, whose RoPE pairs neighbours where theirs pairs the two halves of a head."""
@@ -79,67 +91,34 @@ class Llama:
 
 def open_llama(folder: Path, description: dict[str, Any]) -> StoredModel:
     settings = Settings(description, f"{folder / 'config.json'}: ")
-    values = _stack_values(settings)
-    require(
-        (folder / "tokenizer.json").exists(),
-        f"{folder} has no tokenizer.json. Write one with transformers: AutoTokenizer, then save_pretrained.",
-    )
-    tokenizer, named = (
-        vocabulary.obtain_tokenizer(str(folder), 0, list),
-        _optional(folder, "tokenizer_config"),
-    )
+    values, files, text = _stack_values(settings), TensorFiles(folder), LlamaTokenizer(folder, description)
+    template, special_ids = text.template_and_ids()
+    is_tied = settings.get("tie_word_embeddings", False) and not _has_its_own_head(files)
+    kept = {"generation_config": optional_json(folder, "generation_config"), "tokenizer_config": text.names}
     values |= {
         # A token has at least one byte, so a window never holds more than the model was trained on.
         "context": min(settings["max_position_embeddings"], _LONGEST_DEFAULT_CONTEXT) // 2 * 2,
+        "positions": settings["max_position_embeddings"],
         "rope_halves": True,  # In another order, the sums of attention would round differently from theirs.
         "tokenizer": "pretrained",
         "vocab_size": settings["vocab_size"],
-        "tie_embeddings": settings.get("tie_word_embeddings", False),
-        "special_ids": _special_ids(folder, description, named, tokenizer),
-        "chat_template": _chat_template(folder, named, tokenizer),
+        "tie_embeddings": is_tied,
+        "special_ids": special_ids,
+        "chat_template": template,
+        "export_settings": json.dumps(kept),
     }
     config = parse(TokenLMConfig, values, settings.origin)
-    weights = _weights(folder, skeleton(config))
+    weights = _weights(files, skeleton(config), is_tied)
     # Some files also hold RoPE's frequencies, or a tied head a second time.
-    refuse_extra_tensors(weights, but_for=("rotary_emb.inv_freq", "lm_head.weight"))
-    patcher = PretrainedTokens(parse(PretrainedTokensConfig, config.required_patcher()), tokenizer)
+    refuse_extra_tensors(weights, but_for=("rotary_emb.inv_freq", _HEAD))
+    patcher = PretrainedTokens(parse(PretrainedTokensConfig, config.required_patcher()), text.tokenizer)
     return StoredModel(config, weights, (patcher, None))
 
 
-def _optional(folder: Path, stem: str) -> dict[str, Any]:
-    return read_json(file) if (file := folder / f"{stem}.json").exists() else {}
-
-
-def _text(named: dict[str, Any], key: str) -> str:
-    token = named.get(key) or ""
-    return str(token["content"] if isinstance(token, dict) else token)
-
-
-def _special_ids(
-    folder: Path, description: dict[str, Any], named: dict[str, Any], tokenizer: vocabulary.Tokenizer
-) -> dict[str, Any]:
-    ends: list[int] = []
-    for each in (_optional(folder, "generation_config").get("eos_token_id"), description.get("eos_token_id")):
-        ends = ends or (each if isinstance(each, list) else [] if each is None else [each])
-    # The tokenizer's is the one with which a chat template ends a turn.
-    ends = [
-        each
-        for each in dict.fromkeys([tokenizer.token_to_id(_text(named, "eos_token")), *ends])
-        if each is not None
-    ]
-    require(ends, f"{folder / 'config.json'}: eos_token_id is missing.")
-    if (sample := tokenizer.encode("a")).special_tokens_mask[:1] == [1]:
-        return {"begin": sample.ids[0], "ends": ends, "added_begin": sample.tokens[0]}
-    begin = description.get("bos_token_id")
-    return {"begin": ends[0] if begin is None else begin, "ends": ends}
-
-
-def _chat_template(
-    folder: Path, named: dict[str, Any], tokenizer: vocabulary.Tokenizer
-) -> ChatTemplate | None:
-    file = folder / "chat_template.jinja"
-    jinja = file.read_text("utf-8") if file.exists() else named.get("chat_template")
-    if isinstance(jinja, list):
-        jinja = {each["name"]: each["template"] for each in jinja}.get("default")
-    ends = (_text(named, key) for key in ("bos_token", "eos_token"))
-    return ChatTemplate(jinja, tuple(vocabulary.specials(tokenizer)), *ends) if jinja else None
+def _has_its_own_head(files: TensorFiles) -> bool:
+    """transformers then unties the two, whatever the config says."""
+    embedding = _prefix(files) + _EMBEDDING
+    if not {_HEAD, embedding} <= files.shapes.keys():
+        return False
+    parts = (slice(start, start + 4096) for start in range(0, files.shapes[_HEAD][0], 4096))
+    return not all(files.read(_HEAD, rows).equal(files.read(embedding, rows)) for rows in parts)

@@ -1,33 +1,34 @@
 """From what the user names (a run, a model folder or a hub id) to a folder of weights."""
 
-import logging
 import re
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 from blt.errors import BLTError, first_line, require
 from blt.files import OUTPUTS
 from blt.formats.checkpoint import checkpoint_name, checkpoints_in
 
-log = logging.getLogger(__name__)
-
 
 def new_run_name() -> str:
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}"
 
 
-def locate(name: str | Path) -> Path:
+def locate(name: str | Path, takes_stage_one: bool = False) -> Path:
     """A model folder, a checkpoint, or for a run that has no model yet its folder of checkpoints."""
     path = _within_a_run(Path(name).expanduser())
     inner = last_phase(path) if path.is_dir() else path
-    if "entropy_lm" in inner.parts and "entropy_lm" not in Path(name).expanduser().parts:
-        log.warning(f"Warning: {name} has not reached stage 2, so this is its entropy model.")
+    require(
+        takes_stage_one
+        or inner.parts.count("entropy_lm") == Path(name).expanduser().parts.count("entropy_lm"),
+        f"{name} has not reached stage 2, so it has no BLT yet. Resume it; or for its entropy model, name {inner}.",
+    )
     if not path.exists():
         if path.parent.name == "checkpoints":
             kept = ", ".join(each.name for each in checkpoints_in(path.parent.parent))
             raise BLTError(f"There is no checkpoint {name}. The run has {kept or 'none'}.")
-        like_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+        like_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", name)
         require(like_hub_id and path.parent != OUTPUTS and not path.parent.is_dir(), f"No such model: {name}")
         return _download(str(name))
     require(
@@ -74,22 +75,35 @@ def _holds_model(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / "params.json").exists()
 
 
-def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
+def hub_commit(located: Path) -> str | None:
+    """Of a folder that `locate` has downloaded."""
+    return located.name if located.parent.name == "snapshots" else None
 
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    repository, _, revision = name.partition("@")
+    download = partial(snapshot_download, repository, revision=revision or None)
     try:
         wanted = ["*.json", "chat_template.jinja", "model*.safetensors", "entropy_model/*"]
-        folder = Path(snapshot_download(repository, allow_patterns=wanted))
+        folder = Path(download(allow_patterns=wanted))
         if not any(folder.glob("*.safetensors")):
-            snapshot_download(repository, allow_patterns=["consolidated.pth"])
+            download(allow_patterns=["consolidated.pth"])
     except GatedRepoError:
         raise BLTError(
             f"{repository} is gated. Ask for access at https://huggingface.co/{repository}, "
             "then log in with `hf auth login`."
         ) from None
+    except RevisionNotFoundError:
+        raise BLTError(f"{repository} has no branch, tag or commit {revision}.") from None
+    except RepositoryNotFoundError:
+        raise BLTError(
+            f"{name} is neither a folder nor a model on the hub. If it is private, log in with `hf auth login`."
+        ) from None
     except Exception as error:  # Whatever the HTTP client raises.
         raise BLTError(
-            f"{repository} is neither a folder nor a model on the hub: {first_line(error)}"
+            f"There is no folder {name}, and downloading it from the hub failed: {first_line(error.__cause__ or error)}"
         ) from None
     return folder

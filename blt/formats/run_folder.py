@@ -6,7 +6,7 @@ from pathlib import Path
 from blt.errors import require
 from blt.files import read_json
 from blt.formats.checkpoint import CheckpointTensors, DamagedCheckpoint, checkpoints_in
-from blt.formats.folder import check_trusted, check_undamaged, open_patcher
+from blt.formats.folder import check_trusted, open_patcher, read_patcher_description
 from blt.formats.merging import MergedTensors
 from blt.formats.stored import StoredModel
 from blt.formats.tensors import Piece, TensorFiles, Weights
@@ -24,8 +24,7 @@ def open_checkpoint(checkpoint: Path, trust_code: bool) -> StoredModel:
         "model by itself, use blt.load(…).save(folder).",
     )
     tensors, recorded = CheckpointTensors(checkpoint), read_json(run / "run.json")["config"]
-    description = read_json(run / "patcher" / "config.json") if recorded["patcher"] else {}
-    check_undamaged(run / "patcher", description)
+    description = read_patcher_description(run / "patcher") if recorded["patcher"] else {}
     check_trusted(description | {"model": recorded["model"]}, checkpoint, trust_code)
     config, totals = parse_model(recorded["model"], f"{run / 'run.json'}: model"), tensors.progress["totals"]
     seed = recorded["seed"] if recorded.get("inherited_seed") is None else recorded["inherited_seed"]

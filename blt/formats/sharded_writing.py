@@ -14,7 +14,8 @@ from torch import Tensor
 from blt.distributed import ranks
 from blt.distributed.mesh import Mesh
 from blt.distributed.sharding import held_rows, is_first_copy, local
-from blt.files import atomic_folder, flush_to_disk, write_error, write_json
+from blt.files import atomic_folder, flush_to_disk, write_error, write_record
+from blt.formats.checksums import BLANK, fill_in_checksum
 from blt.formats.folder import write_tensors
 
 
@@ -24,9 +25,10 @@ def write_model_together(
     """All ranks must call this. An earlier model in `folder` can be loaded until the new one replaces it."""
     with ExitStack() as scope:
         draft = ranks.on_first(lambda: scope.enter_context(atomic_folder(folder, file_by_file=True)))
-        ranks.on_first(lambda: write_json(draft / "config.json", description))
+        ranks.on_first(lambda: write_record(draft / "config.json", description))
         if mesh:
             _write_rows(draft / "model.safetensors", tensors, mesh)
+            ranks.on_first(lambda: fill_in_checksum(draft / "model.safetensors"))
         else:
             write_tensors(draft, tensors)
         ranks.on_first(scope.close)
@@ -65,7 +67,7 @@ def _layout(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
     for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])):
         offsets = [end, end := end + tensor.numel() * tensor.element_size()]
         entries[name] = {"dtype": _type_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
-    text = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    text = json.dumps({"__metadata__": BLANK} | entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}

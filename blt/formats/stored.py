@@ -47,7 +47,7 @@ class StoredModel:
     step: int | None = None  # Of a checkpoint, or of a run's best model.
 
     def with_context(self, context: int | None) -> Self:
-        return self if context is None else replace(self, config=replace(self.config, context=context))
+        return self if context is None else replace(self, config=self.config.with_context(context))
 
     def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
         return filled(skeleton(self.config, self.seed), self.weights, device, dtype)

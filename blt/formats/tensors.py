@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from blt.errors import BLTError, first_line, require
 from blt.files import read_json
+from blt.formats.checksums import check_undamaged
 
 # Pages of a mapped file stay resident until it is closed, so it is reopened after this many values.
 _VALUES_A_MAPPING = 2**24
@@ -39,7 +40,7 @@ class TensorFiles:
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in _weight_files(folder):
-            self._open(path)
+            self._open(path, checks=True)
             for name in self._names():
                 self.files[name] = path
                 self.shapes[name] = self._shape(name)
@@ -73,9 +74,11 @@ class TensorFiles:
             return tuple(self._tensors[name].shape)
         return tuple(self._tensors.get_slice(name).get_shape())
 
-    def _open(self, path: Path) -> None:
+    def _open(self, path: Path, checks: bool = False) -> None:
         self.close()
         try:
+            if checks:
+                check_undamaged(path)
             if path.suffix == ".safetensors":
                 self._tensors = safe_open(path, "pt")
             else:
@@ -92,7 +95,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if folder.is_file():
         return [folder]
     if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        require(isinstance(files := read_json(index).get("weight_map"), dict), f"{index} has no weight_map.")
+        return [folder / name for name in sorted({*map(str, dict(files or {}).values())})]
     for name in ("model.safetensors", "consolidated.pth"):
         if (folder / name).exists():
             return [folder / name]

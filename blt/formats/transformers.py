@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from blt.batch import VOCAB_SIZE
-from blt.chat import BYTE_TEMPLATE, EXPORTED_BYTE_TEMPLATE
+from blt.chat.template import BYTE_TEMPLATE, EXPORTED_BYTE_TEMPLATE
 from blt.formats.naming import naming
 from blt.formats.settings import Settings, latent_window
 from blt.formats.stored import StoredModel

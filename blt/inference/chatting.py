@@ -1,8 +1,17 @@
 """From a conversation to the prompt that the engine continues."""
 
-from blt.chat import ChatTemplate, messages_of
-from blt.errors import BLTError
+import logging
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from blt.batch import BOS
+from blt.chat.messages import Message
+from blt.chat.template import ChatTemplate
+from blt.errors import BLTError, require
 from blt.models.base import Model
+from blt.patching.base import Patcher
+
+log = logging.getLogger(__name__)
 
 CHAT_BYTES = 2048  # The longest reply, unless the user says.
 
@@ -16,6 +25,31 @@ def template_of(model: Model) -> ChatTemplate:
     return model.config.chat_template
 
 
-def chat_prompt(template: ChatTemplate, messages: object) -> str:
-    """As text, so that the reply is valid text too. The template's marks stand in it as surrogates."""
-    return template.prompt(messages_of(messages)).decode(errors="surrogateescape")
+def why_too_long(model: Model, patcher: Patcher | None, prompt: bytes) -> str | None:
+    """None if the model reads it whole."""
+    tokens, most = patcher.token_vocabulary() if patcher else None, model.config.whole_tokens
+    if tokens and most:
+        size, unit = len(tokens.inputs(BOS, prompt)), "tokens"
+    else:
+        size, most, unit = len(prompt), model.config.context - 1, "bytes"
+    return f"it has {size:,} {unit}, and the model's context holds {most:,}" if size > most else None
+
+
+def fitting_prompt(model: Model, patcher: Patcher | None, messages: Sequence[Message]) -> bytes:
+    """Without its oldest turns, if it is too long. The system prompt stays."""
+    template = template_of(model)
+    if not (cause := why_too_long(model, patcher, prompt := template.prompt(messages))):
+        return prompt
+    first = next((index for index, each in enumerate(messages) if each.role != "system"), 0)
+    starts = [index for index, each in enumerate(messages) if index > first and each.role == "user"]
+
+    def prompt_from(start: int) -> bytes:
+        return template.prompt([*messages[:first], *messages[start:]])
+
+    fits = bisect_left(starts, True, key=lambda start: not why_too_long(model, patcher, prompt_from(start)))
+    require(
+        fits < len(starts),
+        f"The conversation is too long, even without its earlier turns: {cause}. Shorten the last message.",
+    )
+    log.warning(f"The conversation's first {starts[fits] - first} messages are left out: {cause}.")
+    return prompt_from(starts[fits])

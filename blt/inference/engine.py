@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +17,7 @@ from blt.inference.rows import Row, needs_of
 from blt.inference.running import FixedRunner, Runner
 from blt.inference.sampling import Needs, Sampling
 from blt.inference.steps import Cached, Recomputing, Steps
+from blt.inference.windows import BATCH_BYTES
 from blt.models.base import Model, evaluating
 from blt.nn.numpy_twins import Declined, NumpyArrays
 from blt.nn.stepping import Arrays, Room
@@ -24,6 +27,8 @@ MOST_ALTERNATIVES = 20
 LONGEST_WAIT = 16  # Steps, of a row for the latent model.
 _RESERVED_BYTES = 4096  # A request gets room for this many new bytes at first.
 _SPARE_PATCHES = 1.5
+_MOST_FIXED_ROWS = 4096
+_MOST_IDLE_ROOM = 8  # A cache this many times larger than its rows need is given up.
 
 
 class Generating(Protocol):
@@ -44,7 +49,11 @@ class Engine:
     def __init__(
         self, lm: Generating, rows: int = 32, *, cuda_graphs: bool = False, compile: bool = False
     ) -> None:
-        require(rows > 0, "rows must be positive")
+        require(isinstance(rows, int) and rows > 0, f"rows must be a positive whole number, not {rows!r}")
+        require(
+            rows <= _MOST_FIXED_ROWS or not (cuda_graphs or compile),
+            f"With cuda_graphs or compile, every step takes all rows, so there can be at most {_MOST_FIXED_ROWS:,}.",
+        )
         require(
             not cuda_graphs or lm.model.device.type == "cuda", "cuda_graphs needs a model on a CUDA device."
         )
@@ -60,11 +69,14 @@ class Engine:
         self._is_cached = lm.generates_with_cache()
         self._modules = list(self.model.modules())
         self._queue = deque[Completion[Any]]()
-        self._rows: list[Row | None] = [None] * rows
+        self._lm = lm
+        self._rows: list[Row | None] = []  # By their place in the cache.
         self._running: list[Row] = []
         self._needs = Needs()
-        self._room = Room(rows, 0, 0, 0, Arrays(self.model.device), has_fixed_shapes=cuda_graphs or compile)
-        self._steps: Steps = Recomputing(self.model, self.patcher, self.alphabet)
+        self._room = Room(0, 0, 0, 0, Arrays(self.model.device), has_fixed_shapes=cuda_graphs or compile)
+        self._uncached = Recomputing(self.model, self.patcher, self.alphabet)
+        self._steps: Steps = self._uncached
+        self._longest = max(self.model.config.context, self.model.config.whole_tokens or 0)
 
     @property
     def running(self) -> int:
@@ -106,7 +118,7 @@ class Engine:
             self._release()
 
     def step(self) -> list[Completion[Any]]:
-        """Returns the requests that have grown or ended. If it raises, those that were running end with "error"."""
+        """Returns the requests that have grown or ended. If it raises, only those at fault end, with "error"."""
         is_training = any(module.training for module in self._modules)
         with evaluating(self.model) if is_training else nullcontext(), self._stepping():
             return self._step()
@@ -133,12 +145,25 @@ class Engine:
         try:
             with torch.inference_mode():
                 yield
-        except BaseException:
-            for row in self._running:
+        except BaseException as error:
+            rows = self._running
+            self._give_up_cache()  # It may hold NaN.
+            suspects = rows if isinstance(error, Exception) and len(rows) > 1 else []
+            for row in [row for row in suspects if self._fails_alone(row)] or rows:
                 row.completion.finish_reason = row.completion.finish_reason or "error"
+            # The others start again from their text.
+            self._rows = [row and Row(row.index, row.completion) for row in self._rows]
             self._release()
-            self._room = replace(self._room, entries=0, patches=0)  # The cache may hold NaN.
             raise
+
+    def _fails_alone(self, row: Row) -> bool:
+        alone = Engine(self._lm, 1)
+        alone.add(deepcopy(row.completion))
+        try:
+            alone.step()
+        except Exception:
+            return True
+        return False
 
     def _step(self) -> list[Completion[Any]]:
         self._admit()
@@ -158,13 +183,14 @@ class Engine:
         return [row.completion for row in grown]
 
     def _admit(self) -> None:
-        if self._queue and None in self._rows:
-            for index, row in enumerate(self._rows):
-                if row is None and self._queue:
-                    self._rows[index] = Row(index, self._queue.popleft())
+        if has_new_rows := bool(self._queue) and self.running < self.rows:
+            free = (index for index in range(self.rows) if index >= len(self._rows) or not self._rows[index])
+            for index in list(islice(free, len(self._queue))):
+                self._rows[index : index + 1] = [Row(index, self._queue.popleft())]
             self._release()
-        context = self.model.config.context
-        unfilled = [row for row in self._running if row.moves_window(self.alphabet, context)]
+        unfilled = [row for row in self._running if row.moves_window(self.alphabet, self.model.config)]
+        if has_new_rows and self._is_mostly_idle():
+            self._give_up_cache()
         while True:
             if self._is_cached and self._outgrows_room(unfilled):
                 self._make_room()
@@ -178,11 +204,25 @@ class Engine:
         self._rows = [None if row is None or row.completion.done else row for row in self._rows]
         self._running = [row for row in self._rows if row]
         self._needs = needs_of(self._running)
+        if not (self.busy or self._room.has_fixed_shapes):
+            self._give_up_cache()
+
+    def _give_up_cache(self) -> None:
+        self._room = replace(self._room, rows=0, entries=0, patches=0)
+        self._steps = self._uncached
+
+    def _is_mostly_idle(self) -> bool:
+        room, needed = self._room, self.running * max(map(self._entries, self._running))
+        return not room.has_fixed_shapes and room.rows * room.entries > max(
+            _MOST_IDLE_ROOM * needed, BATCH_BYTES
+        )
 
     def _outgrows_room(self, unfilled: Sequence[Row]) -> bool:
         room = self._room
         return any(
-            len(row.window.ids) >= room.entries or len(row.window.ends) >= room.patches
+            row.index >= room.rows
+            or len(row.window.ids) >= room.entries
+            or len(row.window.ends) >= room.patches
             for row in self._running
         ) or any(self._entries(row) > room.entries or self._slack(row) > room.slack for row in unfilled)
 
@@ -190,7 +230,7 @@ class Engine:
         left, held = row.completion.sampling.max_new_bytes - row.completion.new_bytes, len(row.window.ids)
         coming = -(-min(left, _RESERVED_BYTES) // self.alphabet.id_bytes)
         # A pretrained vocabulary may spell a byte with two ids, and so hold more than the context.
-        return max(min(held + coming, self.model.config.context), held) + 1
+        return max(min(held + coming, self._longest), held) + 1
 
     def _slack(self, row: Row) -> int:
         draft = min(row.completion.sampling.draft, self.model.config.context)
@@ -201,18 +241,18 @@ class Engine:
         old, rows = self._room, self._running
         entries = max(map(self._entries, rows))
         entries = (
-            max(entries, min(2 * old.entries, self.model.config.context + 1))
-            if entries > old.entries
-            else old.entries
+            max(entries, min(2 * old.entries, self._longest + 1)) if entries > old.entries else old.entries
         )
         expected = int(_SPARE_PATCHES * entries / (self._patch_size or 1)) + 8
         patches = min(max(old.patches, expected, *(2 * len(row.window.ends) for row in rows)), entries + 1)
-        self._room = replace(
-            old, entries=entries, patches=patches, slack=max(old.slack, *map(self._slack, rows))
-        )
-        for row in rows:
+        count = self.rows if old.has_fixed_shapes else min(2 ** (len(rows) - 1).bit_length(), self.rows)
+        count, slack = max(count, old.rows), max(old.slack, *map(self._slack, rows))
+        self._room = replace(old, rows=count, entries=entries, patches=patches, slack=slack)
+        self._rows = [*rows, *[None] * (count - len(rows))]
+        for index, row in enumerate(rows):
+            row.index = index
             row.drop_drafts()
-        self._steps = Recomputing(self.model, self.patcher, self.alphabet)  # Frees the old cache first.
+        self._steps = self._uncached  # Frees the old cache first.
         self._steps = self._new_steps(self._room)
 
     def _new_steps(self, room: Room) -> Steps:

@@ -1,8 +1,9 @@
 """A trained model with its patcher, as users meet it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, overload
 
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from blt.batch import Batch, Document, to_bytes
+from blt.chat.messages import messages_of
 from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
 from blt.formats.merging import merged
 from blt.formats.opening import open_model
 from blt.formats.tensors import stored_tensors
-from blt.inference.chatting import CHAT_BYTES, chat_prompt, template_of
+from blt.inference.chatting import CHAT_BYTES, fitting_prompt, template_of
 from blt.inference.completion import Completion, Text, Variants
 from blt.inference.engine import Engine, wanted_alternatives
 from blt.inference.sampling import Sampling
@@ -26,6 +28,7 @@ from blt.models.base import Model
 from blt.models.construction import is_built_in
 from blt.patching.base import Patcher
 from blt.patching.learned import cuts_of
+from blt.schema import parse
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +82,7 @@ class LanguageModel:
         self, documents: Sequence[Document], batch_bytes: int = BATCH_BYTES
     ) -> list[tuple[Tensor, bool]]:
         """For the bytes after each prompt: their log-probabilities, and whether all were the likeliest."""
+        require(not isinstance(documents, Document), "score takes a list of documents.")
         return scores(self.model, self.patcher, documents, batch_bytes)
 
     def patches(self, text: str | bytes) -> list[bytes]:
@@ -122,12 +126,12 @@ class LanguageModel:
         **options: Any,
     ) -> Any:
         """As `generate`, with each text's finish reason, its counts and on request its log-probabilities."""
-        require(batch_size > 0, "batch_size must be positive")
+        require(isinstance(batch_size, int) and batch_size > 0, "batch_size must be a positive whole number")
         sampling, alternatives = (
             Sampling.of(max_new_bytes, options),
             wanted_alternatives(log_probs, top_log_probs),
         )
-        single = isinstance(prompt, str | bytes)
+        single = isinstance(prompt, str | bytes | bytearray) or not isinstance(prompt, Iterable)
         prompts = [prompt] if single else list(prompt)
         engine, variants = Engine(self, min(batch_size, len(prompts)) or 1), Variants()
         results = [
@@ -151,7 +155,11 @@ class LanguageModel:
         template = template_of(self.model)
         is_several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         require(not (stream and is_several), "stream takes one conversation.")
-        prompts = [chat_prompt(template, each) for each in (messages if is_several else [messages])]
+        # As text, so that the reply is valid text too. The template's marks stand in it as surrogates.
+        prompts = [
+            fitting_prompt(self.model, self.patcher, messages_of(each)).decode(errors="surrogateescape")
+            for each in (messages if is_several else [messages])
+        ]
         if stream:
             pieces = enumerate(self.stream(prompts[0], max_new_bytes, **options))
             return (each if index else each.removeprefix(template.reply_lead) for index, each in pieces)
@@ -165,7 +173,7 @@ class LanguageModel:
         """The same weights under another entropy threshold. A lower one spends more compute per byte."""
         if self.patcher is None:
             raise BLTError("This model does not patch by entropy, so it has no threshold.")
-        return replace(self, patcher=self.patcher.with_threshold(threshold))
+        return replace(self, patcher=self.patcher.with_threshold(parse(float, threshold, "threshold")))
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder. The adapters of `optimizer.lora_rank` are merged in it."""
@@ -209,6 +217,8 @@ def load(
     `trust_code` allows importing the classes that a model folder names: a user's model, mixer or patcher.
     `context` is the bytes in a window, if not the model's own.
     """
+    require(isinstance(path, str | PathLike), f"path must name a folder or a hub id, not {path!r:.60}.")
+    require(context is None or isinstance(context, int), f"context must be a whole number, not {context!r}.")
     dtype = floating_type(dtype)
     stored, device = open_model(path, trust_code).with_context(context), usable_device(device)
     return LanguageModel(
@@ -229,7 +239,7 @@ def usable_device(name: str | torch.device) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError):
+    except (RuntimeError, AssertionError, TypeError):
         raise BLTError(f"The device {name} is not available here.") from None
 
 

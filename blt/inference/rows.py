@@ -11,6 +11,7 @@ from blt.inference.alphabet import TRANSITIONS, Alphabet, by_spelling
 from blt.inference.completion import Completion
 from blt.inference.sampling import Needs
 from blt.inference.windows import window_start
+from blt.models.base import ModelConfig
 from blt.patching.stream import Window
 
 
@@ -28,9 +29,14 @@ class Row:
     def is_behind(self) -> bool:
         return self.closed < len(self.window.ends)
 
-    def moves_window(self, alphabet: Alphabet, context: int) -> bool:
+    def moves_window(self, alphabet: Alphabet, config: ModelConfig) -> bool:
         """Follows the window rule. If that gives the row a new window, it must be filled again."""
-        completion = self.completion
+        completion, context, is_new = self.completion, config.context, self.start < 0
+        if config.whole_tokens and self.start <= 0:
+            ids = alphabet.window(completion.prompt + completion.sampled, 0) if is_new else self.window.ids
+            if len(ids) <= config.whole_tokens:
+                self.start, self.window = 0, Window(ids) if is_new else self.window
+                return is_new
         start = window_start(len(completion.prompt) + len(completion.sampled), context)
         if start == self.start:
             return False

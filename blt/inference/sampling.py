@@ -47,7 +47,7 @@ class Sampling:
     @classmethod
     def of(cls, max_new_bytes: int, options: dict[str, Any]) -> Self:
         stop = options.get("stop") or ()
-        stops = [to_bytes(each) for each in ([stop] if isinstance(stop, str | bytes) else stop)]
+        stops = [to_bytes(each) for each in (stop if isinstance(stop, list | tuple | set) else [stop])]
         return parse(cls, options | {"max_new_bytes": max_new_bytes, "stop": stops})
 
     @cached_property
@@ -57,8 +57,15 @@ class Sampling:
     @cached_property
     def numbers(self) -> tuple[float, ...]:
         """As `Sampler` reads them."""
-        top_k = min(self.top_k or math.inf, 2**53)
-        return max(self.temperature, _COLDEST), self.ranks_ids, top_k, self.top_p or 2.0, self.min_p
+        # Beside rows that rank their ids, one that does not keeps them in their own order, and must keep them all.
+        top_k, top_p = (self.top_k, self.top_p) if self.ranks_ids else (None, None)
+        return (
+            max(self.temperature, _COLDEST),
+            self.ranks_ids,
+            min(top_k or 2**53, 2**53),
+            top_p or 2.0,
+            self.min_p,
+        )
 
     def repetition_factors(self, ids: Sequence[int], alphabet: Alphabet) -> np.ndarray:
         """[vocab]: the penalty for each id that would complete a run which stands in `ids` already, and 1 for the rest."""

@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from blt.batch import Batch, Document, Segment
-from blt.errors import require
-from blt.inference.alphabet import BYTES, alphabet_of, by_spelling
-from blt.inference.windows import BATCH_BYTES, grouped, window_batches, windows
+from blt.batch import BOS, Batch, ByteData, Document, Segment, to_bytes
+from blt.errors import BLTError, require
+from blt.inference.alphabet import BYTES, by_spelling
+from blt.inference.windows import grouped, windows
 from blt.models.base import Model, evaluating
 from blt.patching.base import Patcher
 
 _NAN = "The model gives NaN: its weights are damaged or have diverged."
 _MOST_SHARERS = 8  # Attention still holds each segment whole, so a batch may be only so much longer.
+_MOST_SCORED_TOKENS = 16_384  # Their logits, over a large vocabulary, take gigabytes.
+_MOST_BYTES_A_TOKEN = 64  # On average. It spares tokenizing a text that cannot fit.
 
 
 @torch.no_grad()
 def scores(
     model: Model, patcher: Patcher | None, documents: Sequence[Document], batch_bytes: int
 ) -> list[tuple[Tensor, bool]]:
+    documents = [*map(_checked, documents)]
     log_probs, likeliest = [torch.empty(0)], [torch.empty(0, dtype=torch.bool)]
     entropy = patcher.entropy_pass() if patcher else None
-    for group in _groups(model, documents, batch_bytes):
+    for group in _groups(model, patcher, documents, batch_bytes):
         batch = Batch.pack(group).to(model.device)
         batch = batch.with_entropies(entropy.once_for_each_start(batch)) if entropy else batch
         with evaluating(model):
@@ -35,7 +39,32 @@ def scores(
     return [(values, bool(hits.all())) for values, hits in pairs]
 
 
-def _groups(model: Model, documents: Sequence[Document], batch_bytes: int) -> Iterator[list[Segment]]:
+def _checked(document: object) -> Document:
+    if not isinstance(document, Document):
+        raise BLTError(f"score takes a list of blt.Document, and not of {type(document).__name__}.")
+    if not isinstance(document.data, bytes | np.ndarray):
+        document = Document(to_bytes(document.data), document.prompt_bytes)
+    require(
+        isinstance(document.prompt_bytes, int | np.integer)
+        and 0 <= document.prompt_bytes <= len(document.data),
+        f"prompt_bytes is {document.prompt_bytes!r}, and must be 0 to the document's {len(document.data):,} bytes.",
+    )
+    return document
+
+
+def context_for(model: Model, patcher: Patcher | None, data: ByteData) -> int:
+    """The bytes in a window. A pretrained token model has the whole text in one, if its tokens fit."""
+    config, tokens = model.config, patcher.token_vocabulary() if patcher else None
+    most = min(config.whole_tokens or 0, _MOST_SCORED_TOKENS)
+    is_in_question = config.context <= len(data) <= _MOST_BYTES_A_TOKEN * most
+    if tokens and is_in_question and len(tokens.inputs(BOS, bytes(data))) <= most:
+        return len(data) // 2 * 2 + 2
+    return config.context
+
+
+def _groups(
+    model: Model, patcher: Patcher | None, documents: Sequence[Document], batch_bytes: int
+) -> Iterator[list[Segment]]:
     """A context that the segment before has too counts once, since the model reads it once."""
     takes_forks, last_context = model.takes_forks, b""
 
@@ -45,19 +74,25 @@ def _groups(model: Model, documents: Sequence[Document], batch_bytes: int) -> It
         shared = segment.unscored if takes_forks and before == last_context else 0
         return max(len(segment) - shared, len(segment) // _MOST_SHARERS)
 
-    segments = (each for document in documents for each in windows(document, model.config.context))
+    segments = (
+        each
+        for document in documents
+        for each in windows(document, context_for(model, patcher, document.data))
+    )
     return grouped(segments, batch_bytes, size_of)
 
 
-@torch.no_grad()
 def with_alternatives(
-    model: Model, patcher: Patcher | None, data: bytes, count: int
-) -> tuple[list[float], list[dict[bytes, float]]]:
-    """Each byte's log-probability, and those of the `count` likeliest in its place. A token's go to its last byte."""
-    log_probs, tops, spellings = list[float](), list[dict[bytes, float]](), alphabet_of(patcher).spellings
-    for plain in window_batches([Document(data)], model.config.context, BATCH_BYTES):
-        batch = patcher.patch(plain.to(model.device)) if patcher else plain.to(model.device)
-        with evaluating(model):
+    model: Model, patcher: Patcher | None, spellings: Sequence[bytes], data: bytes, count: int
+) -> Iterator[tuple[list[float], list[dict[bytes, float]]]]:
+    """Each byte's log-probability, and those of the `count` likeliest in its place. A token's go to its last byte.
+
+    They come a window at a time, so that the caller can do other work in between.
+    """
+    for window in windows(Document(data), context_for(model, patcher, data)):
+        plain, log_probs, tops = Batch.pack([window]), [], []
+        with torch.no_grad(), evaluating(model):
+            batch = patcher.patch(plain.to(model.device)) if patcher else plain.to(model.device)
             output = model.run(batch)
         logits, own = output.logits.float().log_softmax(-1), output.losses.neg().tolist()
         require(not logits.isnan().any(), _NAN)
@@ -69,4 +104,4 @@ def with_alternatives(
             values, ids = found.get(place, ([0.0][:count], [targets[place]][:count]))
             log_probs.append(own[place] + 0.0)  # Never minus zero.
             tops.append(by_spelling(spellings if place in found else BYTES.spellings, ids, values))
-    return log_probs, tops
+        yield log_probs, tops

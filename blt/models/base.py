@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from inspect import signature
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
-from blt.chat import BYTE_TEMPLATE, ChatTemplate
+from blt.chat.template import BYTE_TEMPLATE, ChatTemplate
 from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
 from blt.nn.config import TransformerConfig
@@ -24,11 +23,20 @@ from blt.nn.stepping import Room
 from blt.plugins import is_ours, still_applies
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """How a model came about, as far as that decides how to prompt it and how to train it on."""
+
+    trained_on: Literal["text", "pairs", "conversations"] = "text"  # In its latest run.
+    latent_lr_scale: float | None = None  # If its latent transformer came from another model.
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(ABC):
     kind: str = "custom"
     context: int  # Positions in a training row, and in a window when scoring longer text.
     chat_template: ChatTemplate | None = None  # Training on conversations sets it.
+    provenance: Provenance = Provenance()
 
     # Whether batches must arrive patched. A model that chooses its own patches does not need that.
     needs_patches: ClassVar[bool] = False
@@ -86,6 +94,15 @@ class ModelConfig(ABC):
     def ids(self) -> int:
         """How many logits a position has."""
         return VOCAB_SIZE
+
+    @property
+    def whole_tokens(self) -> int | None:
+        """For a pretrained token model: a text of up to this many tokens is read whole, whatever `context` says."""
+        return None
+
+    def with_context(self, context: int) -> Self:
+        """With windows of exactly that many bytes."""
+        return replace(self, context=context)
 
     @property
     def template_for_training(self) -> ChatTemplate:
@@ -227,8 +244,6 @@ class Model(nn.Module, ABC):
         cls = type(self)
         if cls.new_cache is Model.new_cache:
             return f"{cls.__name__} has no new_cache"
-        if len(signature(cls.new_cache).parameters) != 2:
-            return f"the new_cache of {cls.__name__} takes other arguments than a room"
         if not still_applies(self, "new_cache", to="forward"):
             return f"{cls.__name__} changes forward and not new_cache"
         if hasattr(self, "unshard"):  # FSDP gathers weights around `forward`, which a cache does not call.

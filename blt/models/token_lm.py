@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blt.batch import VOCAB_SIZE, Batch
-from blt.chat import BYTE_TEMPLATE, ChatTemplate, plain_template
+from blt.chat.template import BYTE_TEMPLATE, ChatTemplate, plain_template
 from blt.errors import require, require_at_most, require_positive
 from blt.models.base import Output
 from blt.models.byte_lm import ByteLM, ByteLMConfig
@@ -24,12 +24,16 @@ class TokenLMConfig(ByteLMConfig):
     tokenizer: str = "bpe"  # bpe, wordpiece or unigram to train one; or a path or hub name
     vocab_size: int = 8192
     special_ids: SpecialIds | None = None  # Those of a pretrained model, whose ids are its tokenizer's alone.
+    positions: int | None = None  # The tokens that a pretrained model can attend over.
+    export_settings: str = (
+        "{}"  # JSON: what only transformers reads of a pretrained model's settings, by file.
+    )
 
     needs_patches: ClassVar[bool] = True  # Its patcher is the tokenizer.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "vocab_size")
+        require_positive(self, "vocab_size", "positions")
         require_at_most(self, vocab_size=LARGEST)
         special = (self.special_ids.begin, *self.special_ids.ends) if self.special_ids else ()
         require(
@@ -46,6 +50,13 @@ class TokenLMConfig(ByteLMConfig):
         return self.chat_template or (
             plain_template(self.special_ids.added_begin) if self.special_ids else BYTE_TEMPLATE
         )
+
+    @property
+    def whole_tokens(self) -> int | None:
+        return self.positions
+
+    def with_context(self, context: int) -> Self:
+        return replace(self, context=context, positions=None)
 
     def build(self) -> "TokenLM":
         return TokenLM(self)

@@ -39,6 +39,8 @@ def calibrate(size_at: Callable[[float], float], wanted: float, most: float, tol
     complaint = f"No threshold gives patcher.patch_size={wanted} on this data. The nearest size is {nearest}."
     require(miss(best) <= tolerance, f"{complaint}\nAsk for such a size, or raise calibration_tolerance.")
     if miss(best) > TOLERANCE:
-        log.warning(complaint)
+        log.info(
+            f"No threshold gives patches of {wanted} bytes on this data, so they have the nearest size, {best:.2f}."
+        )
     # The middle of the range that gives this size is where rounding moves the fewest boundaries.
     return (crossing(best)[1] + crossing(math.nextafter(best, math.inf))[0]) / 2

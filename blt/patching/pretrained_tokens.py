@@ -7,7 +7,7 @@ import numpy as np
 
 from blt import vocabulary
 from blt.batch import Segment, to_bytes
-from blt.chat import MARK
+from blt.chat.template import BARE_START, MARK
 from blt.errors import require
 from blt.patching.base import Materials
 from blt.patching.tokenization import Token, Tokenization, TokenizationConfig
@@ -28,6 +28,7 @@ class PretrainedTokens(Tokenization):
     def __init__(self, config: PretrainedTokensConfig, tokenizer: vocabulary.Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self.begin_id, self.end_ids = config.special_ids.begin, config.special_ids.ends
+        self.turn_end = config.special_ids.turn_end
         bare = tokenizer.encode("a", add_special_tokens=False).ids
         self.adds_begin = bool(config.special_ids.added_begin)
         self.adds_space = b"".join(self.spellings[each] for each in bare) == b" a"  # As SentencePiece does.
@@ -46,6 +47,9 @@ class PretrainedTokens(Tokenization):
         return codes | {byte: [(self.begin_id, 0), (other, 1)] for byte, other in missing}
 
     def tokens(self, data: bytes, starts_document: bool) -> list[Token]:
+        if starts_document and _starts_bare(data):
+            (first, size), *rest = self.tokens(data.removeprefix(BARE_START), False)
+            return [(first, size + len(BARE_START)), *rest]
         if starts_document and self.adds_space and data and not self._special.match(data):
             (first, size), *rest = self.tokens(b" " + data, False)
             return [(first, size - 1), *rest]
@@ -56,7 +60,8 @@ class PretrainedTokens(Tokenization):
 
     def exact_tokens(self, text: str) -> list[Token] | None:
         # A special token's name is plain text, unless it follows MARK. A copy of the tokenizer forgets this.
-        self.tokenizer.encode_special_tokens = True
+        if not self.tokenizer.encode_special_tokens:
+            self.tokenizer.encode_special_tokens = True
         return super().exact_tokens(text)
 
     def spelt_out(self, text: str) -> list[Token]:
@@ -70,8 +75,16 @@ class PretrainedTokens(Tokenization):
             or [each for byte in to_bytes(part) for each in self._bytes[byte]]
         ]
 
-    def segments(self, first_input: int, ids: list[int]) -> list[Segment]:
+    def segments(self, first_input: int, ids: list[int], data: bytes) -> list[Segment]:
         """A model that reads no token before a text still needs one from which to predict the first."""
-        if len(ids) == 1 or (self.adds_begin and self.spellings[ids[0]]):
+        if len(ids) == 1 or (self.adds_begin and self.spellings[ids[0]] and not _starts_bare(data)):
             return [Segment(np.array([self.begin_id, *ids]))]
         return [Segment(np.array([self.begin_id, ids[0]])), Segment(np.array(ids))]
+
+    def end_of(self, data: bytes) -> int:
+        is_conversation = _starts_bare(data) or self._special.match(data)
+        return self.turn_end if self.turn_end is not None and is_conversation else self.end_ids[0]
+
+
+def _starts_bare(data: bytes) -> bool:
+    return data.startswith(BARE_START) and len(data) > len(BARE_START)

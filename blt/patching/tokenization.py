@@ -83,13 +83,17 @@ class Tokenization(Patcher):
     def spelt_out(self, text: str) -> list[Token]:
         return [(byte + BYTE_OFFSET, 1) for byte in to_bytes(text)]
 
-    def segments(self, first_input: int, ids: list[int]) -> list[Segment]:
-        """Their targets, end to end, are `ids`. `first_input` is BOS, or the byte before a window."""
+    def segments(self, first_input: int, ids: list[int], data: bytes) -> list[Segment]:
+        """Their targets, end to end, are the `ids` of `data`. `first_input` is BOS, or the byte before a window."""
         return [Segment(np.array([first_input, *ids]))]
+
+    def end_of(self, data: bytes) -> int:
+        """The id that ends this text, or each reply in it."""
+        return self.end_ids[0]
 
     def inputs(self, first_input: int, data: bytes) -> list[int]:
         ids = [each for each, _ in self.tokens(data, first_input == BOS)]
-        return list(self.segments(first_input, [*ids, self.end_ids[0]])[-1].ids[:-1].tolist())
+        return list(self.segments(first_input, [*ids, self.end_ids[0]], data)[-1].ids[:-1].tolist())
 
     def check_lossless(self, texts: Iterable[str]) -> float:
         """Returns the share of sample lines that must be spelt out, and refuses a large one."""
@@ -110,17 +114,18 @@ class Tokenization(Patcher):
 
     def patch(self, batch: Batch) -> Batch:
         inputs, targets, scored = (each.cpu().numpy() for each in (batch.inputs, batch.targets, batch.scored))
-        segments, all_sizes = list[Segment](), list[int]()
+        segments, all_sizes, end_ids = list[Segment](), list[int](), list[int]()
         for start, stop in pairwise(np.cumsum([0, *batch.segments.lengths])):
             own = slice(start, stop)
-            tokens = self._tokens_of_segment(inputs[own], targets[own], scored[own])
-            segments += self.segments(int(inputs[start]), [each for each, _ in tokens])
+            data, tokens = self._tokens_of_segment(inputs[own], targets[own], scored[own])
+            segments += self.segments(int(inputs[start]), [each for each, _ in tokens], data)
+            end_ids += [self.end_of(data)] * len(tokens)
             all_sizes += [size for _, size in tokens]
         sizes, device = np.array(all_sizes), batch.inputs.device
         firsts, packed = sizes.cumsum() - sizes, Batch.pack(segments)
         # Where a reply ends within a conversation, the target is EOS and not the token that follows.
         is_end = targets[firsts] == EOS
-        packed.targets[torch.from_numpy(is_end)] = self.end_ids[0]
+        packed.targets[torch.from_numpy(is_end)] = torch.from_numpy(np.array(end_ids)[is_end])
         token_ends = np.where(is_end, firsts, firsts + np.maximum(sizes - 1, 0))
         # A target is the next position's input, so a patch ends where a token's targets begin.
         ends = torch.zeros_like(batch.scored).index_fill_(0, torch.from_numpy(firsts).to(device), True)
@@ -130,7 +135,9 @@ class Tokenization(Patcher):
             token_ends=torch.from_numpy(token_ends).to(device),
         )
 
-    def _tokens_of_segment(self, inputs: np.ndarray, targets: np.ndarray, scored: np.ndarray) -> list[Token]:
+    def _tokens_of_segment(
+        self, inputs: np.ndarray, targets: np.ndarray, scored: np.ndarray
+    ) -> tuple[bytes, list[Token]]:
         has_end = bool(targets[-1] == EOS)
         following = np.append(inputs[1:], targets[-1])[: len(inputs) - has_end]
         data = (following - BYTE_OFFSET).astype(np.uint8).tobytes()
@@ -138,4 +145,4 @@ class Tokenization(Patcher):
         is_text = (scored & (targets != EOS))[: len(data)]
         cuts = [0, *(np.diff(is_text).nonzero()[0] + 1).tolist(), len(data)]
         parts = (self.tokens(data[a:b], not a and inputs[0] == BOS) for a, b in pairwise(cuts))
-        return [token for part in parts for token in part] + [(self.end_ids[0], 1)] * has_end
+        return data, [token for part in parts for token in part] + [(self.end_of(data), 1)] * has_end

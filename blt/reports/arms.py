@@ -1,8 +1,10 @@
 """Sorts runs into the arms of a study by their settings, and names each arm by what sets it apart."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -23,6 +25,7 @@ _NOT_AN_ARM = (
         "smoke",
     ),
     *("trust_code", "entropy_model", "data.path", "data.valid_path", "continue_from", "hydra", "trainer"),
+    *("model.provenance", "calibration_tolerance"),
 )
 _IS_AN_ARM = (
     "trainer.batch_bytes",
@@ -40,7 +43,7 @@ class Result:
     metrics: dict[str, Any] | None  # None until it has finished.
     curves: list[dict[str, float]]
 
-    @property
+    @cached_property
     def arm_settings(self) -> dict[str, str]:
         return {key: json.dumps(value) for key, value in self.settings.items() if sets_an_arm(key)}
 
@@ -50,6 +53,7 @@ class Result:
         return (flops or 0, passes or 0, 0 if flops or passes else self.settings["trainer.max_steps"])
 
 
+@cache
 def sets_an_arm(key: str) -> bool:
     return key in _IS_AN_ARM or not f"{key}.".startswith(tuple(f"{each}." for each in _NOT_AN_ARM))
 
@@ -59,17 +63,20 @@ def arm_names(results: Sequence[Result]) -> list[str]:
     arms: dict[str, list[Result]] = {}
     for result in results:
         arms.setdefault(_identity(result), []).append(result)
-    typed = {identity: _telling_overrides(runs, results) for identity, runs in arms.items()}
+    tells = _telling(results)
+    typed = {identity: tuple(filter(tells, _common_overrides(runs))) for identity, runs in arms.items()}
+    twins = defaultdict(list)
+    for identity, own in typed.items():
+        twins[own].append(arms[identity][0].arm_settings)
+    varied = {own: _varied_keys(settings) for own, settings in twins.items()}
     names = {}
     for identity, own in typed.items():
         settings = arms[identity][0].arm_settings
-        twins = [arms[other][0].arm_settings for other in arms if other != identity and typed[other] == own]
-        keys = [
-            key
-            for key, value in settings.items()
-            if value != '""' and any(twin.get(key) != value for twin in twins)
+        keys = [key for key, value in settings.items() if value != '""' and key in varied[own]]
+        parts = [
+            *(each.replace("'", "") for each in own),
+            *(f"{key}={settings[key].strip(chr(34))}" for key in keys),
         ]
-        parts = [*own, *(f"{key}={settings[key].strip(chr(34))}" for key in keys)]
         names[identity] = parts
     short = {
         identity: " ".join(map(_shortened, parts[:4])) + " …" * (len(parts) > 4)
@@ -86,18 +93,26 @@ def _identity(result: Result) -> str:
     return json.dumps(result.arm_settings, sort_keys=True)
 
 
-def _telling_overrides(runs: Sequence[Result], everyone: Sequence[Result]) -> list[str]:
-    """Those of all the arm's runs, less any that all runs have or that change nothing between them."""
+def _varied_keys(settings: Sequence[dict[str, str]]) -> set[str]:
+    counts = Counter(pair for each in settings for pair in each.items())
+    return {key for (key, _), count in counts.items() if count < len(settings)}
+
+
+def _common_overrides(runs: Sequence[Result]) -> list[str]:
+    return [each for each in runs[0].overrides if all(each in run.overrides for run in runs)]
+
+
+def _telling(everyone: Sequence[Result]) -> Callable[[str], bool]:
+    """Whether an override tells runs apart: not all have it, and it changes something between them."""
+    shared, varied = _common_overrides(everyone), _varied_keys([result.arm_settings for result in everyone])
+    known = {key for result in everyone for key in result.arm_settings}
 
     def tells(override: str) -> bool:
         key = override.lstrip("+~").partition("=")[0].replace("/", ".")
-        is_data = key in ("data.path", "data.valid_path")
-        values = {result.arm_settings.get("data.content" if is_data else key) for result in everyone}
-        is_shared = all(override in result.overrides for result in everyone)
-        return (is_data or sets_an_arm(key)) and not is_shared and (len(values) > 1 or values == {None})
+        key = "data.content" if key == "data.path" else key
+        return sets_an_arm(key) and override not in shared and (key in varied or key not in known)
 
-    common = [each for each in runs[0].overrides if all(each in run.overrides for run in runs)]
-    return [each.replace("'", "") for each in common if tells(each)]
+    return tells
 
 
 def _shortened(part: str) -> str:

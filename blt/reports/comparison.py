@@ -4,8 +4,8 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from math import exp, log
 from statistics import linear_regression, mean, stdev
 from typing import Any
@@ -69,14 +69,19 @@ def power_laws(rows: Sequence[Row]) -> dict[str, tuple[float, float]]:
 
 
 def by_arm(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    rows = [row for row in rows if row.total_flops]
-    return {arm: [row for row in rows if row.arm == arm] for arm in dict.fromkeys(row.arm for row in rows)}
+    arms = defaultdict(list)
+    for row in rows:
+        if row.total_flops:
+            arms[row.arm].append(row)
+    return arms
+
+
+def escaped(text: str) -> str:
+    """For Markdown."""
+    return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", text)
 
 
 def as_markdown(rows: Sequence[Row]) -> str:
-    def name(arm: str) -> str:
-        return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", arm)
-
     def figure(value: float | None, digits: int) -> str:
         return "unknown" if value is None else f"{value:.{digits}g}"
 
@@ -88,19 +93,24 @@ def as_markdown(rows: Sequence[Row]) -> str:
         spread = "" if row.bpb_stdev is None else f" ± {row.bpb_stdev:.3f}"
         size = f"{row.patch_size:.2f}" if row.patch_size else ""
         lines.append(
-            f"| {name(row.arm)} | {figure(row.total_flops, 2)} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
+            f"| {escaped(row.arm)} | {figure(row.total_flops, 2)} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
             f"| {figure(row.flops_per_byte, 3)} | {row.parameters:,} | {row.train_bytes:,.0f} | {row.train_seconds:,.0f} |"
         )
     fits = [
-        f"- {name(arm)}: bits per byte = {a:.3g} · FLOPs^{b:.4f}" for arm, (a, b) in power_laws(rows).items()
+        f"- {escaped(arm)}: bits per byte = {a:.3g} · FLOPs^{b:.4f}"
+        for arm, (a, b) in power_laws(rows).items()
     ]
     return "\n".join([*lines, "", *fits]).rstrip() + "\n"
 
 
-def as_csv(rows: Sequence[Row]) -> str:
+def as_csv(tables: Mapping[str, Sequence[Row]]) -> str:
+    """`tables` has the rows for each validation set."""
     table = io.StringIO()
-    writer = csv.DictWriter(table, list(asdict(rows[0])), lineterminator="\n")
+    writer = csv.DictWriter(table, [*(each.name for each in fields(Row)), "validation"], lineterminator="\n")
     writer.writeheader()
     # A spreadsheet would take Hydra's leading + for a formula.
-    writer.writerows(asdict(row) | {"arm": row.arm.lstrip("+=-@")} for row in rows)
+    for name, rows in tables.items():
+        writer.writerows(
+            asdict(row) | {"arm": row.arm.lstrip("+=-@"), "validation": name.lstrip("+=-@")} for row in rows
+        )
     return table.getvalue()

@@ -140,7 +140,7 @@ def _fonts() -> Iterator[tuple[str, set[int]]]:
 @cache
 def _glyphs(font: str = _FONT) -> set[int]:
     return set(
-        font_manager.get_font(font_manager.findfont(font_manager.FontProperties([font]))).get_charmap()
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[font]))).get_charmap()
     )
 
 

@@ -1,17 +1,50 @@
-"""Reads a run's metrics.csv, which the run may still be writing."""
+"""Reads a run's metrics.csv, which the run may still be writing, or a spreadsheet may have saved again."""
 
 import csv
-from contextlib import suppress
 from pathlib import Path
+
+from blt.errors import BLTError, require
+
+_REMEDY = "Mend it, or move it away to go on without its rows."
 
 
 def read_rows(file: Path) -> list[dict[str, float]]:
     """Without what a kill or a power cut leaves: a last line cut short, or a run of NUL bytes."""
-    text = file.read_text("utf-8", errors="replace") if file.exists() else ""
-    rows = []
-    for row in csv.DictReader(line for line in text.split("\n")[:-1] if "\0" not in line):
-        with suppress(ValueError, TypeError, KeyError):
-            rows.append(
-                {key: float(value) for key, value in row.items() if value != ""} | {"step": int(row["step"])}
-            )
+    try:
+        text = file.read_text("utf-8-sig") if file.exists() else ""
+    except UnicodeError:
+        raise BLTError(f"{file} is damaged, or is not in UTF-8. {_REMEDY}") from None
+    lines = ["" if "\0\0" in line or not line.strip("\0") else line for line in text.split("\n")]
+    delimiter = max(",;\t", key=next(filter(str.strip, lines), "").count)
+    table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    names, rows = list[str](), []
+    try:
+        for cells in ([cell.strip() for cell in row] for row in table if "".join(row).strip()):
+            is_unended = table.line_num == len(lines)
+            if not names:
+                names = cells
+                require("step" in names or "step".startswith(text), "expected a header with the column step")
+            elif not is_unended or _is_whole(cells, names, delimiter):
+                rows.append(_row(cells, names, delimiter))
+    except (ValueError, csv.Error) as error:
+        raise BLTError(f"{file}, line {table.line_num}: {error}. {_REMEDY}") from None
     return rows
+
+
+def _is_whole(cells: list[str], names: list[str], delimiter: str) -> bool:
+    try:
+        return bool(_row(cells, names, delimiter))
+    except ValueError:
+        return False
+
+
+def _row(cells: list[str], names: list[str], delimiter: str) -> dict[str, float]:
+    require(len(cells) == len(names), f"{len(cells)} cells, but the header has {len(names)}")
+    # Where a comma parts no cells, it is the decimal mark.
+    row = {
+        name: float(cell if delimiter == "," else cell.replace(",", "."))
+        for name, cell in zip(names, cells, strict=True)
+        if cell
+    }
+    require(row.get("step", 0.5).is_integer(), "the step is missing, or is no whole number")
+    return row | {"step": int(row["step"])}

@@ -6,17 +6,19 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from itertools import islice
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from blt.errors import BLTError
 from blt.inference.chatting import template_of
+from blt.serving.bodies import Body
 from blt.serving.chat import ChatReply, ChatRequest
 from blt.serving.protocol import (
     BOS_NAME,
@@ -31,24 +33,34 @@ from blt.serving.protocol import (
 )
 from blt.serving.worker import Job, Piece, Worker
 
-Body = TypeVar("Body", bound=BaseModel)
+B = TypeVar("B", bound=Body)
 
-_FAILED = "Generation failed. The server's log has the cause."
+# By the reason for which a choice has ended early.
+_FAILURES = {
+    "error": (500, "Generation failed. The server's log has the cause."),
+    "cancelled": (503, "The server is shutting down."),
+}
+_SLICE_SECONDS = 0.005  # Of work on one answer, before the event loop and the engine's thread get their turn.
+_FEW_ENTRIES = 20_000
 
 
-class _Text(BaseModel):
-    prompt: str
+class _Text(Body):
+    prompt: str = Field(description="a text")
+
+    takes_anything = True
 
 
-class _Ids(BaseModel):
-    tokens: Ids
+class _Ids(Body):
+    tokens: Ids = Field(description="a list of ids")
+
+    long_fields, takes_anything = ("tokens",), True
 
 
 class Service:
     def __init__(self, worker: Worker, name: str, limits: Limits, api_key: str | None = None) -> None:
         self.worker, self.name, self.limits, self.api_key = worker, name, limits, api_key
         self.created = int(time.time())
-        self.choices = 0  # Of the requests that are open.
+        self.jobs: set[Job] = set()  # Those that are open.
 
     def app(self) -> FastAPI:
         @asynccontextmanager
@@ -78,7 +90,11 @@ class Service:
 
     async def health(self) -> Response:
         engine, is_alive = self.worker.engine, self.worker.is_alive
-        state = {"status": "ok" if is_alive else "failed", "running": engine.running, "queued": engine.queued}
+        state = {
+            "status": "ok" if is_alive else "failed",
+            "running": engine.running,
+            "queued": self.worker.queued,
+        }
         return JSONResponse(state, 200 if is_alive else 503)
 
     async def models(self) -> dict[str, Any]:
@@ -107,27 +123,36 @@ class Service:
     async def chat(self, request: Request) -> Response:
         asked = await self._body(request, ChatRequest)
         await self.model(asked.model or self.name)
-        template = template_of(self.worker.engine.model)
-        job = Job(asked.completions(template, self.limits), bool(asked.stream), echoes=False)
-        return _Answer(self, job, ChatReply(asked, job.completions, self.name, template.reply_lead))
+        model = self.worker.engine.model
+        # A template may take seconds to fail.
+        completions = await asyncio.to_thread(asked.completions, model, self.worker.patcher, self.limits)
+        lead = await asyncio.to_thread(lambda: template_of(model).reply_lead)
+        job = Job(completions, bool(asked.stream), echoes=False)
+        return _Answer(self, job, ChatReply(asked, completions, self.name, lead))
+
+    def end_requests(self) -> int:
+        """Each gets an error as its last word. Returns how many there were."""
+        for job in self.jobs:
+            self.worker.cancel(job)
+            while not job.pieces.empty():
+                job.pieces.get_nowait()
+            job.pieces.put_nowait(Piece(0, "", finish_reason="cancelled"))
+        return len(self.jobs)
 
     @contextmanager
     def serving(self, job: Job) -> Iterator[None]:
         """However the request ends, its rows are freed."""
-        size, room = len(job.completions), self.worker.engine.rows + self.limits.max_queue
-        if size > room:
-            raise BLTError(f"A request can ask this server for at most {room} choices.")
-        if self.choices + size > room:
+        if len(self.jobs) >= self.worker.engine.rows + self.limits.max_queue:
             raise HTTPException(503, "The server's queue is full. Try again shortly.", {"Retry-After": "1"})
-        self.choices += size
+        self.jobs.add(job)
         self.worker.submit(job)
         try:
             yield
         finally:
-            self.choices -= size
+            self.jobs.remove(job)
             self.worker.cancel(job)
 
-    async def _body(self, request: Request, shape: type[Body]) -> Body:
+    async def _body(self, request: Request, shape: type[B]) -> B:
         # Any web page can make a browser post other types to this machine.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise HTTPException(415, "Send the body with Content-Type: application/json.")
@@ -135,17 +160,19 @@ class Service:
         too_large = HTTPException(413, f"A request's body can have at most {most:,} bytes.")
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
-        async for part in request.stream():
-            data += part
-            if len(data) > most:
-                raise too_large
+        seconds, clock = self.limits.max_stall_seconds, asyncio.get_running_loop().time
         try:
-            return shape.model_validate_json(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise BLTError(
-                f"{str(first['loc'][0])[:80] if first['loc'] else 'The body'}: {first['msg']}"
+            async with asyncio.timeout(seconds) as deadline:
+                async for part in request.stream():
+                    data += part
+                    if len(data) > most:
+                        raise too_large
+                    deadline.reschedule(clock() + seconds)
+        except TimeoutError:
+            raise HTTPException(
+                408, f"No more of the body came for {seconds:g} seconds.", {"Connection": "close"}
             ) from None
+        return shape.of(bytes(data))
 
 
 class _Answer(Response):
@@ -154,6 +181,7 @@ class _Answer(Response):
     def __init__(self, service: Service, job: Job, reply: Reply) -> None:
         super().__init__()
         self.service, self.job, self.reply = service, job, reply
+        self.resumed = time.thread_time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -173,10 +201,17 @@ class _Answer(Response):
         if self.job.streams:
             await StreamingResponse(self._events(), media_type="text/event-stream").stream_response(send)
             return
-        pieces = [each async for each in self._pieces()]
-        failed = any(each.finish_reason == "error" for each in pieces)
-        answer = JSONResponse(_error(_FAILED, 500), 500) if failed else JSONResponse(self.reply.whole(pieces))
-        await answer(scope, receive, send)
+        entries = 0
+        async for piece in self._pieces():
+            if failure := _FAILURES.get(str(piece.finish_reason)):
+                await JSONResponse(_error(failure[1], failure[0]), failure[0])(scope, receive, send)
+                return
+            self.reply.add(piece)
+            entries += len(piece.log_probs) + sum(map(len, piece.top_log_probs))
+        if entries < _FEW_ENTRIES:
+            await JSONResponse(self.reply.whole())(scope, receive, send)
+        else:
+            await StreamingResponse(self._in_slices(), media_type="application/json").stream_response(send)
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         left = len(self.job.completions)
@@ -184,16 +219,47 @@ class _Answer(Response):
             piece = await self.job.pieces.get()
             left -= piece.finish_reason is not None
             yield piece
+            await self._give_way()
+
+    async def _in_slices(self) -> AsyncIterator[str]:
+        parts = _json_parts(self.reply.whole())
+        while text := "".join(islice(parts, 8)):
+            yield text
+            await self._give_way()
+
+    async def _give_way(self) -> None:
+        if time.thread_time() > self.resumed + _SLICE_SECONDS:
+            await asyncio.sleep(_SLICE_SECONDS if self.job.pieces.qsize() or not self.job.streams else 0)
+            self.resumed = time.thread_time()
 
     async def _events(self) -> AsyncIterator[str]:
         async for piece in self._pieces():
-            if piece.finish_reason == "error":
-                yield _event(_error(_FAILED, 500))
+            if failure := _FAILURES.get(str(piece.finish_reason)):
+                yield _event(_error(failure[1], failure[0]))
                 return
             yield _event(self.reply.chunk(piece))
         if (options := self.reply.request.stream_options) and options.include_usage:
             yield _event(self.reply.last_chunk())
         yield "data: [DONE]\n\n"
+
+
+def _json_parts(value: Any) -> Iterator[str]:
+    """One call to `json.dumps` would keep every other thread waiting until it ends."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{json.dumps(key)}:"
+            yield from _json_parts(item)
+        yield "}"
+    elif isinstance(value, list) and value:
+        is_choices = isinstance(value[0], dict) and "finish_reason" in value[0]
+        for start in range(0, len(value), 1 if is_choices else 64):
+            yield "," if start else "["
+            yield from (
+                _json_parts(value[start]) if is_choices else [json.dumps(value[start : start + 64])[1:-1]]
+            )
+        yield "]"
+    else:
+        yield json.dumps(value)
 
 
 def _event(value: object) -> str:

@@ -1,39 +1,65 @@
 """OpenAI's chat completions, in and out."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from blt.chat import ChatTemplate, messages_of
+from blt.chat.messages import messages_of
 from blt.errors import require
-from blt.inference.chatting import CHAT_BYTES
+from blt.inference.chatting import CHAT_BYTES, template_of, why_too_long
 from blt.inference.completion import Completion
 from blt.inference.engine import MOST_ALTERNATIVES
-from blt.serving.protocol import Limits, Reply, Request, name_of
+from blt.models.base import Model
+from blt.patching.base import Patcher
+from blt.serving.protocol import Limits, Reply, Request, name_of, option
 from blt.serving.worker import Piece
+
+_MOST_MESSAGES = 4096
 
 
 class ChatRequest(Request):
-    messages: list[dict[str, Any]]
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
-    logprobs: bool | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
-    # Clients send these unasked, with the values that have no effect.
-    tools: Annotated[list[Any], Field(max_length=0)] | None = None
-    tool_choice: Literal["none"] | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
-    store: Literal[False] | None = None
+    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = Field(
+        description="a list of objects, each with a role and a content"
+    )
+    max_completion_tokens: int | None = option("a whole number, 0 or more", ge=0)
+    logprobs: bool | None = option("true or false")
+    top_logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
 
-    def completions(self, template: ChatTemplate, limits: Limits) -> list[Completion[str]]:
+    long_fields = ("messages",)
+    neutral = {  # noqa: RUF012
+        **Request.neutral,
+        **dict.fromkeys(("tools", "functions"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("echo", "continue_final_message"), (False,)),
+        "parallel_tool_calls": None,
+        "add_generation_prompt": (True,),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+    }
+
+    def completions(self, model: Model, patcher: Patcher | None, limits: Limits) -> list[Completion[str]]:
         require(self.logprobs or not self.top_logprobs, "top_logprobs needs logprobs=true.")
+        require(
+            len(self.messages) <= _MOST_MESSAGES,
+            f"A conversation can have at most {_MOST_MESSAGES:,} messages.",
+        )
+        template, messages = template_of(model), messages_of(self.messages)
+        require(
+            sum(len(each.content) for each in messages) <= limits.max_prompt_bytes,
+            f"A request's prompts can hold at most {limits.max_prompt_bytes:,} bytes.",
+        )
         sizes = (self.max_completion_tokens, self.max_tokens, min(CHAT_BYTES, limits.max_tokens))
-        return self.completions_of(
-            [template.prompt(messages_of(self.messages))],
+        completions = self.completions_of(
+            [prompt := template.prompt(messages)],
             next(size for size in sizes if size is not None),
             self.top_logprobs or 0 if self.logprobs else None,
             limits,
         )
+        cause = why_too_long(model, patcher, prompt)
+        require(not cause, f"The conversation is too long: {cause}. Leave out its oldest turns.")
+        return completions
 
 
 class ChatReply(Reply):
@@ -46,26 +72,25 @@ class ChatReply(Reply):
         self.lead = lead
         self._begun: set[int] = set()
 
-    def content(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        index, text = pieces[0].index, "".join(each.text for each in pieces)
+    def content(self, piece: Piece) -> dict[str, Any]:
+        index, text = piece.index, piece.text
         # Clients add up the fields of a choice's chunks, so only the first names the role.
         first = {"role": "assistant", "content": text.removeprefix(self.lead)}
         message = {"content": text} if index in self._begun else first
         self._begun.add(index)
         return {
             "delta" if self.request.stream else "message": message,
-            "logprobs": None if self.completions[index].alternatives is None else _log_probs(pieces),
+            "logprobs": None if self.completions[index].alternatives is None else _log_probs(piece),
         }
 
 
-def _log_probs(pieces: Sequence[Piece]) -> dict[str, Any]:
+def _log_probs(piece: Piece) -> dict[str, Any]:
     def entry(spelling: bytes, value: float) -> dict[str, Any]:
         return {"token": name_of(spelling), "logprob": value, "bytes": list(spelling) or None}
 
     return {
         "content": [
             entry(bytes([byte]), value) | {"top_logprobs": [entry(*each) for each in top.items()]}
-            for piece in pieces
             # EOS has a log-probability and no byte. It is no part of a message.
             for byte, value, top in zip(piece.data, piece.log_probs, piece.top_log_probs, strict=False)
         ]

@@ -3,24 +3,26 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, Field, StrictInt
 
 from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE
 from blt.errors import require, require_positive
 from blt.inference.completion import Completion, Variants
 from blt.inference.engine import MOST_ALTERNATIVES
 from blt.inference.sampling import Sampling
+from blt.serving.bodies import Body
 from blt.serving.worker import Piece
 
 BOS_NAME, EOS_NAME = "<|begin_of_text|>", "<|end_of_text|>"
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
 DEFAULT_MAX_TOKENS = 256
 
-Ids = list[StrictInt]
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 @dataclass(frozen=True)
@@ -29,72 +31,114 @@ class Limits:
     max_prompt_bytes: int
     max_tokens: int
     max_queue: int
+    max_log_probs: int = 2_000_000
+    max_stall_seconds: float = 5.0
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_body_bytes", "max_prompt_bytes", "max_tokens")
+        require_positive(
+            self, "max_body_bytes", "max_prompt_bytes", "max_tokens", "max_log_probs", "max_stall_seconds"
+        )
         require(self.max_queue >= 0, "max_queue cannot be negative")
 
 
+def option(expectation: str, **bounds: Any) -> Any:
+    return Field(None, description=expectation, **bounds)
+
+
 class StreamOptions(BaseModel):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
-class Request(BaseModel):
-    """What both routes take. An option that would be ignored is refused. A null is the default."""
+class Request(Body):
+    """What both routes take. An option that would be ignored is refused."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    model: str | None = None
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
-    stop: str | Annotated[list[str], Field(max_length=MOST_STOPS)] | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    user: str | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
+    model: str | None = option("the model's name")
+    max_tokens: int | None = option("a whole number, 0 or more", ge=0)
+    n: int | None = option(f"1 to {MOST_CHOICES}", ge=1, le=MOST_CHOICES)
+    stop: str | Annotated[list[str], Field(max_length=MOST_STOPS)] | None = option(
+        f"a text, or a list of at most {MOST_STOPS}"
+    )
+    stream: bool | None = option("true or false")
+    stream_options: StreamOptions | None = option('an object such as {"include_usage": true}')
+    temperature: float | None = option("a number, 0 or more", ge=0)
+    top_p: float | None = option("a number from 0 to 1", ge=0, le=1)
+    seed: int | None = option("a whole number")
     # Beyond OpenAI's.
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    repetition_length: int | None = None
-    allow_eos: bool | None = None
-    # Clients send these unasked, with the values that have no effect.
-    frequency_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
-    presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=0)] | None = None
+    top_k: int | None = option("a whole number, or 0 or -1 for no limit", ge=-1)
+    min_p: float | None = option("a number from 0 to 1", ge=0, le=1)
+    repetition_penalty: float | None = option("a number")
+    repetition_length: int | None = option("a whole number")
+    allow_eos: bool | None = option("true or false")
+
+    neutral: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {
+        **dict.fromkeys(("user", "metadata", "store", "service_tier", "safety_identifier")),
+        **dict.fromkeys(
+            ("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id", "priority")
+        ),
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
+        **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
+        **dict.fromkeys(("ignore_eos", "use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("logit_bias", "stop_token_ids", "chat_template_kwargs"), ({}, [])),
+        "skip_special_tokens": (True,),
+        "response_format": ({"type": "text"},),
+    }
 
     def completions_of(
-        self, prompts: Sequence[bytes], size: int, alternatives: int | None, limits: Limits
+        self,
+        prompts: Sequence[bytes],
+        size: int,
+        alternatives: int | None,
+        limits: Limits,
+        echoes: bool = False,
     ) -> list[Completion[str]]:
         """Prompt by prompt."""
         require(
             size <= limits.max_tokens, f"max_tokens can be at most {limits.max_tokens:,}. It counts bytes."
         )
+        copies, given = self.n or 1, sum(map(len, prompts))
         require(
-            sum(map(len, prompts)) <= limits.max_prompt_bytes,
-            f"A request's prompts can hold at most {limits.max_prompt_bytes:,} bytes.",
+            given * (copies if echoes else 1) <= limits.max_prompt_bytes,
+            f"A request's prompts can hold at most {limits.max_prompt_bytes:,} bytes."
+            + " With echo, each counts n times." * echoes,
         )
+        scored = copies * (len(prompts) * size + given * echoes)
+        require(
+            alternatives is None or scored * (alternatives + 1) <= limits.max_log_probs,
+            f"A request can ask for at most {limits.max_log_probs:,} log-probabilities. Lower n, max_tokens or logprobs.",
+        )
+        variants, sampling, completions = Variants(), self._sampling(size), []
+        for data in prompts:
+            text = data.decode(errors="surrogateescape")
+            for _ in range(copies):
+                completions.append(Completion(text, sampling, variants(data), alternatives))
+                completions[-1].prompt = data  # Held once for all its choices.
+        return completions
+
+    def _sampling(self, size: int) -> Sampling:
         options = self.model_dump(include={*Sampling.__dataclass_fields__} - {"stop"}, exclude_none=True)
-        stops = [bytes_of(each) for each in ([self.stop] if isinstance(self.stop, str) else self.stop or ())]
+        stops = [
+            bytes_of(each)
+            for each in ([self.stop] if isinstance(self.stop, str) else self.stop or ())
+            if each
+        ]
         require(
             all(len(each) <= LONGEST_STOP for each in stops), f"A stop can have at most {LONGEST_STOP} bytes."
         )
-        sampling, variants = Sampling.of(size, options | {"stop": stops}), Variants()
-        return [
-            Completion(data.decode(errors="surrogateescape"), sampling, variants(data), alternatives)
-            for data in prompts
-            for _ in range(self.n or 1)
-        ]
+        options["top_k"] = max(self.top_k or 0, 0) or None
+        if self.top_p == 0:  # Only the likeliest is left.
+            options |= {"top_p": None, "temperature": 0}
+        return Sampling.of(size, options | {"stop": stops})
 
 
 class CompletionRequest(Request):
-    prompt: str | Ids | list[str] | list[Ids]
-    echo: bool | None = None
-    logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
-    best_of: Literal[1] | None = None
-    suffix: Literal[""] | None = None
+    prompt: (
+        str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+    ) = Field(description="a text, a list of ids, or a list of either")
+    echo: bool | None = option("true or false")
+    logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
+
+    long_fields = ("prompt",)
+    neutral = {**Request.neutral, "suffix": ("",)}  # noqa: RUF012
 
     @property
     def prompts(self) -> Sequence[str | Ids]:
@@ -107,7 +151,9 @@ class CompletionRequest(Request):
             f"Prompts times n must be 1 to {MOST_CHOICES}.",
         )
         size = min(DEFAULT_MAX_TOKENS, limits.max_tokens) if self.max_tokens is None else self.max_tokens
-        return self.completions_of([bytes_of(each) for each in self.prompts], size, self.logprobs, limits)
+        return self.completions_of(
+            [bytes_of(each) for each in self.prompts], size, self.logprobs, limits, bool(self.echo)
+        )
 
     def has_marker(self, choice: int) -> bool:
         return _has_marker(self.prompts[choice // (self.n or 1)])
@@ -137,6 +183,7 @@ def ids_of(text: str) -> list[int]:
     return {BOS_NAME: [BOS], EOS_NAME: [EOS]}.get(text) or [byte + BYTE_OFFSET for byte in bytes_of(text)]
 
 
+@lru_cache(maxsize=2**16)
 def name_of(spelling: bytes) -> str:
     """As OpenAI spells a token that is no text by itself."""
     if (text := spelling.decode(errors="ignore")).encode() == spelling:
@@ -159,31 +206,31 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        self._choices: dict[int, dict[str, Any]] = {}
 
     @abstractmethod
-    def content(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        """The text and log-probabilities of one choice."""
+    def content(self, piece: Piece) -> dict[str, Any]:
+        """Its text and log-probabilities."""
 
     def chunk(self, piece: Piece) -> dict[str, Any]:
-        return self._head | {"choices": [self._choice([piece])]}
+        return self._head | {"choices": [self._choice(piece)]}
 
     def last_chunk(self) -> dict[str, Any]:
         return self._head | {"choices": [], "usage": self._usage()}
 
-    def whole(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        choices = [
-            self._choice([each for each in pieces if each.index == index])
-            for index in range(len(self.completions))
-        ]
-        return self._head | {"choices": choices, "usage": self._usage()}
+    def add(self, piece: Piece) -> None:
+        """To the whole answer."""
+        _extend(self._choices.setdefault(piece.index, {}), self._choice(piece))
 
-    def _choice(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        reason = pieces[-1].finish_reason
-        return {
-            "index": pieces[0].index,
-            **self.content(pieces),
-            "finish_reason": "stop" if reason == "eos" else reason,
+    def whole(self) -> dict[str, Any]:
+        return self._head | {
+            "choices": [each for _, each in sorted(self._choices.items())],
+            "usage": self._usage(),
         }
+
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        reason = "stop" if piece.finish_reason == "eos" else piece.finish_reason
+        return {"index": piece.index, **self.content(piece), "finish_reason": reason}
 
     def _usage(self) -> dict[str, int]:
         prompts = sum(each.prompt_bytes for each in self.completions[:: self.request.n or 1])
@@ -199,26 +246,37 @@ class TextReply(Reply):
         self, request: CompletionRequest, completions: Sequence[Completion[str]], model: str
     ) -> None:
         super().__init__(request, completions, model)
+        lengths = {
+            prompt: len(prompt.decode(errors="replace")) for prompt in {each.prompt for each in completions}
+        }
         # The characters that have begun in each choice's prompt and text.
-        self._characters = [
-            0 if request.echo else len(each.prompt.decode(errors="replace")) for each in completions
-        ]
+        self._characters = [0 if request.echo else lengths[each.prompt] for each in completions]
 
-    def content(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+    def content(self, piece: Piece) -> dict[str, Any]:
         return {
-            "text": "".join(each.text for each in pieces),
-            "logprobs": None if self.request.logprobs is None else self._log_probs(pieces),
+            "text": piece.text,
+            "logprobs": None if self.request.logprobs is None else self._log_probs(piece),
         }
 
-    def _log_probs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+    def _log_probs(self, piece: Piece) -> dict[str, Any]:
         entries: list[tuple[str, float | None, dict[str, float] | None, int]] = []
-        for piece in pieces:
-            if piece.is_prompt and self.request.has_marker(piece.index):
-                entries.append((BOS_NAME, None, None, 0))
-            for place, (value, top) in enumerate(zip(piece.log_probs, piece.top_log_probs, strict=True)):
-                byte = piece.data[place : place + 1]
-                self._characters[piece.index] += not b"\x80" <= byte < b"\xc0"
-                named = {name_of(byte): value} | {name_of(each): top[each] for each in top if each != byte}
-                entries.append((name_of(byte), value, named, max(self._characters[piece.index] - 1, 0)))
+        if piece.starts_prompt and self.request.has_marker(piece.index):
+            entries.append((BOS_NAME, None, None, 0))
+        for place, (value, top) in enumerate(zip(piece.log_probs, piece.top_log_probs, strict=True)):
+            byte = piece.data[place : place + 1]
+            self._characters[piece.index] += not b"\x80" <= byte < b"\xc0"
+            named = {name_of(byte): value} | {name_of(each): top[each] for each in top if each != byte}
+            entries.append((name_of(byte), value, named, max(self._characters[piece.index] - 1, 0)))
         keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {key: [entry[column] for entry in entries] for column, key in enumerate(keys)}
+
+
+def _extend(whole: dict[str, Any], part: dict[str, Any]) -> None:
+    """As a client adds up a choice's chunks."""
+    for key, value in part.items():
+        if isinstance(value, dict):
+            _extend(whole.setdefault(key, {}), value)
+        elif isinstance(whole.get(key), str | list):
+            whole[key] += value
+        else:
+            whole[key] = value

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from blt.distributed import ranks
 from blt.distributed.sharding import is_first_copy
 from blt.errors import BLTError, first_line
-from blt.files import flush_to_disk, write_error, write_json
+from blt.files import flush_to_disk, require_locks, write_error, write_record
 from blt.formats.checkpoint import (
     FORMAT_VERSION,
     DamagedCheckpoint,
@@ -65,6 +65,7 @@ class Checkpoints:
     def _write(self, progress: Progress, callback_states: bytes | None, state: State) -> None:
         """The folder takes its name only once every rank's part is on disk."""
         draft, target = self.folder / ".partial", self.folder / checkpoint_name(progress.step)
+        ranks.on_first(require_locks, self.group)
         ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True), self.group)
         try:
             # Copying ahead would make this thread wait for the GPU, even where the state is on the host.
@@ -82,7 +83,7 @@ class Checkpoints:
                 (draft / "callbacks.pt").write_bytes(callback_states)
                 flush_to_disk(draft / "callbacks.pt")
             others = checksums_of(file for file in draft.iterdir() if file.suffix != ".distcp")
-            write_json(draft / "progress.json", values | {"checksums": dict(ChainMap(others, *shards))})
+            write_record(draft / "progress.json", values | {"checksums": dict(ChainMap(others, *shards))})
             draft.rename(target)
             for old in checkpoints_in(self.folder.parent)[: -self.keep]:
                 # On some file systems a reader's open file blocks this. The next save tries again.
@@ -151,7 +152,7 @@ def _serialised(states: dict[str, Any]) -> bytes | None:
     torch.save(states, stream := io.BytesIO())
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(stream.getvalue())):
         raise BLTError(
-            f"A callback's state_dict holds a {unsafe[0]}, which a resume would not load. "
+            f"A callback's state holds a {unsafe[0]}, which a resume would not load. "
             "Keep it to numbers, strings, tensors, lists and dicts."
         )
     return stream.getvalue()

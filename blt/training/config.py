@@ -15,10 +15,22 @@ from blt.patching.base import PatcherConfig
 from blt.patching.calibration import TOLERANCE
 from blt.patching.kinds import parse_patcher
 from blt.plugins import PluginField
-from blt.schema import Texts, parse
+from blt.schema import Texts, flatten, parse, plain
 
 MOST_STEPS = 10**9
 UNPLANNED_MICRO_BATCH = 16384  # What `auto` is on a CPU, and wherever the memory of a pass is unknown.
+_SMALL_MODELS_RATE, SMALL_WIDTH = 3e-3, 512
+
+
+def width_of(model: ModelConfig) -> int:
+    """Of its widest stack."""
+    widths = (value for key, value in flatten(plain(model)) if key.rpartition(".")[2] == "width")
+    return max((each for each in widths if isinstance(each, int)), default=1)
+
+
+def auto_rate(model: ModelConfig) -> float:
+    """AdamW's falls as layers widen. This meets the paper's 4e-4 at its largest model."""
+    return float(f"{_SMALL_MODELS_RATE * min(SMALL_WIDTH / width_of(model), 1):.2g}")
 
 
 @dataclass(frozen=True)
@@ -150,7 +162,7 @@ class RunConfig:
     loggers: dict[str, PluginField | None] = field(default_factory=dict)
     entropies: Literal["stored", "live"] = "stored"
     entropy_precision: Literal["auto", "fp32", "bf16"] = "fp32"  # auto is that of training.
-    calibration_tolerance: float = TOLERANCE
+    calibration_tolerance: float | None = None
     entropy_model: str | None = None
     init_from: str | None = None
     continue_from: str | None = None
@@ -175,7 +187,9 @@ class RunConfig:
         if model.needs_patches or (model.patch_targets and data["patcher"]):
             patcher = parse_patcher(data["patcher"])
             model = model.with_patcher(patcher.expected_patch_size, patcher.is_learned)
-        config = parse(cls, data | {"model": model, "patcher": None})
+        if (optimizer := data["optimizer"]).get("lr") == "auto":
+            optimizer = optimizer | {"lr": auto_rate(model)}
+        config = parse(cls, data | {"model": model, "patcher": None, "optimizer": optimizer})
         return replace(config, patcher=patcher if model.needs_patches else None)
 
     @property
@@ -183,6 +197,18 @@ class RunConfig:
         """Before any data has been seen. It is 1 for a model that has no patches, or does not say."""
         return (
             self.patcher.expected_patch_size if self.patcher else (*self.model.patch_targets, 1.0)[0] or 1.0
+        )
+
+    @property
+    def size_tolerance(self) -> float:
+        """A patch size that nobody has asked for may be missed by any amount."""
+        if self.calibration_tolerance is not None:
+            return self.calibration_tolerance
+        is_typed = any(each.lstrip("+").startswith("patcher.patch_size=") for each in self.overrides)
+        return (
+            TOLERANCE
+            if is_typed or self.expected_patch_size != PatcherConfig().expected_patch_size
+            else math.inf
         )
 
     def unused_keys(self) -> dict[str, str]:

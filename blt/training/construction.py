@@ -11,6 +11,7 @@ from blt.distributed import fsdp, launch, ranks
 from blt.distributed.mesh import Mesh, Topology
 from blt.distributed.tables import shard_tables, shardable, table_rows
 from blt.errors import require
+from blt.formats.checkpoint import checkpoints_in
 from blt.formats.llama import Llama
 from blt.formats.merging import plain_names
 from blt.formats.opening import open_model
@@ -37,8 +38,14 @@ def check_fits(config: RunConfig) -> None:
     device = torch.device(launch.device_type(config.trainer))
     model, topology = skeleton(config.model), Topology.of_this_job(config.trainer)
     _prepare(model, config, device)
-    if config.optimizer.lora_rank and not (config.init_from or config.continue_from):
-        log.warning("Warning: without init_from, the adapters train on weights that stay random.")
+    require(
+        not config.optimizer.lora_rank
+        or config.init_from
+        or config.continue_from
+        or checkpoints_in(config.run_dir),
+        "LoRA trains adapters alone, so the other weights would stay random.\n"
+        "Name a trained model with init_from, or choose an optimizer without lora_rank.",
+    )
     sharded = {table for each in shardable(model, topology) for table in each.hash_tables}
     require(
         topology.ranks == 1

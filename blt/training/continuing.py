@@ -4,13 +4,16 @@ import logging
 import shutil
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from blt.data.order import Quota
+from blt.data.rows import Start
 from blt.distributed.hardware import Hardware
 from blt.errors import require
-from blt.files import atomic_folder, read_json, write_json
+from blt.files import atomic_folder, read_json, write_record
 from blt.formats.checkpoint import DamagedCheckpoint, checkpoints_in, damaged_files, read_progress, step_of
 from blt.formats.locating import locate, run_folder_of
 from blt.objective import BUILT_IN_OBJECTIVES
@@ -111,10 +114,10 @@ def take_over(run: Run, config: RunConfig) -> None:
     name = str(config.continue_from)
     checkpoint = _whole(source_checkpoint(name), may_go_back=locate(name).suffix != ".ckpt")
     source, step = Run(run_folder_of(checkpoint)), step_of(checkpoint)
+    start = source.data_start
     if source.record["data"] != run.record["data"]:
-        log.warning(
-            f"Warning: the data is not that of {source.folder}, so the step no longer tells what was read."
-        )
+        start = _start_of_other_data(source, run, step * config.rows_per_step)
+        log.info(f"The data is not that of {source.folder}. Each new source starts at its first row.")
     best = source.folder / "best"
     has_best = best.exists() and read_json(best / "config.json")["best"]["step"] <= step
     for part in ("patcher", *["best"] * has_best):
@@ -124,9 +127,9 @@ def take_over(run: Run, config: RunConfig) -> None:
     if (source.folder / "metrics.csv").exists():
         shutil.copyfile(source.folder / "metrics.csv", run.folder / "metrics.csv")
     log.info(f"Continuing from {checkpoint}.")
-    write_json(
+    write_record(
         run.folder / "run.json",
-        run.record | {"continued_at": step, "changes": source.record.get("changes", [])},
+        run.record | {"continued_at": step, "changes": source.record["changes"], "data_start": asdict(start)},
     )
     run.note_changes(source.record["config"], config, step)
     with atomic_folder(run.folder / "checkpoints" / checkpoint.name) as draft:
@@ -140,18 +143,27 @@ def take_over(run: Run, config: RunConfig) -> None:
             # The callback that stopped it would do so again at once.
             (draft / "callbacks.pt").unlink(missing_ok=True)
             progress["checksums"].pop("callbacks.pt", None)
-            write_json(draft / "progress.json", progress | {"stopped_early": False})
+            write_record(draft / "progress.json", progress | {"stopped_early": False})
+
+
+def _start_of_other_data(source: Run, run: Run, row: int) -> Start:
+    """A source that both runs have goes on where it was."""
+    (digests, weights), start = zip(*source.record["data"], strict=True), source.data_start
+    draws = zip_longest(Quota(weights).draws(row - start.row), start.draws, fillvalue=0)
+    read = dict(zip(digests, map(sum, draws), strict=True))
+    return Start(row, [read.get(digest, 0) for digest, _ in run.record["data"]])
 
 
 def _whole(checkpoint: Path, may_go_back: bool) -> Path:
+    damaged = ["progress.json"]
     with suppress(DamagedCheckpoint):
-        if not damaged_files(checkpoint, read_progress(checkpoint).get("checksums", {})):
+        if not (damaged := damaged_files(checkpoint, read_progress(checkpoint).get("checksums", {}))):
             return checkpoint
     others = [
         each for each in checkpoints_in(run_folder_of(checkpoint)) if step_of(each) < step_of(checkpoint)
     ]
-    require(may_go_back and others, f"{checkpoint} is damaged or gone. Name another checkpoint.")
-    log.warning(f"Warning: {checkpoint} is damaged, so the one before it is taken.")
+    require(may_go_back and others, f"{checkpoint / damaged[0]} is damaged or gone. Name another checkpoint.")
+    log.warning(f"Warning: {checkpoint / damaged[0]} is damaged, so the checkpoint before it is taken.")
     return _whole(others[-1], may_go_back)
 
 

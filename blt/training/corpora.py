@@ -3,16 +3,19 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from blt.data.building import Corpus, StoreBuilder
-from blt.data.overlap import with_overlaps
-from blt.data.rows import Grid, Mixture
+from blt.data.copies import Copies
+from blt.data.overlap import without_copies
+from blt.data.rows import Grid, Mixture, Start
 from blt.distributed import ranks
-from blt.formats.locating import locate, run_folder_of
+from blt.formats.checkpoint import checkpoints_in
 from blt.models.base import ModelConfig
 from blt.training.config import RunConfig
 from blt.training.continuing import origin
-from blt.training.runs import Run
+from blt.training.runs import Run, data_identity
 from blt.training.stage_one import find_entropy_model
 
 log = logging.getLogger(__name__)
@@ -37,45 +40,46 @@ def build_corpora(config: RunConfig, workers: int | None = None) -> dict[str, Co
 
 
 def _earlier_run(config: RunConfig) -> Run:
-    run = Run(config.run_dir)
-    return origin(config.continue_from, None) if config.continue_from and not run.is_started else run
-
-
-def with_stage_one(config: RunConfig, corpora: dict[str, Corpus]) -> tuple[RunConfig, dict[str, Corpus]]:
-    """Names the entropy model. If version 1 trained that on this data, the same part stays held out."""
-    config = replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
-    if not config.entropy_model or _earlier_run(config).is_started:
-        return config, corpora
-    first = Run(run_folder_of(locate(config.entropy_model)))
-    trained_on = first.training_digests if first.is_started else set()
-    return config, {
-        name: earlier if (earlier := each.in_version_1) and earlier.train.digest in trained_on else each
-        for name, each in corpora.items()
-    }
-
-
-def with_chat_template(model: ModelConfig, corpora: Mapping[str, Corpus]) -> ModelConfig:
-    """A model that reads conversations keeps the template that they were written with."""
-    reads_chat = any(corpus.train.is_chat for corpus in corpora.values())
-    return replace(model, chat_template=model.template_for_training) if reads_chat else model
-
-
-def checked_for_overlap(config: RunConfig, corpora: Mapping[str, Corpus]) -> dict[str, Corpus]:
-    built = [
-        any(each) for each in zip(*ranks.gathered([each.is_new for each in corpora.values()]), strict=True)
-    ]
-    corpora = {
-        name: replace(each, is_new=new) for (name, each), new in zip(corpora.items(), built, strict=True)
-    }
-    shares = ranks.on_first(
-        lambda: [each.overlap for each in with_overlaps(corpora, config.cache_dir).values()]
+    """The run itself once it has begun. Before that, the one that it continues, or its own stage 1."""
+    run, first = Run(config.run_dir), Path(config.entropy_model or "")
+    if run.is_started:
+        return run
+    if config.continue_from:
+        return origin(config.continue_from, None)
+    return (
+        Run(first)
+        if config.entropy_model and first.parent == (config.sweep_dir or config.run_dir.parent)
+        else run
     )
-    return {
-        name: replace(each, overlap=share)
-        for (name, each), share in zip(corpora.items(), shares, strict=True)
-    }
+
+
+def with_stage_one(config: RunConfig, corpora: Mapping[str, Corpus]) -> RunConfig:
+    """Names the entropy model."""
+    return replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
+
+
+def as_trained_on(model: ModelConfig, corpora: Mapping[str, Corpus]) -> ModelConfig:
+    """A model keeps the form of its prompts, and the template that its conversations were written with."""
+    stores = [corpus.train for corpus in corpora.values()]
+    if any(store.is_chat for store in stores):
+        provenance = replace(model.provenance, trained_on="conversations")
+        return replace(model, chat_template=model.template_for_training, provenance=provenance)
+    form: Any = "pairs" if any(store.has_pairs for store in stores) else "text"
+    return replace(model, provenance=replace(model.provenance, trained_on=form))
+
+
+def with_copies_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> dict[str, Corpus]:
+    def find() -> list[Copies | None]:
+        if checkpoints_in(config.run_dir):
+            return [Run(config.run_dir).copies_in(each.valid) for each in corpora.values()]
+        return [each.copies for each in without_copies(corpora, config.data, config.cache_dir).values()]
+
+    found = zip(corpora.items(), ranks.on_first(find), strict=True)
+    return {name: replace(corpus, copies=copies) for (name, corpus), copies in found}
 
 
 def mixture_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> Mixture:
     grids = [Grid(corpus.train, config.model.context, config.seed) for corpus in corpora.values()]
-    return Mixture(grids, [corpus.weight for corpus in corpora.values()])
+    run, weights = Run(config.run_dir), [corpus.weight for corpus in corpora.values()]
+    is_other_data = not run.is_started or run.record["data"] != data_identity(corpora)
+    return Mixture(grids, weights, start=Start() if is_other_data else run.data_start)

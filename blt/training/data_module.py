@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from blt.batch import Batch, Document
 from blt.data.building import Corpus
-from blt.data.overlap import with_overlaps
+from blt.data.overlap import without_copies
 from blt.data.rows import Mixture, StepShape
 from blt.distributed.signals import on_stop_signals
 from blt.evaluation.bits_per_byte import this_ranks_batches
@@ -50,7 +50,7 @@ class DataModule(LightningDataModule):
         """With `steps`, one epoch is the whole run. Otherwise it reads as many rows as the data has."""
         super().__init__()
         self.config, self.patcher, self.steps = config, patcher, steps
-        self.corpora = with_overlaps(build_corpora(config), config.cache_dir) if corpora is None else corpora
+        self.corpora = corpora or without_copies(build_corpora(config), config.data, config.cache_dir)
         self.mixture = mixture or mixture_of(config, self.corpora)
         self.lookahead: Lookahead | None = None
         self._restored_step = 0
@@ -74,7 +74,7 @@ class DataModule(LightningDataModule):
         return [_Validation(self, name) for name in self.corpora]
 
     def validation_documents(self, source: str, size: int | None) -> Iterator[Document]:
-        return self.corpora[source].valid.sample(size, piece=4 * self.config.model.context)
+        return self.corpora[source].scored.sample(size, piece=4 * self.config.model.context)
 
     @property
     def validation_batch_bytes(self) -> int:

@@ -6,9 +6,11 @@ import logging
 import netrc
 import os
 import textwrap
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,8 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from blt.distributed import ranks
-from blt.errors import first_line, require
-from blt.files import atomic_file
+from blt.errors import BLTError, first_line, require
+from blt.files import atomic_file, require_locks
 from blt.legible import printable
 from blt.plugins import arose_in_users_code
 from blt.reports.metrics_file import read_rows
@@ -35,10 +37,13 @@ class CSVLog(Logger):
         super().__init__()
         self.file = file
         self._last: dict[str, Any] = {}
+        self._written: tuple[int, int] | None = None
         if ranks.rank() == 0:
             rows = [row for row in read_rows(file) if row["step"] <= step]
             # Version 1 gave the final score a row of its own, in the column of the others.
-            rows = [row for row in rows if "loss" in row or "valid_bpb" not in row]
+            rows = [
+                row for last, row in pairwise([{}, *rows]) if row["step"] != last.get("step") or "loss" in row
+            ]
             # The run goes on, so what was final is no longer.
             self._rewrite([{key: row[key] for key in row if not key.startswith("final_")} for row in rows])
 
@@ -47,14 +52,29 @@ class CSVLog(Logger):
         # Lightning reports a step's training and validation metrics apart, and they share a row.
         earlier = self._last if self._last.get("step") == step else {}
         row = earlier | {"step": step, **{key: value for key, value in metrics.items() if key != "epoch"}}
-        if row.keys() - set(self.columns):
-            self._rewrite([*read_rows(self.file)[: -1 if earlier else None], row])
+        # An editor or a spreadsheet may have saved it meanwhile, in a layout of its own.
+        if row.keys() - set(self.columns) or self._version() != self._written:
+            self._rewrite([*(each for each in self._rows() if each["step"] != step), row])
             return
+        require_locks()
         with self.file.open("rb+") as file:
             file.seek(-len(self._line(earlier)) if earlier else 0, os.SEEK_END)
             file.write(self._line(row))
             file.truncate()
-        self._last = row
+        self._last, self._written = row, self._version()
+
+    def _rows(self) -> list[dict[str, float]]:
+        try:
+            return read_rows(self.file)
+        except BLTError as error:  # No reason to stop training.
+            aside = self.file.rename(self.file.with_stem(f"metrics-{uuid.uuid4().hex[:4]}"))
+            log.warning(
+                f"Warning: {str(error).rpartition('. Mend')[0]}. It is now {aside.name}, and a new one begins."
+            )
+            return []
+
+    def _version(self) -> tuple[int, int] | None:
+        return ((status := self.file.stat()).st_size, status.st_mtime_ns) if self.file.exists() else None
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """config.yaml holds them."""
@@ -68,6 +88,7 @@ class CSVLog(Logger):
         self._last = rows[-1] if rows else {}
         with atomic_file(self.file) as draft:
             draft.write_bytes(b"".join(map(self._line, [{name: name for name in self.columns}, *rows])))
+        self._written = self._version()
 
 
 class WandbRun(WandbLogger):

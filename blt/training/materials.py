@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from blt.data.store import ByteStore
+from blt.formats.locating import locate
 from blt.formats.opening import open_model
 from blt.patching.entropy_pass import EntropySource
 from blt.vocabulary import Tokenizer, obtain_tokenizer
@@ -25,7 +26,8 @@ class DataMaterials:
 
     def entropy_source(self) -> EntropySource:
         log.info(f"Entropy model: {self.entropy_model}")
-        return open_model(str(self.entropy_model), self.trust_code).load_entropy_source(torch.device("cpu"))
+        folder = locate(str(self.entropy_model), takes_stage_one=True)
+        return open_model(folder, self.trust_code).load_entropy_source(torch.device("cpu"))
 
     def tokenizer(self, name: str, vocab_size: int) -> Tokenizer:
         return obtain_tokenizer(name, vocab_size, self._texts)

@@ -85,11 +85,13 @@ class PatchedData:
     @cached_property
     def sample(self) -> Batch:
         self.store_entropies(self.sample_rows)
-        sample = self.mixture.batch(range(self.sample_rows))
+        sample = self.mixture.first_rows(range(self.sample_rows))
         return sample if self.entropy is None or self.stores else self._with_entropies(sample, self.entropy)
 
     def _with_entropies(self, sample: Batch, entropy: EntropyPass) -> Batch:
-        rows = (self.mixture.batch(range(row, row + 1)).to(self.device) for row in range(self.sample_rows))
+        rows = (
+            self.mixture.first_rows(range(row, row + 1)).to(self.device) for row in range(self.sample_rows)
+        )
         return sample.with_entropies(torch.cat([entropy(row).cpu() for row in rows]))
 
     def moved_share(self) -> float:
@@ -143,7 +145,7 @@ class PatchedData:
         return steps_of_run(self.config, self.mixture, self.patch_size, self.charged_flops)
 
     def _blocks(self, rows: int) -> list[tuple[EntropyStore, list[int]]]:
-        draws = self.mixture.quota.draws(max(rows, self.sample_rows))
+        draws = self.mixture.draws(max(rows, self.mixture.start.row + self.sample_rows))
         return [
             (store, store.grid.order.blocks(count)) for store, count in zip(self.stores, draws, strict=False)
         ]
@@ -232,7 +234,7 @@ def materials_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> Materials:
         lambda: [corpus.train for corpus in corpora.values()],
         config.entropy_model or config.init_from,
         config.trust_code,
-        config.calibration_tolerance,
+        config.size_tolerance,
     )
 
 
@@ -252,7 +254,7 @@ def store_entropies_ahead(config: RunConfig, corpora: dict[str, Corpus]) -> None
     device = launch.join(config.trainer)
     with tempfile.TemporaryDirectory(dir=config.cache_dir) as scratch:
         config = replace(config, run_dir=Path(ranks.on_first(lambda: scratch)))
-        config, corpora = with_stage_one(config, corpora)
+        config = with_stage_one(config, corpora)
         data = set_up_patching(config, corpora, device)
         data.store_entropies(data.steps() * config.rows_per_step)
         ranks.barrier()

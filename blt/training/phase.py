@@ -29,6 +29,7 @@ from blt.training.callbacks.best import KeepBest
 from blt.training.callbacks.cadence import Cadence
 from blt.training.callbacks.finishing import Finishing
 from blt.training.callbacks.passes import Passes
+from blt.training.callbacks.patcher import PatcherUnchanged
 from blt.training.callbacks.progress_bar import StepBar
 from blt.training.callbacks.routing import RouterWatch, Spending
 from blt.training.callbacks.saving import Saving
@@ -40,10 +41,10 @@ from blt.training.claiming import claimed
 from blt.training.config import Additions, RunConfig
 from blt.training.construction import new_model, place_model, starting_weights
 from blt.training.corpora import (
+    as_trained_on,
     build_corpora,
-    checked_for_overlap,
     mixture_of,
-    with_chat_template,
+    with_copies_known,
     with_stage_one,
 )
 from blt.training.courtesy import yielding_to_others
@@ -76,9 +77,9 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     if device.type == "cpu":
         keep_freed_memory()
     ranks.on_first(lambda: run.check_can_hold(config))
-    config, corpora = with_stage_one(config, build_corpora(config))
-    config = replace(config, model=with_chat_template(config.model, corpora))
-    corpora = checked_for_overlap(config, corpora)
+    corpora = build_corpora(config)
+    config = replace(with_stage_one(config, corpora), model=as_trained_on(config.model, corpora))
+    corpora = with_copies_known(config, corpora)
     config = fitted_to_devices(config, corpora, device)
     with ExitStack() as scope:
         if device.type == "cpu":
@@ -102,7 +103,7 @@ def _assemble(
     lm = LanguageModel(model, patched.on_device if patched else None)
     patch_size = config.expected_patch_size
     if not is_built_in(config.model):
-        found = probe(lm, mixture.batch(range(2)), device)
+        found = probe(lm, mixture.first_rows(range(2)), device)
         patch_size = patch_size if config.model.patch_targets else found
     size, charged = (patched.patch_size, patched.charged_flops) if patched else (patch_size, lambda _: 0.0)
     steps = steps_of_run(config, mixture, size, charged)
@@ -187,6 +188,7 @@ def _fit(
         KeepBest(data, is_resumed=progress.step > 0),
         *_watchers(config),
         *added,
+        *([PatcherUnchanged(patched)] if added and patched else []),
         finishing,
     ]
     # Lightning sets this only in fit, and loggers act before that.
@@ -218,4 +220,4 @@ def _watchers(config: RunConfig) -> list[Callback]:
     from blt.training.callbacks.watching import Samples, TaskScores  # Loads matplotlib.
 
     samples = [Samples(watch, every, config.run_dir / "samples")] if watch.prompts else []
-    return [*samples, *([TaskScores(watch, every)] if watch.tasks else [])]
+    return [*samples, *([TaskScores(watch, every, config.model.provenance)] if watch.tasks else [])]

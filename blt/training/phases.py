@@ -7,18 +7,21 @@ from typing import Any
 
 from blt.errors import BLTError, require
 from blt.formats.llama import Llama
+from blt.formats.locating import locate, run_folder_of
 from blt.formats.opening import open_model
+from blt.models.base import Provenance
 from blt.models.construction import is_built_in
 from blt.patching.kinds import parse_patcher
 from blt.request import Request
 from blt.schema import flatten, plain
-from blt.training.config import RunConfig
+from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of
 from blt.training.continuing import check_can_continue, with_inherited_values
 from blt.training.naming import default_run_dir
 from blt.training.runs import Run, own_run
 from blt.training.stage_one import needs_entropy_model
 
 _LLAMA_LR_SCALE = 0.1
+_FINE_TUNING_RATE = 1e-4
 _OF_THE_LAST_PHASE = {
     **dict.fromkeys(("init_from", "latent_from", "objective")),
     **{"recalibrate": False, "callbacks": {}, "loggers": {}, "watch": {}},
@@ -44,6 +47,7 @@ def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     both = asked == "both" and stage == "blt"
     run_dir = _run_dir(values["run_dir"] or default_run_dir(stage, command), both)
     last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
+    last = _with_its_rate(last, request) if values["optimizer"]["lr"] == "auto" else last
     _check_model_suits_stage(last)
     if last.continue_from:
         check_can_continue(last)
@@ -57,6 +61,7 @@ def phases_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     if not trains_entropy_model:
         return [last]
     first = _entropy_phase(values | {"run_dir": run_dir / "entropy_lm"}, entropy)
+    first = _with_its_rate(first, request) if entropy["optimizer"]["lr"] == "auto" else first
     # The code in an entropy model of this very command is the user's own.
     trusted = last.trust_code or not is_built_in(first.model)
     return [first, replace(last, entropy_model=str(first.run_dir), trust_code=trusted)]
@@ -68,6 +73,18 @@ def _with_the_typed_length(request: Request) -> dict[str, Any]:
     if typed & {"trainer.max_steps", "trainer.max_flops"} and "trainer.max_passes" not in typed:
         values["trainer"] = values["trainer"] | {"max_passes": None}
     return values
+
+
+def _with_its_rate(config: RunConfig, request: Request) -> RunConfig:
+    """What `auto` is, now that the model and the folder are known. A run that has begun keeps what it has."""
+    rates: dict[str, Any] = {"lr": auto_rate(config.model)}
+    if config.init_from and width_of(config.model) > SMALL_WIDTH:
+        rates = {"lr": _FINE_TUNING_RATE} | (
+            {} if request.sets("optimizer.embedding_lr_scale") else {"embedding_lr_scale": 1.0}
+        )
+    if (run := Run(config.run_dir)).is_started:
+        rates = {key: run.record["config"]["optimizer"][key] for key in rates}
+    return replace(config, optimizer=replace(config.optimizer, **rates))
 
 
 def _entropy_phase(values: dict[str, Any], entropy: dict[str, Any]) -> RunConfig:
@@ -136,19 +153,25 @@ def _with_inherited_model(config: RunConfig, request: Request) -> RunConfig:
             config.patcher if config.recalibrate else kept,
             None if is_built_in(model) else stored.seed,
         )
-        return replace(config, model=model, patcher=patcher, inherited_seed=seed)
-    model, optimizer = config.model.resolved(), config.optimizer
+        if not begun and (run := Run(run_folder_of(locate(config.init_from)))).is_started:
+            model = replace(model, provenance=run.provenance(model.provenance))
+        return _with_latent_rate(replace(config, model=model, patcher=patcher, inherited_seed=seed))
+    model = config.model.resolved()
     if config.latent_from:
         model = model.with_latent(Llama.open(config.latent_from).config)
-        scale = optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
-        optimizer = replace(optimizer, lr_scale=optimizer.lr_scale | {"latent": scale})
+        scale = config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
+        model = replace(model, provenance=Provenance(latent_lr_scale=scale))
     required = model.required_patcher()
-    return replace(
-        config,
-        model=model,
-        optimizer=optimizer,
-        patcher=parse_patcher(required) if required else config.patcher,
-    )
+    patcher = parse_patcher(required) if required else config.patcher
+    return _with_latent_rate(replace(config, model=model, patcher=patcher))
+
+
+def _with_latent_rate(config: RunConfig) -> RunConfig:
+    """A latent transformer that came from another model keeps its low rate in every later run."""
+    scales, own = config.optimizer.lr_scale, config.model.provenance.latent_lr_scale
+    if own is None or scales.get("latent"):
+        return config
+    return replace(config, optimizer=replace(config.optimizer, lr_scale=scales | {"latent": own}))
 
 
 def _overruled_keys(written: RunConfig, final: RunConfig) -> dict[str, str]:

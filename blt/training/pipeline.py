@@ -86,7 +86,8 @@ def _train_unless_finished(config: RunConfig, additions: Additions, is_last: boo
 def _train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     phase = import_quickly("blt.training.phase")  # A process that only starts ranks never needs Lightning.
     quieten_lightning()
-    phase.train(config, additions, is_last)
+    with ranks.progress_bars(config.trainer.progress_bar):
+        phase.train(config, additions, is_last)
 
 
 @contextmanager

@@ -13,12 +13,16 @@ import yaml
 
 from blt.data.building import Corpus, Pin
 from blt.data.config import DataConfig
+from blt.data.copies import Copies
+from blt.data.rows import Start
+from blt.data.store import ByteStore
 from blt.errors import BLTError, require
-from blt.files import OUTPUTS, atomic_file, check_version, read_json, write_json
+from blt.files import OUTPUTS, atomic_file, check_version, read_json, write_record
 from blt.formats.checkpoint import checkpoints_in
-from blt.formats.locating import last_phase
+from blt.formats.locating import hub_commit, last_phase, locate
 from blt.identity import changes
 from blt.inference.language_model import LanguageModel, load
+from blt.models.base import Provenance
 from blt.schema import parse, plain
 from blt.training.config import RunConfig
 
@@ -26,6 +30,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 LOCK_FILE = ".lock"
+_SCORED = "scored.json"  # For each validation store that holds copies, the positions that are left.
+_ORDINARY_OVERLAP = 0.125  # Prose repeats next to nothing, and source code about half of this.
 
 # A run's weights, optimizer state or batches depend on these, so a resume or a continuation must agree on them.
 STATE_KEYS = (
@@ -39,6 +45,8 @@ STATE_KEYS = (
     ),
 )
 _FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
+# These follow from the data, whose content is checked, or from how the run began.
+_DERIVED = ("model.chat_template", "model.provenance")
 # What says where and how a run was started, and not what it does.
 _NOT_SETTINGS = ("overrides", "run_dir", "sweep_dir", "cache_dir", "entropy_model", "continue_from")
 
@@ -50,8 +58,23 @@ def data_identity(corpora: Mapping[str, Corpus]) -> list[list[Any]]:
 
 def _described(corpora: Mapping[str, Corpus]) -> list[dict[str, Any]]:
     return [
-        asdict(each.pin) | {"valid": each.valid.digest, "overlap": each.overlap} for each in corpora.values()
+        asdict(each.pin)
+        | {
+            "valid": each.valid.digest,
+            "scored": each.scored.digest,
+            "overlap": each.copies and each.copies.share,
+        }
+        for each in corpora.values()
     ]
+
+
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """With what earlier releases did not write. The first knew its validation data by name only."""
+    unknown = {"version": 1, "revision": None, "valid": None, "overlap": None}
+    sources = [
+        {"scored": each["valid"]} | each for each in record.get("sources") or [unknown] * len(record["data"])
+    ]
+    return {"changes": []} | record | {"sources": sources}
 
 
 @dataclass(frozen=True)
@@ -72,7 +95,7 @@ class Run:
     def record(self) -> dict[str, Any]:
         record = read_json(self.folder / "run.json")
         check_version(record, FORMAT_VERSION, self.folder / "run.json")
-        return record
+        return upgraded(record)
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -82,14 +105,43 @@ class Run:
     def training_digests(self) -> set[str]:
         return {digest for digest, _ in self.record["data"]}
 
+    @property
+    def data_start(self) -> Start:
+        return Start(**self.record.get("data_start", {}))
+
+    @property
+    def scored_copies(self) -> float:
+        """The share of its scored text that it was trained on, where that is too much to call the score held out."""
+        shares = [each["overlap"] or 0 for each in self.record["sources"] if each["scored"] == each["valid"]]
+        return max((share for share in shares if share > _ORDINARY_OVERLAP), default=0.0)
+
+    def copies_in(self, valid: ByteStore) -> Copies | None:
+        """As the run found them, if it validates on this store."""
+        for each in self.record["sources"]:
+            if each["valid"] == valid.digest and each["overlap"] is not None:
+                is_whole = each["scored"] == each["valid"]
+                return Copies(
+                    each["overlap"], None if is_whole else read_json(self.folder / _SCORED)[valid.digest]
+                )
+        return None
+
+    def provenance(self, own: Provenance) -> Provenance:
+        """For its model, which has none of its `own` if an earlier release wrote it."""
+        config = self.record["config"]
+        if "provenance" in config["model"]:
+            return own
+        sources = parse(DataConfig, config["data"], "data").named_sources().values()
+        return Provenance(
+            "pairs" if any(each.has_pairs and not each.is_chat for each in sources) else "text",
+            config["optimizer"]["lr_scale"]["latent"] if config["latent_from"] else None,
+        )
+
     def pins(self, data: DataConfig) -> dict[str, Pin]:
         """For each source, what gives the stores that this run has had, if it has begun."""
         sources = data.named_sources()
         if not self.is_started:
             return dict.fromkeys(sources, Pin())
         record = self.record
-        if "sources" not in record:
-            return dict.fromkeys(sources, Pin(version=1))
         pins, recorded = dict.fromkeys(sources, Pin()), parse(DataConfig, record["config"]["data"], "data")
         for name, before, pin in zip(
             sources, recorded.named_sources().values(), record["sources"], strict=False
@@ -126,14 +178,19 @@ class Run:
         if self.record["data"] != data_identity(corpora):
             changed = self.changes(config, ("data",)) or "data: the files' content is not what it was"
             raise BLTError(f"Cannot resume {self.folder} with a changed {changed}.\n{_REMEDY}")
+        for recorded, corpus in zip(self.record["sources"], corpora.values(), strict=True):
+            require(
+                recorded["valid"] in (None, corpus.valid.digest),
+                f"Cannot resume {self.folder} with changed validation data, since its scores would not compare.\n"
+                "Restore it, or go on in another run_dir with continue_from.",
+            )
 
     def changes(self, config: RunConfig, keys: tuple[str, ...]) -> str:
         prefixes = tuple(f"{key}." for key in keys)
         return ", ".join(
             f"{key} (was {old}, now {new})"
             for key, (old, new) in changes(self.record["config"], config).items()
-            # The template follows from the data, whose content is checked.
-            if f"{key}.".startswith(prefixes) and not key.startswith("model.chat_template")
+            if f"{key}.".startswith(prefixes) and not key.startswith(_DERIVED)
         )
 
     def config_from_here(self) -> dict[str, Any]:
@@ -154,6 +211,15 @@ class Run:
             "data": data_identity(corpora),
             "sources": _described(corpora),
         }
+        named = filter(None, (config.init_from, config.latent_from))
+        if commits := {name: commit for name in named if (commit := hub_commit(locate(name)))}:
+            record["hub_commits"] = commits
+        if spans := {
+            each.valid.digest: each.copies.kept
+            for each in corpora.values()
+            if each.copies and each.copies.kept
+        }:
+            write_record(self.folder / _SCORED, spans)
         kept = (
             {key: self.record[key] for key in ("id", "changes") if key in self.record}
             if self.is_started
@@ -165,8 +231,8 @@ class Run:
         self, config: RunConfig, corpora: Mapping[str, Corpus], step: int, stage_one_flops: float | None
     ) -> None:
         record = self.record
-        # The first release wrote neither, and the validation data may have changed.
-        write_json(
+        # The first release wrote neither.
+        write_record(
             self.folder / "run.json",
             record | {"stage_one_flops": stage_one_flops, "sources": _described(corpora)},
         )
@@ -177,16 +243,16 @@ class Run:
         changed = [
             {"step": step, "key": key, "was": old, "now": new}
             for key, (old, new) in changes(before, config).items()
-            if key not in _NOT_SETTINGS
+            if key not in _NOT_SETTINGS and not key.startswith(_DERIVED)
         ]
         for each in changed:
             log.info("After step {step}, {key} is {now}; it was {was}.".format_map(each))
         record = self.record
-        self._write(record | {"changes": record.get("changes", []) + changed}, config)
+        self._write(record | {"changes": record["changes"] + changed}, config)
 
     def _write(self, record: dict[str, Any], config: RunConfig) -> None:
         values = plain(config)
-        write_json(self.folder / "run.json", record | {"working_dir": str(Path.cwd()), "config": values})
+        write_record(self.folder / "run.json", record | {"working_dir": str(Path.cwd()), "config": values})
         history = "".join(
             f"# After step {each['step']}: {each['key']} was {json.dumps(each['was'])}\n"
             for each in record.get("changes", [])
@@ -195,7 +261,7 @@ class Run:
             draft.write_text(history + yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")
 
     def finish(self, metrics: dict[str, Any]) -> None:
-        write_json(self.folder / "metrics.json", metrics | {"finished_at": time.time()})
+        write_record(self.folder / "metrics.json", metrics | {"finished_at": time.time()})
 
 
 _REMEDY = "Restore it, or name another run_dir."
@@ -211,11 +277,11 @@ def runs_under(root: Path) -> list[Run]:
     return [Run(file.parent) for file in sorted(root.rglob("run.json"))]
 
 
-def newest_finished(wanted: Callable[[dict[str, Any]], bool] = lambda _: True) -> Run | None:
-    """Under outputs/, among the runs whose record is `wanted`."""
+def newest_finished(wanted: Callable[[Run], bool]) -> Run | None:
+    """Under outputs/."""
     runs = [
         run
         for run in runs_under(OUTPUTS)
-        if run.is_finished and (run.folder / "model").is_dir() and wanted(run.record)
+        if run.is_finished and (run.folder / "model").is_dir() and wanted(run)
     ]
     return max(runs, key=lambda run: run.metrics["finished_at"], default=None)

@@ -9,7 +9,7 @@ import torch
 from blt.data.building import Corpus
 from blt.data.entropy_store import weights_digest
 from blt.errors import BLTError, require
-from blt.files import digest, read_json, write_json
+from blt.files import digest, read_json, write_record
 from blt.formats.checkpoint import checkpoints_in, read_progress
 from blt.formats.folder import load_patcher_folder
 from blt.formats.locating import locate, run_folder_of
@@ -21,6 +21,10 @@ from blt.patching.entropy_pass import fits_a_table
 from blt.training.config import RunConfig
 from blt.training.continuing import origin
 from blt.training.runs import Run, data_identity, newest_finished, own_run
+
+
+class NoEntropyModel(BLTError):
+    pass
 
 
 def needs_entropy_model(config: RunConfig) -> bool:
@@ -39,7 +43,7 @@ def needs_entropy_model(config: RunConfig) -> bool:
 def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str | None:
     """The one named, the one that the run or its sweep began with, or the newest for this data."""
     run = Run(config.run_dir)
-    named = config.entropy_model and str(locate(config.entropy_model).resolve())
+    named = config.entropy_model and str(locate(config.entropy_model, takes_stage_one=True).resolve())
     if run.is_started and (config.run_dir / "patcher").exists():
         recorded: str | None = run.record["config"]["entropy_model"]
         require(
@@ -56,7 +60,7 @@ def find_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str 
     choice = config.sweep_dir / f"entropy_model-{digest(data_identity(corpora), config.smoke)}.json"
     with locked(choice.with_suffix(".lock")):
         if not choice.exists():
-            write_json(choice, {"entropy_model": _newest_entropy_model(config, corpora)})
+            write_record(choice, {"entropy_model": _newest_entropy_model(config, corpora)})
     return str(read_json(choice)["entropy_model"])
 
 
@@ -68,19 +72,16 @@ def _is_the_kept_entropy_model(name: str, config: RunConfig) -> bool:
 
 
 def _newest_entropy_model(config: RunConfig, corpora: Mapping[str, Corpus]) -> str:
-    data = [
-        {corpus.train.digest for corpus in corpora.values()},
-        {(corpus.in_version_1 or corpus).train.digest for corpus in corpora.values()},
-    ]
+    data = {corpus.train.digest for corpus in corpora.values()}
     found = newest_finished(
-        lambda record: (
-            record["config"]["stage"] == "entropy_lm"
-            and {name for name, _ in record["data"]} in data
-            and (config.smoke or not record["config"]["smoke"])
+        lambda run: (
+            run.record["config"]["stage"] == "entropy_lm"
+            and run.training_digests == data
+            and (config.smoke or not run.record["config"]["smoke"])
         )
     )
     if found is None:
-        raise BLTError(
+        raise NoEntropyModel(
             "No finished entropy model for this data under outputs/ (smoke runs serve only smoke runs).\n"
             "Train one with `python train.py stage=entropy_lm` and the same data keys, or name one with entropy_model=DIR."
         )
@@ -132,7 +133,7 @@ def planned_entropy_flops(config: RunConfig, entropy_model: dict[str, Any] | Non
     if not (config.patcher and config.patcher.needs_entropy_model):
         return 0.0
     named = config.entropy_model or config.init_from
-    stored = open_model(named, config.trust_code) if named else None
+    stored = open_model(locate(named, takes_stage_one=True), config.trust_code) if named else None
     try:
         if stored and (entropy := stored.entropy_pass()):
             return entropy.flops_per_byte()

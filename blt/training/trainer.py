@@ -1,6 +1,5 @@
 """Lightning's Trainer, as a phase's config describes it."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +21,6 @@ from blt.models.construction import is_built_in
 from blt.plugins import note_users_code
 from blt.training.config import RunConfig
 from blt.training.logs import check_installed
-
-log = logging.getLogger(__name__)
 
 
 def check_additions(config: RunConfig, callbacks: Sequence[Any], loggers: Sequence[Any]) -> None:
@@ -50,11 +47,6 @@ def _check_callback(cls: Any) -> None:
         not issubclass(cls, GradientAccumulationScheduler),
         "GradientAccumulationScheduler cannot change the batch: trainer.batch_bytes fixes it for the whole run.",
     )
-    if cls.on_load_checkpoint is not Callback.on_load_checkpoint and not issubclass(cls, Checkpoint):
-        log.warning(
-            f"Warning: a resume restores only the state_dict of {cls.__name__}, and does not call its "
-            "on_load_checkpoint. To average weights across a resume, use optimizer.average_steps."
-        )
 
 
 class _UntimedDDP(DDPStrategy):

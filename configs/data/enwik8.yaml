@@ -5,3 +5,4 @@ defaults:
 path: data/enwik8.train
 valid_path: data/enwik8.valid
 format: raw
+score_copies: true # as published figures do

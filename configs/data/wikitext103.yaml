@@ -6,3 +6,4 @@ hub: Salesforce/wikitext
 hub_config: wikitext-103-raw-v1
 hub_valid_split: validation
 column: text
+score_copies: true # as published figures do

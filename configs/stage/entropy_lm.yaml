@@ -7,5 +7,5 @@ stage: entropy_lm
 trainer:
   max_steps: ${entropy.max_steps}
   max_flops: ${entropy.max_flops}
-  max_passes: ${oc.select:entropy.max_passes,null}
+  max_passes: ${entropy.max_passes}
   batch_bytes: ${entropy.batch_bytes}

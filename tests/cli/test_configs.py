@@ -14,7 +14,6 @@ from blt.composing import compose
 from blt.presets import CONFIGS
 from blt.training.phases import phases_of
 from tests.commands import ROOT, phases
-from tests.test_promises import RELEASED
 
 
 def options(group):
@@ -58,10 +57,9 @@ def check(arguments, config="train", own_keys=()):
 @pytest.mark.parametrize(
     "option",
     [
-        each
+        each if number % 4 == 0 else pytest.param(each, marks=pytest.mark.slow)
         for group in ("model", "patcher", "data", "optimizer", "trainer", "logger")
-        for each in options(group)
-        if each not in RELEASED["presets"]  # test_promises.py has those.
+        for number, each in enumerate(options(group))
     ],
 )
 def test_presets(option):

@@ -59,8 +59,7 @@ def test_other_commands_name_such_keys_too(capsys):
     Path("a.txt").write_text("some text")
     commands.blt("eval", f"checkpoint={RELEASED}", "data.path=a.txt", "trainer=ddp", "trainer.precision=bf16")
     assert "trainer.precision has no effect: use dtype" in capsys.readouterr().err
-    commands.blt("patch", "patcher=space", "text=a", "dtype=bfloat16")
-    assert "dtype has no effect" in capsys.readouterr().err
+    assert "Unknown key dtype" in refusal(capsys, "patch", "patcher=space", "text=a", "dtype=bfloat16")
 
 
 def test_a_mixture_takes_a_new_source_and_the_log_lists_those_in_force(capsys):
@@ -85,10 +84,12 @@ def test_released_ways_of_writing_a_config_still_work():
     mine = experiment(
         "defaults:\n  - override /entropy/model: entropy_cnn\n  - override /entropy/optimizer: adamw"
     )
-    first, last = phases(*mine, "+model.latent.window=9", "+optimizer.muon_lr=0.5")
+    first, last = phases(*mine, "model.latent.window=9", "optimizer.muon_lr=0.5")
     assert (first.model.kind, first.optimizer.name) == ("byte_cnn", "adamw")
     assert (last.model.latent.window, last.optimizer.muon_lr) == (9, 0.5)
     assert phases("entropy.optimizer=paper", "model.latent.window=9")[0].optimizer.lr == 4e-4
+    with pytest.raises(blt.BLTError, match=r"without the \+"):
+        phases("+optimizer.muon_lr=0.5")
 
 
 @pytest.mark.parametrize("flag", ["--config-path", "--config-dir"])
@@ -150,9 +151,7 @@ def test_an_absurd_size_is_refused_with_its_limit(corpus, capsys, change):
 def test_absurd_values_elsewhere_are_refused_too(corpus, capsys):
     assert "not a text encoding" in refusal(capsys, *training(corpus, "data.encoding=hex"))
     zoo.lm("byte_lm").save("model")
-    Path("model/config.json").write_text(
-        Path("model/config.json").read_text().replace('"layers": 2', '"layers": 1e9')
-    )
+    commands.edit_json("model/config.json", lambda old: old | {"model": old["model"] | {"layers": 1e9}})
     with pytest.raises(blt.BLTError, match="layers can be at most"):
         blt.load("model")
 

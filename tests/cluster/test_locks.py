@@ -7,9 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
-from blt import locking
+import blt
+from blt import files, locking
 from blt.locking import Lock, locked
+from tests.cluster.slurm import until
 from tests.commands import refusal, stop_at, train, training, weights
 
 SPACE = ("stage=blt", "patcher=space")
@@ -90,3 +93,19 @@ def test_without_flock_a_killed_run_resumes_elsewhere(corpus, monkeypatch):
     abandon(Path("run/.lock"))
     train(corpus, *SPACE)
     assert weights("run") == weights("unbroken")
+
+
+def test_a_job_that_has_lost_its_lock_stops_and_writes_no_more(corpus, monkeypatch):
+    class Usurper(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 3:
+                Path("run/.lock.lease").unlink()
+                until(lambda: files.lost_locks, seconds=20)
+                self.seen = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+
+    without_flock(monkeypatch)
+    with pytest.raises(blt.BLTError, match="has lost its lock"):
+        blt.train(*training(corpus, *SPACE)[1:], callbacks=[usurper := Usurper()])
+    assert {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()} == usurper.seen
+    train(corpus, *SPACE)
+    assert Path("run/metrics.json").exists()

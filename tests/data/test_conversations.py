@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 
 import blt
 from blt.batch import BYTE_OFFSET, EOS, Batch, Segment
-from blt.chat import BYTE_TEMPLATE, MARK, ChatTemplate, Message, messages_of, plain_template
+from blt.chat.messages import Message, messages_of
+from blt.chat.template import BYTE_TEMPLATE, MARK, ChatTemplate, plain_template
 from blt.data.building import StoreBuilder
 from blt.data.checksums import mapped
 from blt.data.config import Source
@@ -78,7 +80,7 @@ def test_each_form_gives_the_same_document_and_trains_on_the_replies_alone(row, 
         csv.writer(table).writerows(
             [row, [each if isinstance(each, str) else json.dumps(each) for each in row.values()]]
         )
-    store = stored(None, file=file, messages_column=list(row)[-1] if file == "chats.csv" else None)
+    store = stored(None, file=file)
     assert [bytes(data) for data, _ in store.documents()] == [WRITTEN]
     assert trained_on([whole(store)]) == "Hello.|A sign.|"
 
@@ -186,14 +188,14 @@ def test_columns_that_were_read_as_text_still_are():
         assert [bytes(data) for data, _ in stored([row]).documents()] == [text]
 
 
-def test_a_prompt_template_joins_columns(caplog):
+def test_a_prompt_template_joins_columns():
     rows = [{"instruction": "Say {it}.", "input": each, "output": "It"} for each in ("Go", "", None)]
     keys = {"prompt_template": r"{instruction}\n\n{input}", "response_column": "output"}
     prompts = [bytes(data[:size]) for data, size in stored(rows, **keys).documents()]
     assert prompts == [b"\xffuser\nSay {it}.%b\xffassistant\n" % each for each in (b"\n\nGo", b"", b"")]
     assert bytes(next(stored(rows, chat=False, **keys).documents()).data) == b"Say {it}.\n\nGoIt"
-    stored(rows, prompt_column="instruction", response_column="output")
-    assert "'input', which is left out" in caplog.text
+    with pytest.raises(blt.BLTError, match=r"'input' would be left out\. data=alpaca"):
+        stored(rows, prompt_column="instruction", response_column="output")
     for template, cause in (
         ("{instruction} {inptu}", "no column 'inptu'"),
         ("{", "brace"),
@@ -209,3 +211,88 @@ def test_damage_to_the_turns_is_noticed_and_mended():
     file.write_bytes(file.read_bytes()[:16] + b"\x01" + file.read_bytes()[17:])
     mapped.cache_clear()
     assert trained_on([whole(store)]) == "Hello.|A sign.|" * 3
+
+
+ALPACA = {"prompt_template": r"{instruction}\n\n{input}", "response_column": "output"}
+ASKED = {"instruction": "字?", "output": "A sign."}
+
+
+@pytest.mark.parametrize(
+    ("row", "keys"),
+    [
+        (ASKED | {"input": "", "system": "Be brief.", "history": [["Hi", "Hello."]]}, ALPACA),
+        (ASKED | {"System ": "Be brief.", "history": '[["Hi", "Hello."]]', "tools": ""}, ALPACA),
+        (
+            ASKED | {"input": None, "system_prompt": "Be brief.", "history": OPENAI[1:3], "images": None},
+            ALPACA,
+        ),
+        ({"System": "Be brief.", "messages": OPENAI[1:]}, {}),
+        ({"messages": json.dumps(OPENAI)}, {}),
+        ({"system": "", "messages": [each | {"weight": None, "tool_calls": None} for each in OPENAI]}, {}),
+    ],
+)
+@pytest.mark.parametrize("file", ["chats.jsonl", "chats.parquet"])
+def test_the_fields_that_the_usual_tools_write_are_honoured(row, keys, file):
+    pq.write_table(pa.Table.from_pylist([row]), "chats.parquet")
+    Path("chats.jsonl").write_text(json.dumps(row))
+    store = stored(None, file=file, **keys)
+    assert [bytes(data) for data, _ in store.documents()] == [WRITTEN]
+    assert trained_on([whole(store)]) == "Hello.|A sign.|"
+
+
+@pytest.mark.parametrize(
+    "off", [{"weight": "0"}, {"weight": 0.0}, {"train": False}, {"masked": True}, {"loss": "false"}]
+)
+def test_a_reply_is_switched_off_in_any_tools_words(off):
+    assert (
+        trained_on([whole(stored([{"messages": [*OPENAI[:2], OPENAI[2] | off, *OPENAI[3:]]}]))]) == "A sign.|"
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "cause"),
+    [
+        ({"messages": [OPENAI[1], OPENAI[2] | {"weight": 0.5}]}, {}, "'weight': 0.5"),
+        ({"messages": [OPENAI[1], OPENAI[2] | {"train_detail": [{"begin": 1}]}]}, {}, "train_detail"),
+        ({"messages": OPENAI, "tools": [{"name": "add"}]}, {}, "'tools' would be left out"),
+        (
+            ASKED | {"system": "Be brief."},
+            ALPACA | {"chat": False},
+            "'system' would be left out. data.chat=true",
+        ),
+    ],
+)
+def test_a_field_that_would_change_the_training_is_never_dropped(row, keys, cause):
+    with pytest.raises(blt.BLTError, match=cause):
+        stored([row], **keys)
+
+
+@given(
+    st.lists(st.tuples(st.text(max_size=3), st.booleans()), min_size=12, max_size=30),
+    st.sampled_from([None, 200]),
+)
+@pytest.mark.parametrize(
+    "jinja",
+    [None, llamas.CHATML, llamas.THINKING, llamas.CHATML.replace("m.role", "m.role + loop.index|string")],
+)
+def test_a_long_conversation_is_written_as_it_would_be_reply_by_reply(jinja, turns, context):
+    messages = [
+        Message(role, text, is_trained) for text, is_trained in turns for role in ("user", "assistant")
+    ]
+
+    def written():
+        result = rendered(messages, ChatTemplate(jinja, tuple(llamas.SPECIAL)), context)
+        return [(*each, each.gaps) for each in result.documents], result.needed
+
+    with mock.patch("blt.data.conversations._REPLIES_AT_ONCE", 10**9):
+        expected = written()
+    assert written() == expected
+
+
+def test_the_work_on_a_conversation_grows_as_its_length():
+    def turns_written(count):
+        with mock.patch.object(ChatTemplate, "text", autospec=True, side_effect=ChatTemplate.text) as text:
+            assert len(rendered(messages_of(OPENAI[1:3] * count), plain_template(""), None).documents) == 1
+        return sum(len(call.args[1]) for call in text.call_args_list)
+
+    assert turns_written(400) < 11 * turns_written(40)

@@ -197,17 +197,6 @@ def test_preparing_checks_a_store_of_version_1_and_gives_it_checksums(is_damaged
     assert ("is damaged" in caplog.text) == is_damaged
 
 
-def test_a_table_that_the_old_readers_stored_is_warned_of(caplog):
-    read("a.jsonl", '"a"')
-    (manifest,) = Path("cache/bytes").glob("*/manifest.json")
-    assert "earlier release" not in caplog.text
-    manifest.write_text(
-        json.dumps({key: value for key, value in read_json(manifest).items() if key != "columns"})
-    )
-    assert read("a.jsonl") == [b"a"]
-    assert "earlier release" in caplog.text
-
-
 def test_only_what_is_read_is_checked(caplog):
     read("a.txt", TEXT[:90_000])
     spoil(next(Path("cache/bytes").glob("*/train.bytes")), 80_000)

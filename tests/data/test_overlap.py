@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blt.data import overlap
-from blt.data.config import Source
-from blt.data.overlap import with_overlaps
+from blt.data.config import DataConfig, Source
+from blt.data.overlap import without_copies
 from tests import commands
 from tests.commands import TEXT, read_json, refusal
-from tests.data.reading import BUILDER, put
+from tests.data.reading import BUILDER, contents, put
 
 WORDS = sorted({word for word in TEXT.decode().split() if word.isalpha()})
 
@@ -27,21 +27,61 @@ def prose(seed, lines=200):
 
 def shares(**sources):
     corpora = {name: BUILDER.corpus(source) for name, source in sources.items()}
-    return {name: each.overlap for name, each in with_overlaps(corpora, Path("cache")).items()}
+    data = DataConfig(sources={name: {} for name in sources}, score_copies=True)
+    return {name: each.copies.share for name, each in without_copies(corpora, data, Path("cache")).items()}
 
 
-def test_a_mixture_of_a_folder_and_one_of_its_files_is_warned_of(caplog):
+def scored(source):
+    return without_copies({"data": BUILDER.corpus(source)}, DataConfig(), Path("cache"))["data"].scored
+
+
+def test_a_mixture_of_a_folder_and_one_of_its_files_is_found(caplog):
+    caplog.set_level("INFO", "blt")
     for number in range(30):
         put(f"d/{number}.txt", prose(number))
     assert shares(folder=Source("d"), file=Source("d/1.txt"))["file"] > 0.95
     assert "of file is also in the training data (in folder)" in caplog.text
 
 
-def test_a_small_file_beside_its_copy_is_warned_of(caplog):
+def test_too_little_that_is_no_copy_is_refused():
     put("d/a.txt", prose(0))
     put("d/a copy.txt", prose(0))
-    assert shares(data=Source("d"))["data"] > 0.95
-    assert "its score is too good" in caplog.text
+    with pytest.raises(ValueError, match=r"too little to score(?s:.*)data.score_copies=true"):
+        scored(Source("d"))
+
+
+@given(
+    st.lists(st.tuples(st.integers(9, 20), st.integers(9, 20)), min_size=1, max_size=4),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_copied_passages_and_little_else_are_left_out(lengths, line_end):
+    copies = [prose(10 + at, lines) for at, (lines, _) in enumerate(lengths)]
+    fresh = [prose(20 + at, lines) for at, (_, lines) in enumerate(lengths)]
+    put("train.txt", prose(0) + "".join(copies))
+    put("valid.txt", "".join(map(str.__add__, copies, fresh)).replace("\n", line_end))
+    left = b"|".join(contents(scored(Source("train.txt", "valid.txt")))).decode()
+    assert not any(line in left for text in copies for line in text.splitlines())
+    lines = [line for text in fresh for line in text.splitlines()]
+    assert sum(line not in left for line in lines) <= 4 * len(lengths)
+
+
+def test_a_copied_pair_is_left_out_whole():
+    rows = [json.dumps({"q": prose(n, 2), "a": prose(100 + n, 3)}) for n in range(30)]
+    put("train.jsonl", "\n".join(rows[:20]))
+    put("valid.jsonl", "\n".join(rows[15:]))
+    left = scored(Source("train.jsonl", "valid.jsonl", prompt_column="q", response_column="a"))
+    assert [bytes(data[size:]).decode() for data, size in left.documents()] == [
+        prose(100 + n, 3) for n in range(20, 30)
+    ]
+
+
+def test_of_a_long_validation_text_with_copies_only_what_was_checked_is_scored(monkeypatch):
+    monkeypatch.setattr(overlap, "_CHECKED_BYTES", 1)
+    put("train.txt", copied := prose(0, 10_000))
+    put("valid.txt", prose(1, 20_000) + copied)
+    left = b"|".join(contents(scored(Source("train.txt", "valid.txt")))).decode()
+    assert 2**19 < len(left) < 2**20
+    assert {*left.splitlines()}.isdisjoint(copied.splitlines())
 
 
 EDITS = {
@@ -85,21 +125,32 @@ def test_raw_data_of_few_values_is_no_copy_of_itself():
     assert shares(data=Source("a.bin", format="raw"))["data"] == 0
 
 
-def test_the_built_in_corpus_is_not_warned_of(caplog):
-    assert shares(data=Source())["data"] < overlap.ORDINARY
-    assert "too good" not in caplog.text
+def test_the_built_in_corpus_has_few_copies():
+    assert shares(data=Source())["data"] < 0.125
 
 
-def test_a_run_records_the_share_and_later_runs_warn_without_measuring(corpus, capsys):
-    shutil.copy(corpus / "7.txt", "valid.txt")
-    keys = ("data.valid_path=valid.txt", "patcher=space")
-    commands.blt(*commands.training(corpus, *keys))
-    assert read_json("run/blt/metrics.json")["valid_overlap"] > 0.9
+def test_a_run_and_eval_score_what_is_no_copy_and_say_how_much_was(corpus, capsys):
+    put("valid/copy.txt", (corpus / "7.txt").read_bytes())
+    put("valid/fresh.txt", prose(0, 16))
+    keys = ("stage=blt", "patcher=space")
+    commands.train(corpus, *keys, "data.valid_path=valid")
+    commands.train(corpus, *keys, "data.valid_path=valid/fresh.txt", "run_dir=clean")
+    metrics = read_json("run/metrics.json")
+    assert metrics["valid_overlap"] == pytest.approx(1000 / (1000 + len(prose(0, 16))))
+    assert metrics["valid_bpb"] == read_json("clean/metrics.json")["valid_bpb"]
+    assert len({read_json(f"{run}/best/config.json")["best"]["valid_bpb"] for run in ("run", "clean")}) == 1
     capsys.readouterr()
-    with mock.patch.object(overlap, "_measure", side_effect=AssertionError):
-        commands.blt(*commands.training(corpus, *keys, "run_dir=again"))
-        commands.blt("eval", "checkpoint=again")
-    assert capsys.readouterr().err.count("its score is too good") == 2
+    with mock.patch.object(overlap, "_find", side_effect=AssertionError):
+        commands.blt("eval", "checkpoint=run", "output=own.json")
+    assert read_json("own.json")["bpb"] == pytest.approx(metrics["valid_bpb"], abs=1e-5)
+    assert "is left out of the score" in capsys.readouterr().err
+    commands.blt(
+        "eval", "checkpoint=run", "sets={seen:valid/copy.txt,new:valid/fresh.txt}", "output=named.json"
+    )
+    assert {name: each["overlap"] for name, each in read_json("named.json")["sets"].items()} == {
+        "seen": 1,
+        "new": 0,
+    }
 
 
 def test_eval_refuses_data_that_is_no_longer_the_runs(capsys):
@@ -112,9 +163,6 @@ def test_eval_refuses_data_that_is_no_longer_the_runs(capsys):
     assert "The data is not the run's" in refusal(capsys, "eval", "checkpoint=run")
 
 
-def test_eval_of_a_model_outside_its_run_calls_nothing_held_out(trained, capsys):
+def test_eval_of_a_model_outside_its_run_asks_for_data(trained, capsys):
     shutil.copytree(trained / "blt/model", "copied")
-    commands.blt("eval", "checkpoint=copied", "max_bytes=2000")
-    printed = capsys.readouterr()
-    assert "held out" not in printed.out
-    assert "nothing tells what it was trained on" in printed.err
+    assert "Name the text to score with data.path" in refusal(capsys, "eval", "checkpoint=copied")

@@ -111,32 +111,52 @@ def test_a_key_that_does_nothing_to_the_file_is_pointed_out(caplog):
     assert "data.separator" in caplog.text
 
 
-def test_stray_files_are_counted_and_can_be_left_out(caplog):
+def test_stray_files_are_refused_and_can_be_left_out(caplog):
     folder = FAULTS / "stray-files-in-folder/shards"
     with pytest.raises(BLTError, match=r"extra\.txt is a Git LFS pointer"):
         read(folder)
-    assert "holds a mix of files (1 .md, 1 .txt, 1 .parquet, 1 .tmp)" in caplog.text
-    with_strays = read(folder, exclude=("extra.txt",))
-    caplog.clear()
-    assert read(folder, exclude=("*.md", "*.txt", "*.tmp")) == read(folder / "*.parquet") != with_strays
-    assert "1 file (1 .parquet; 3 excluded), column 'text'" in caplog.text
+    with pytest.raises(BLTError, match=r"\.tmp lies beside parquet files.*data\.exclude"):
+        BUILDER.corpus(Source(str(folder), exclude=("extra.txt",)))
+    corpus = BUILDER.corpus(Source(str(folder), exclude=("*.txt", "*.tmp")))
+    assert sorted(contents(corpus.train + corpus.valid)) == sorted(read(folder / "*.parquet"))
+    assert "leaves out 2 files" in caplog.text
+    assert "not training on README.md" in caplog.text
     assert "Warning" not in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("stray", "content", "warning"),
+    ("train", "valid", "unused"),
     [
-        ("plot.png", b"\x89PNG\0", "a mix of files"),
-        ("test.jsonl", '"b"', "named like held-out data"),
-        ("dev/0.jsonl", '"b"', "named like held-out data"),
+        ("train.jsonl", "", "test.jsonl"),
+        ("train.jsonl", "dev/0.jsonl", "test/0.jsonl README.md"),
+        ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        (
+            "data/train-0-of-2.jsonl data/train-1-of-2.jsonl",
+            "data/validation-0-of-1.jsonl",
+            "data/test-0-of-1.jsonl",
+        ),
+        ("train/driving_test.txt train/b.txt", "Val/a.txt", "Testing/a.txt"),
+        ("news.jsonl", "newsValid.jsonl", "news_test.jsonl"),
+        ("train_test_split/train.txt", "", "train_test_split/test.txt LICENSE"),
+        ("model.py data.py train.py eval.py tests/test_model.py README.md", "", ""),
+        ("contest.txt the_test_of_time.txt", "", ""),
+        ("test-1.jsonl test-2.jsonl", "", ""),
     ],
 )
-def test_a_file_beside_the_training_file_is_warned_of(stray, content, warning, caplog):
-    put("d/train.jsonl", '"a"')
-    put(f"d/{stray}", content)
-    assert len(read("d")) == 2
-    assert warning in caplog.text
-    assert read("d", exclude=(Path(stray).parts[0],)) == [b"a"]
+def test_the_splits_that_a_folder_names_are_kept_apart(train, valid, unused, caplog):
+    names = [*train.split(), *valid.split(), *unused.split()]
+    for name in names:
+        put(f"d/{name}", "".join(f'"<{name}> {line}"\n' for line in range(100)))
+
+    def files_in(store):
+        return {name for name in names if f"<{name}>".encode() in b"".join(contents(store))}
+
+    corpus = BUILDER.corpus(Source("d"))
+    assert files_in(corpus.train) == {*train.split()}
+    assert files_in(corpus.valid) == {valid} if valid else files_in(corpus.valid) <= {*train.split()}
+    assert BUILDER.validation(Source("d")).digest == corpus.valid.digest
+    assert all(Path(name).name in caplog.text for name in f"{valid} {unused}".split())
+    assert files_in(BUILDER.corpus(Source("d", named_splits=False)).train) == {*names}
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.parquet", "a.jsonl.gz"])
@@ -166,27 +186,57 @@ def test_a_name_is_no_pattern_and_a_loop_of_links_gives_each_file_once():
     assert read("c1/**/*.txt") == read("c1") == [b"other"]
 
 
-def test_rows_that_a_stray_quote_has_joined_are_warned_of(caplog):
-    text = 'id\ttext\n1\t"Go on\n2\tand on\n3\tto the end"\n'
-    assert len(read("a.tsv", text)) == 1
-    assert "data.quoted=false" in caplog.text
-    assert read("a.tsv", quoted=False) == [b'"Go on', b"and on", b'to the end"']
+def test_quotes_can_be_plain_text():
+    assert read("a.tsv", 'id\ttext\n1\t"Go on\n2\tto the end"\n', quoted=False) == [b'"Go on', b'to the end"']
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "options", "warning"),
+    ("name", "content", "options", "remedy"),
     [
+        ("a.tsv", 'id\ttext\n1\t"Go on\n2\tand on\n3\tto the end"\n', {}, "data.quoted=false"),
         ("a.tsv", 'id\ttext\r1\t"a\r\r2\tb"\r', {}, "data.quoted=false"),
         ("a.csv", 'id,text\n1,"he said, hi\n2,b\n3,c"\n', {}, "data.quoted=false"),
         ("a.json", '{"data": ["a", "b"]}', {}, "set data.rows"),
-        ("a.jsonl", '{"text": ["a", "b"]}', {"join": "\\n"}, "a backslash and an n"),
-        ("a.jsonl", '{"text": ["", null]}\n"a"', {}, "skipped 1 empty"),
-        ("a.txt", "\ufeff<e>\na", {"separator": "<e>"}, "skipped 1 empty"),
+        ("plot.png", b"\x89PNG\0", {}, "data.exclude.*data.format=raw"),
+        ("a.txt", "text".encode("utf-16-be"), {}, "data.encoding=utf-16"),
+        ("a.txt", "字节".encode("utf-16"), {}, "data.encoding=utf-16"),
+        ("a.fa", ">one\nACGT", {"format": "raw"}, "Without data.format=raw"),
+        ("a.warc", "WARC/1.0", {}, "WET file"),
     ],
 )
-def test_one_document_that_may_not_be_meant_is_pointed_out(name, content, options, warning, caplog):
-    assert len(read(name, content, **options)) == 1
-    assert warning in caplog.text
+def test_a_reading_that_is_likely_wrong_is_refused_unless_it_is_meant(name, content, options, remedy, caplog):
+    with pytest.raises(BLTError, match=f"{name}.*{remedy}.*data.strict=false"):
+        read(name, content, **options)
+    assert len(read(name, strict=False, **options)) == 1
+    assert "Warning" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "cause"),
+    [
+        ({"a.txt": "one\n---\ntwo"}, {"separator": "\\n---\\n"}, "must be a real one"),
+        ({"a.jsonl": '{"text": "a"}', "ids.csv": "id\nx1"}, {}, "differ in their text column"),
+        ({"a.txt": "a", "secret.txt": "b"}, {"exclude": ("secrets.txt",)}, "Did you mean 'secret.txt'"),
+    ],
+)
+def test_so_is_a_key_that_misses_its_files(files, options, cause):
+    for name, content in files.items():
+        put(f"d/{name}", content)
+    with pytest.raises(BLTError, match=cause):
+        BUILDER.corpus(Source("d", **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [("a.jsonl", '{"text": ["", null]}\n"a"', {}), ("a.txt", "\ufeff<e>\na", {"separator": "<e>"})],
+)
+def test_an_empty_document_is_counted(name, content, options, caplog):
+    assert read(name, content, **options) == [b"a"]
+    assert "skipped 1 empty" in caplog.text
+
+
+def test_a_line_end_can_be_typed_with_a_backslash():
+    assert read("a.jsonl", '{"text": ["a", "b"]}', join="\\n\\n") == [b"a\n\nb"]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -204,16 +254,14 @@ def test_excluding_sees_through_links_and_warns_of_a_pattern_that_matches_nothin
     with pytest.raises(BLTError, match="a broken link"):
         read("d")
     corpus = BUILDER.corpus(Source("d", exclude=("old", "broken", "test")))
-    assert set(b"".join(contents(corpus.train + corpus.valid))) == set(b"ab")
+    assert set(b"".join(contents(corpus.train + corpus.valid))) == set(b"a")
     assert "'test' in data.exclude matches no file" in caplog.text
-    assert "test.txt is named like held-out data" in caplog.text
 
 
-def test_a_space_after_the_delimiter_and_a_file_with_no_rows_are_warned_of(caplog):
-    put("d/a.csv", "id, text\n1, a\n")
+def test_a_space_after_each_delimiter_is_no_text_and_a_file_with_no_rows_is_named(caplog):
+    put("d/a.csv", 'id, text\n1, a\n2, "b, c"\n')
     put("d/b.csv", "")
-    assert read("d") == [b" a"]
-    assert "a space after the delimiter" in caplog.text
+    assert read("d") == [b"a", b"b, c"]
     assert "b.csv holds no rows" in caplog.text
 
 
@@ -240,7 +288,11 @@ def test_a_tiny_parquet_file_of_huge_rows_is_read_in_bounded_memory():
 @pytest.mark.parametrize(
     ("name", "content", "broken"),
     [
-        ("a.jsonl", b'{"text": "a"}\n{"text\n7\n{"text": 7}\n{"x": "y"}\n{"text": "\xff"}\n{"text": "b"}', 5),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"text\n7\n{"text": [7]}\n{"x": "y"}\n{"text": "\xff"}\n{"text": "b"}',
+            5,
+        ),
         ("a.csv", b"id,text\n1,a\n2,x,y\n3\n4,\xff\n5,b\n", 3),
     ],
 )

@@ -54,14 +54,20 @@ def test_a_json_array_is_read_across_chunks(chunk, monkeypatch):
 
 
 def test_text_is_stored_as_it_is_however_it_is_split():
-    data = b"\xef\xbb\xbfone\r\ntwo\xff\r\n\r\n\x00three\x85\n"
+    data = b"\xef\xbb\xbfone\r\ntwo\xff\r\n\r\n\x01three\x85\n"
     assert read("a.txt", data) == [data]
-    assert read("a.txt", documents="line") == [b"\xef\xbb\xbfone\r\n", b"two\xff\r\n\r\n", b"\x00three\x85\n"]
-    assert read("a.txt", documents="paragraph") == [b"\xef\xbb\xbfone\r\ntwo\xff\r\n\r\n", b"\x00three\x85\n"]
+    assert read("a.txt", documents="line") == [b"\xef\xbb\xbfone\r\n", b"two\xff\r\n\r\n", b"\x01three\x85\n"]
+    assert read("a.txt", documents="paragraph") == [b"\xef\xbb\xbfone\r\ntwo\xff\r\n\r\n", b"\x01three\x85\n"]
 
 
-def test_raw_mode_neither_parses_nor_unpacks():
-    assert read("a.jsonl.gz", data := gzip.compress(b"{"), format="raw") == [data]
+def test_raw_mode_unpacks_and_does_not_parse():
+    assert read("a.jsonl.gz", gzip.compress(b"{\0"), format="raw") == [b"{\0"]
+
+
+def test_numbers_are_the_same_text_in_json_as_in_csv():
+    keys = {"prompt_column": "q", "response_column": "a"}
+    rows = '{"q": "2+2=", "a": 4}\n{"q": 1, "a": 0.5}\n{"q": "Odd? ", "a": false}'
+    assert read("a.jsonl", rows, **keys) == read("a.csv", "q,a\n2+2=,4\n1,0.5\nOdd? ,false", **keys)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +99,9 @@ def test_a_lone_text_column_is_found_under_any_name():
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', r"a\.jsonl, line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"other": "b"}', "line 2: the field 'text' is missing"),
-        ("a.jsonl", '{"text": "a"}\n{"text": 7}', "line 2: expected text"),
+        ("a.jsonl", '{"text": "a"}\n{"text": [7]}', "line 2: expected text"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "字'.encode()[:-1], "line 2: the file is cut short"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: .* The file is cut short"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xff"}', "line 2: not valid UTF-8"),
         ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),

@@ -39,7 +39,7 @@ def test_every_position_is_a_target_once_a_pass_across_shards(monkeypatch):
     Path("d").mkdir()
     for start in range(0, 255, 15):
         Path(f"d/{start}").write_bytes(bytes(range(start, start + 15)))
-    grid = Grid(building.StoreBuilder(Path("cache")).whole(Source("d")), 10, seed=0)
+    grid = Grid(building.StoreBuilder(Path("cache")).whole(Source("d", format="raw")), 10, seed=0)
     batch = Mixture([grid], [1]).batch(range(grid.rows))
     assert Counter(batch.targets.tolist()) == dict.fromkeys(range(4, 259), 1) | {EOS: 17}
     within = (batch.inputs > EOS) & (batch.targets > EOS)

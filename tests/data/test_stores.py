@@ -47,7 +47,7 @@ def test_the_held_out_split_is_disjoint_and_survives_adding_files():
 @pytest.mark.parametrize("size", [20_000, 3_000_000])
 def test_one_file_gives_both_splits_and_each_byte_goes_to_one(size):
     Path("a.bin").write_bytes(data := random.Random(0).randbytes(size))
-    corpus = BUILDER.corpus(Source("a.bin"))
+    corpus = BUILDER.corpus(Source("a.bin", format="raw"))
     assert b"".join(sorted([*contents(corpus.train), *contents(corpus.valid)], key=data.index)) == data
     assert 0.02 < len(corpus.valid) / size < 0.1
 

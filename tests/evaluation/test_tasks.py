@@ -65,11 +65,12 @@ def test_a_copy_of_the_item_is_no_example(row):
     assert len(asked) >= 8
 
 
-def test_a_mistyped_column_is_pointed_out(caplog):
+@pytest.mark.parametrize("typed", ["question", "item.q"])
+def test_a_mistyped_column_is_refused(typed):
     file = Path(shutil.copytree(FAULTS / "yaml-fewshot-leak", "task")) / "quiz.yaml"
-    file.write_text(file.read_text().replace("{{q}}", "question"))
-    run(file)
-    assert "the plain word 'question'. The columns are 'q', 'c', 'g'" in caplog.text
+    file.write_text(file.read_text().replace("{{q}}", typed))
+    with pytest.raises(ValueError, match=f"'{typed}', which is no column. They are 'q', 'c', 'g'"):
+        run(file)
 
 
 def test_a_group_runs_with_its_members_settings():

@@ -29,8 +29,9 @@ def test_a_folder_holds_the_model_and_its_patcher_whole(name):
 
 def test_a_folder_imports_no_code_unless_allowed(monkeypatch):
     zoo.lm("custom").save("model")
-    config = Path("model/config.json")
-    config.write_text(config.read_text().replace("tests.zoo", "planted"))
+    commands.edit_json(
+        "model/config.json", lambda old: json.loads(json.dumps(old).replace("tests.zoo", "planted"))
+    )
     Path("planted.py").write_text("open('ran', 'w').close()")
     monkeypatch.syspath_prepend(".")
     with pytest.raises(BLTError, match="trust_code"):
@@ -52,7 +53,7 @@ def truncate(name):
 
 
 def from_the_future(folder):
-    (folder / "config.json").write_text(json.dumps(read_json(folder / "config.json") | {"format_version": 2}))
+    commands.edit_json(folder / "config.json", {"format_version": 2})
 
 
 HEAD = "model.decoder.head.weight"

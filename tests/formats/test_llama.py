@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blt
 from blt.batch import BOS, Segments
-from blt.chat import messages_of
+from blt.chat.messages import messages_of
 from blt.formats.llama import Llama
 from blt.nn.transformer import Transformer
 from tests import commands, llamas, zoo

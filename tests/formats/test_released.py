@@ -15,7 +15,7 @@ from blt.formats.export import transformers_form
 from blt.formats.naming import naming
 from blt.formats.opening import open_model
 from blt.models.construction import initialised
-from tests import zoo
+from tests import commands, zoo
 from tests.commands import FIXTURES, read_json
 
 RELEASED = FIXTURES / "released-format"
@@ -114,7 +114,7 @@ def test_the_entropy_model_loads_alone_and_a_dtype_moves_no_boundary():
     ("layout", "key"),
     [("meta", "args.max_seqlen"), ("transformers", "global_config.max_position_embeddings")],
 )
-def test_attention_stays_within_the_patches_that_a_released_model_was_trained_on(layout, key, caplog):
+def test_attention_stays_within_the_patches_that_a_released_model_was_trained_on(layout, key):
     edit(copy(layout) / "config.json", key, 8)
     limited, unlimited = blt.load("copy"), blt.load(RELEASED / layout)
     assert (limited.model.config.latent.window, unlimited.model.config.latent.window) == (8, None)
@@ -122,10 +122,10 @@ def test_attention_stays_within_the_patches_that_a_released_model_was_trained_on
     ours, theirs = limited.log_probs(zoo.PROSE), unlimited.log_probs(zoo.PROSE)
     torch.testing.assert_close(ours[:within], theirs[:within])
     assert not ours.allclose(theirs, atol=1e-3)
-    assert (
-        transformers_form(limited.model, limited.patcher)[0]["global_config"]["max_position_embeddings"] == 8
-    )
-    assert "beyond 8 patches" in caplog.text
+    with pytest.raises(blt.BLTError, match=r"sees 8 patches.* context=8"):
+        transformers_form(limited.model, limited.patcher)
+    commands.blt("export", "checkpoint=copy", "context=8", "output=short")
+    assert blt.load("short").model.config.context == 8
 
 
 def test_windows_that_the_config_leaves_out_are_512():

@@ -278,17 +278,3 @@ def test_an_error_ends_the_running_requests_and_the_engine_goes_on():
     weight[0] = 1
     engine.run()
     assert (first.finish_reason, second.text) == ("error", lm.generate(b"a", 9, **FREE))
-
-
-def test_a_cache_written_for_an_earlier_release_is_passed_over(caplog):
-    class Mine(blt.BLT):
-        def new_cache(self, rows, capacity, slack=0):
-            return super().new_cache(rows, capacity, slack)
-
-    stock = zoo.lm("space")
-    model = deepcopy(stock.model)
-    model.__class__ = Mine
-    assert blt.LanguageModel(model, stock.patcher).generate(b"a", 9, **FREE) == stock.generate(
-        b"a", 9, **FREE
-    )
-    assert "without a cache" in caplog.text

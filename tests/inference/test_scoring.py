@@ -69,7 +69,7 @@ def test_a_token_puts_its_value_on_its_last_byte():
 
 def test_text_and_its_bytes_are_the_same_input():
     assert zoo.lm("global").log_probs("字é").equal(zoo.lm("global").log_probs("字é".encode()))
-    with pytest.raises(TypeError, match="str or bytes"):
+    with pytest.raises(ValueError, match="str or bytes"):
         zoo.lm("global").log_probs(7)
 
 

@@ -1,6 +1,6 @@
 import csv
-import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +8,7 @@ import pytest
 from blt.reports.arms import Result, arm_names, swept_key
 from blt.reports.comparison import as_csv, as_markdown, power_laws, rows_of
 from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
-from tests import commands
+from tests import commands, zoo
 
 
 def result(overrides, flops=1e12, bpb=2.0, seed=0, **settings):
@@ -29,7 +29,7 @@ def test_seeds_are_averaged_and_three_budgets_give_a_power_law():
     assert power_laws(rows) == {"model=a": pytest.approx((40, -0.1))}
     assert r"| +m=\$\_\|\<b\>\$ | 1e+12 | 2.100 ± 0.141 |" in as_markdown(rows)
     assert as_markdown(rows).splitlines()[2].endswith("| 8 |")
-    assert as_csv(rows).splitlines()[1].startswith("m=")
+    assert as_csv({"valid.txt": rows}).splitlines()[1].startswith("m=")
     scaling_figure(rows).savefig("plot.png")
 
 
@@ -65,7 +65,7 @@ def test_long_names_stay_within_the_picture_and_control_codes_are_escaped():
     arms = arm_names(results)
     rows = rows_of(results, arms)
     assert len(rows) == 2
-    assert "\x1b" not in as_csv(rows) + as_markdown(rows)
+    assert "\x1b" not in as_csv({"valid.txt": rows}) + as_markdown(rows)
     for figure in (scaling_figure(rows), curves_figure(results, arms), ranking_figure(rows)):
         figure.draw_without_rendering()
         drawn, page = figure.get_tightbbox(), figure.bbox_inches.padded(0.01)
@@ -77,9 +77,7 @@ def test_a_run_that_was_resumed_at_another_rate_is_an_arm_of_its_own(trained):
     for name in ("steady", "changed"):
         shutil.copytree(trained / "blt", f"runs/{name}")
     changes = [{"step": 10, "key": "optimizer.lr", "was": 0.1, "now": 0.003}]
-    Path("runs/changed/run.json").write_text(
-        json.dumps(commands.read_json("runs/changed/run.json") | {"changes": changes})
-    )
+    commands.edit_json("runs/changed/run.json", {"changes": changes})
     commands.blt("report", "runs=runs", "output=report")
     arms = [row["arm"] for row in csv.DictReader(Path("report/report.csv").read_text().splitlines())]
     assert arms == ["base", "earlier=optimizer.lr:0.1@50%"]
@@ -96,3 +94,33 @@ def test_a_report_draws_unfinished_runs_and_tabulates_the_finished(trained, caps
     assert [row["seeds"] for row in csv.DictReader(Path("report/report.csv").read_text().splitlines())] == [
         "1"
     ]
+
+
+def test_runs_are_compared_by_what_they_validated_on_and_not_by_its_name(corpus, capsys):
+    for name, text in (("en", zoo.PROSE), ("ru", "другой текст ".encode() * 20), ("moved", zoo.PROSE)):
+        Path(name).mkdir()
+        Path(name, "valid.txt").write_bytes(text)
+        keys = ("stage=blt", "patcher=space", "trainer.max_steps=1", f"seed={len(name)}")
+        commands.train(corpus, *keys, f"data.valid_path={name}/valid.txt", f"run_dir=runs/{name}")
+    shutil.copytree("runs/en", "runs/backup")
+    commands.blt("report", "runs=runs", "output=report")
+    rows = list(csv.DictReader(Path("report/report.csv").read_text().splitlines()))
+    assert [(row["validation"].split()[0], row["seeds"]) for row in rows] == [
+        ("en/valid.txt", "2"),
+        ("ru/valid.txt", "1"),
+    ]
+    assert "## 2. Validated on ru/valid.txt" in capsys.readouterr().out
+    assert Path("report/curves-2.png").exists()
+
+
+def test_naming_arms_reads_each_runs_settings_a_fixed_number_of_times():
+    class Counted(dict):
+        reads = 0
+
+        def items(self):
+            Counted.reads += 1
+            return super().items()
+
+    results = [result([f"lr={n}"], lr=n) for n in range(100)]
+    names = arm_names([replace(each, settings=Counted(each.settings)) for each in results])
+    assert (names, Counted.reads) == ([f"lr={n}" for n in range(100)], 100)

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +14,12 @@ import httpx
 import openai
 import pytest
 import torch
-import uvicorn
 
 import blt
 from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.serving.app import Service
 from blt.serving.protocol import Limits
+from blt.serving.server import Server
 from blt.serving.worker import Worker
 from tests import zoo
 from tests.cluster.slurm import until
@@ -31,8 +31,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 10**6, "allow_eos": False}
 
 @contextmanager
 def serving(lm, rows=4, limits=LIMITS, api_key=None):
-    app = Service(Worker(blt.Engine(lm, rows), lm.patcher), "blt", limits, api_key).app()
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    server = Server(Service(Worker(blt.Engine(lm, rows), lm.patcher), "blt", limits, api_key))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -49,6 +48,16 @@ def serving(lm, rows=4, limits=LIMITS, api_key=None):
 def http():
     with serving(zoo.lm("global")) as client:
         yield client
+
+
+def posted(http, body, cut=0):
+    """The socket of a client that has sent a request, but for its last `cut` bytes, and has read nothing."""
+    client, text = socket.socket(), json.dumps(body)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", http.base_url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(text)}"
+    client.sendall(f"{head}\r\n\r\n{text[: len(text) - cut]}".encode())
+    return client
 
 
 def official(http, key="none"):
@@ -130,18 +139,20 @@ def test_echo_gives_the_log_probabilities_of_a_prompt_past_the_context(name):
         ({"prompt": "a" * 10_000}, 413, "at most 10,000 bytes"),
         ({"max_tokens": 10**6 + 1}, 400, "max_tokens"),
         ({"max_tokens": -1}, 400, "max_tokens"),
-        ({"n": 13}, 400, "at most 12 choices"),
+        ({"prompt": "a" * 501, "n": 2, "echo": True}, 400, "each counts n times"),
+        ({"max_tokens": 10**6, "logprobs": 2}, 400, "at most 2,000,000 log-probabilities"),
+        ({"prompt": [*[5] * 3000, "a"]}, 400, "prompt must be a text, a list of ids, or a list of either."),
+        ({"stop": [0] * 2000}, 400, "stop must be a text, or a list of at most 16."),
         ({"n": 100, "prompt": ["a", "b"]}, 400, "1 to 128"),
         ({"prompt": []}, 400, "1 to 128"),
         ({"prompt": [260]}, 400, "byte's value"),
         ({"prompt": None}, 400, "prompt"),
         ({"prompt": "\ud800"}, 400, "The body"),
         ({"temperature": -1}, 400, "temperature"),
-        ({"temperature": float("nan")}, 400, "temperature"),
-        ({"stop": [""]}, 400, "stop"),
+        ({"temperature": float("nan")}, 400, "not valid JSON"),
         ({"stop": "a" * 257}, 400, "stop"),
         ({"logprobs": 21}, 400, "logprobs"),
-        ({"presence_penalty": 1}, 400, "presence_penalty"),
+        ({"presence_penalty": 1}, 400, "This server does not support presence_penalty. Leave it out."),
         ({"top_q": 1}, 400, "top_q"),
         ({"model": "other"}, 404, "'blt'"),
     ],
@@ -178,11 +189,11 @@ def test_a_full_queue_is_a_503_and_a_client_that_hangs_up_frees_its_row(streams)
         state = http.get("/health").json()
         return state["running"], state["queued"]
 
-    body = json.dumps(ENDLESS | {"stream": streams, "n": 3})
-    with serving(zoo.lm("space"), rows=2, limits=replace(LIMITS, max_queue=1)) as http:
-        with socket.create_connection(("127.0.0.1", http.base_url.port)) as client:
-            head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
-            client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    limits = replace(LIMITS, max_queue=1, max_stall_seconds=60)
+    with serving(zoo.lm("space"), rows=2, limits=limits) as http:
+        with ExitStack() as clients:
+            for _ in range(3):
+                clients.enter_context(posted(http, ENDLESS | {"stream": streams}))
             until(lambda: load() == (2, 1), seconds=20)
             assert http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
         until(lambda: load() == (0, 0), seconds=20)

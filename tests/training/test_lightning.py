@@ -1,6 +1,7 @@
 """Callbacks, loggers and a stock Trainer."""
 
 import os
+import shutil
 import threading
 import warnings
 from functools import partial
@@ -155,10 +156,12 @@ def test_a_key_that_a_class_would_ignore_is_refused():
         blt.lightning.Module(blt.build("model=blt_smoke", "patcher=space"), "trainer.max_steps=3")
 
 
-def test_build_fits_the_patcher_that_training_would(corpus, trained, caplog):
+def test_build_fits_the_patcher_that_training_would(corpus, trained):
     keys = ("experiment=smoke", f"data.path={corpus}")
     built, expected = blt.build(*keys, f"entropy_model={trained}/entropy_lm"), blt.load(trained)
     assert built.patcher.config.threshold == pytest.approx(expected.patcher.config.threshold, abs=0.01)
-    assert blt.build(*keys).patches("some text")
-    assert "entropy model is untrained" in caplog.text
+    with pytest.raises(blt.BLTError, match=r"trained entropy model(?s:.*)patcher=space"):
+        blt.build(*keys)
+    shutil.copytree(trained / "entropy_lm", "outputs/first")
+    assert blt.build(*keys).patcher.config == built.patcher.config
     assert blt.build(f"init_from={trained}").log_probs("text").equal(expected.log_probs("text"))

@@ -310,7 +310,7 @@ def test_each_source_of_a_mixture_is_measured_and_a_far_patch_size_is_named(caps
     Path("en.txt").write_text("considerable international misunderstandings " * 200)
     Path("ru.txt").write_text("это русский текст " * 300)
     sources = "data.sources={en:{path:en.txt},ru:{path:ru.txt}}"
-    train("null", *SPACE, sources)
+    train("null", *SPACE, sources, "data.score_copies=true")
     assert "patches of en average 13." in capsys.readouterr().err
     metrics = read_json("run/metrics.json")
     assert metrics["valid_bpc/en"] == metrics["valid_bpb/en"]
@@ -435,7 +435,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(corpus, stopped, unbro
 def test_a_damaged_patcher_is_noticed(stopped):
     file = stopped / "patcher/model.safetensors"
     file.write_bytes(file.read_bytes()[:-999] + bytes(999))
-    with pytest.raises(blt.BLTError, match="patcher is damaged"):
+    with pytest.raises(blt.BLTError, match=r"patcher/model.safetensors is truncated or damaged"):
         blt.load("run")
 
 

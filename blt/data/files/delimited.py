@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -22,6 +22,13 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
     rows, reader = cells(file, delimiter), file.rows()
     if (top := next(rows, None)) is None:
         return
+    has_spaces = has_header and len(top) > 1 and all(name[:1] == " " for name in top[1:])
+    if has_spaces and file.source.as_before:
+        file.warn("space", f"{file.path} has a space after each delimiter, which this run has read as text.")
+    elif has_spaces:
+        rows.close()
+        file.line, rows = 0, cells(file, delimiter, skips_spaces=True)
+        top = next(rows)
     place = file.place
     names = top if has_header else [str(number + 1) for number in range(len(top))]
     first = list(islice(rows, 1)) if has_header else [top]
@@ -34,11 +41,10 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
     except BLTError as error:
         raise BLTError(f"{error}\n{_HINT}") from None
     indices = [names.index(column.name) for column in columns]
-    if has_header and not all(len(column.name) < 40 for column in columns):
-        file.warn("header", f"{place} is taken for a header. If it is a row of data, set data.header=false.")
-    if has_header and columns[0].name.startswith(" "):
-        file.warn(
-            "space", f"{place} has a space after the delimiter. In the rows, such a space is kept as text."
+    if has_header and len(columns[0].name) >= 40:
+        is_named = file.source.column or file.source.has_pairs
+        (file.warn if is_named else file.doubt)(
+            "header", f"{place} is taken for a header. If it is a row of data, set data.header=false."
         )
     for row in chain(first, rows):
         if len(row) < len(names) or any(row[len(names) :]):
@@ -48,7 +54,7 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
             )
             continue
         if any(("\n" in cell or "\r" in cell) and _holds_rows(cell, delimiter, len(names)) for cell in row):
-            file.warn(
+            file.doubt(
                 "quotes",
                 f"{file.place}: a quoted cell ends here that looks like several rows. "
                 "If quotes are plain text in this file, set data.quoted=false.",
@@ -64,13 +70,19 @@ def _holds_rows(cell: str, delimiter: str, columns: int) -> bool:
     return (columns > 1 or delimiter == "\t") and delimiters == line_ends * (columns - 1)
 
 
-def cells(file: DataFile, delimiter: str) -> Iterator[list[str]]:
+def cells(file: DataFile, delimiter: str, skips_spaces: bool = False) -> Generator[list[str], None, None]:
     """The rows that are not blank."""
     quoting: Any = csv.QUOTE_MINIMAL if file.source.quoted else csv.QUOTE_NONE
     previous_limit = csv.field_size_limit(file.source.max_record_bytes)
     try:
         with file.text() as text:
-            rows = csv.reader(file.lines(text), delimiter=delimiter, quoting=quoting, strict=True)
+            rows = csv.reader(
+                file.lines(text),
+                delimiter=delimiter,
+                quoting=quoting,
+                strict=True,
+                skipinitialspace=skips_spaces,
+            )
             yield from (row for row in rows if "".join(row).strip())
     except csv.Error as error:
         require("field limit" not in str(error), over_the_limit(file.place, file.source))

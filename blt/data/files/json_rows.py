@@ -24,7 +24,8 @@ def json_lines(file: DataFile, remedy: str) -> Iterator[Any]:
                     yield json.loads(line)
                 except (ValueError, RecursionError) as error:
                     spans = f" If its values span lines, {remedy}." * (line.strip() in ("{", "["))
-                    yield BLTError(_not_json(file, error, line) + spans)
+                    cut = " The file is cut short." * (file.line > 1 and line[-1] not in "\r\n}")
+                    yield BLTError(_not_json(file, error, line) + (spans or cut))
 
 
 def read_json_lines(file: DataFile) -> Iterator[Record]:
@@ -55,7 +56,7 @@ def read_json_items(file: DataFile) -> Iterator[Record]:
                 if not (is_array or keys) and (
                     hint := _wrapping_hint(row, [each.name for each in rows.columns])
                 ):
-                    file.warn("wrapped", f"{file.path}: a list is joined into one document.{hint}")
+                    file.doubt("wrapped", f"{file.path}: a list would be joined into one document.{hint}")
             require(
                 not (is_array and parser.peek()), f"{file.place}: not valid JSON: more follows the array."
             )

@@ -30,6 +30,9 @@ class DataFile:
     def warn(self, kind: str, message: str) -> None:
         self.findings.warnings.setdefault(kind, message)
 
+    def doubt(self, kind: str, message: str) -> None:
+        self.findings.doubt(self.source, kind, message)
+
     @contextmanager
     def stream(self) -> Iterator[IO[bytes]]:
         require(
@@ -38,7 +41,8 @@ class DataFile:
             "Fetch that with `git lfs pull`, or leave it out with data.exclude.",
         )
         try:
-            stream = self.path.open("rb") if self.source.format == "raw" else open_decompressed(self.path)
+            stays_packed = self.source.format == "raw" and self.source.as_before
+            stream = self.path.open("rb") if stays_packed else open_decompressed(self.path)
         except EOFError as error:
             raise self._damaged(error) from None
         with stream:
@@ -58,8 +62,11 @@ class DataFile:
         except UnicodeError as error:
             # Decoding runs a buffer ahead of the lines handed out.
             ahead = error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+            place = f"{self.path}, line {self.line + ahead + 1}"
+            if getattr(error, "reason", "") in ("unexpected end of data", "truncated data"):
+                raise BLTError(f"{place}: the file is cut short, in the middle of a character.") from None
             raise BLTError(
-                f"{self.path}, line {self.line + ahead + 1}: not valid {self.source.encoding or 'UTF-8'}. "
+                f"{place}: not valid {self.source.encoding or 'UTF-8'}. "
                 "Set data.encoding, for example to utf-16 or cp1252."
             ) from None
         except ARCHIVE_ERRORS as error:

@@ -29,19 +29,20 @@ def read_plain(file: DataFile) -> Iterator[Record]:
 
 
 def _stored(file: DataFile, text: str) -> bytes:
-    if "\0" in text and file.source.format == "auto":
-        file.warn(
+    is_utf_16 = file.line < 2 and text.startswith(("\xff\xfe", "\xfe\xff"))
+    if (is_utf_16 or "\0" in text) and file.source.format == "auto":
+        file.doubt(
             "binary",
-            f"{file.path} holds NUL bytes, so it does not look like UTF-8 text. For UTF-16 set data.encoding, "
-            "to leave it out data.exclude, or if its bytes are meant data.format=raw.",
+            f"{file.path} is not UTF-8 text. For UTF-16 set data.encoding=utf-16, to leave it out data.exclude, "
+            "or if its bytes are meant data.format=raw.",
         )
     return text.encode("utf-8" if file.source.encoding else "latin-1", "surrogateescape")
 
 
 def _chunks(file: DataFile, text: IO[str]) -> Iterator[bytes]:
     while chunk := file.read(text.read, opened.CHUNK):
-        file.line += chunk.count("\n")
         yield _stored(file, chunk)
+        file.line += chunk.count("\n")
 
 
 def _at_lines(file: DataFile, text: IO[str]) -> Iterator[Record]:

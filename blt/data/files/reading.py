@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from blt.data.config import Source
+from blt.data.config import TABLES, Source
 from blt.data.files.compression import content_suffix
 from blt.data.files.delimited import read_delimited
 from blt.data.files.json_rows import read_json_items, read_json_lines
@@ -24,6 +24,8 @@ _FORMATS = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
+OF_RECORDS = dict.fromkeys((".fa", ".fasta", ".fas", ".fna", ".faa", ".ffn", ".frn", ".fsa"), "fasta")
+OF_RECORDS |= {".fq": "fastq", ".fastq": "fastq", ".wet": "wet"}
 _CONTAINERS = {".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"}
 _READERS: dict[str, Callable[[DataFile], Iterator[Record]]] = {
     "text": read_plain,
@@ -32,14 +34,20 @@ _READERS: dict[str, Callable[[DataFile], Iterator[Record]]] = {
     "json": read_json_items,
     "csv": partial(read_delimited, ","),
     "tsv": partial(read_delimited, "\t"),
-    # Loading pyarrow is left to those who need it.
+    # Loading a library is left to those who need it.
     "parquet": lambda file: import_module("blt.data.files.tables").read_parquet(file),
     "arrow": lambda file: import_module("blt.data.files.tables").read_arrow(file),
+    "fasta": lambda file: import_module("blt.data.files.sequences").read_fasta(file),
+    "fastq": lambda file: import_module("blt.data.files.sequences").read_fastq(file),
+    "wet": lambda file: import_module("blt.data.files.wet").read_wet(file),
 }
 
 
 def format_of(path: Path, source: Source) -> str:
-    return _FORMATS.get(content_suffix(path), "text") if source.format == "auto" else source.format
+    if source.format != "auto":
+        return source.format
+    suffix = content_suffix(path)
+    return _FORMATS.get(suffix) or ("text" if source.as_before else OF_RECORDS.get(suffix, "text"))
 
 
 def read_file(path: Path, source: Source, findings: Findings | None = None) -> Iterator[Record]:
@@ -50,11 +58,19 @@ def read_file(path: Path, source: Source, findings: Findings | None = None) -> I
         source.format != "auto" or suffix not in _CONTAINERS,
         f"{path} is a {suffix} file. Extract its text, set data.format=raw to train on its bytes, {leave_out}",
     )
-    if form in ("text", "raw"):
-        require(
-            not source.has_pairs,
-            f"{path} is read as plain text, which has no prompt column. Set data.format, {leave_out}",
+    file = DataFile(path, source, findings or Findings())
+    if form == "raw" and suffix in OF_RECORDS:
+        file.doubt(
+            "raw",
+            f"{path} would be trained on with its headers. Without data.format=raw, its records are read.",
         )
+    if suffix == ".warc" and source.format == "auto":
+        file.doubt("warc", f"{path} is a web archive, with headers and HTML. Take its WET file, {leave_out}")
+    require(
+        form in TABLES or not source.has_pairs,
+        f"{path} is read as {form.replace('text', 'plain text')}, which has no prompt column. Set data.format, {leave_out}",
+    )
+    if form in ("text", "raw"):
         require(
             not source.column or source.format != "auto" or suffix in (".txt", ".md"),
             f"{path} would be read as plain text, which has no column. Set data.format, {leave_out}",
@@ -62,4 +78,4 @@ def read_file(path: Path, source: Source, findings: Findings | None = None) -> I
     else:
         key = "separator" if source.separator else f"documents={source.documents}"
         require(not source.splits_text, f"data.{key} splits text files, but {path} is read as {form}.")
-    return _READERS[form](DataFile(path, source, findings or Findings()))
+    return _READERS[form](file)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from blt.data.config import CONVERSATION_COLUMNS, Source
+from blt.data.config import CONVERSATION_COLUMNS, TABLES, Source
 from blt.data.files.reading import format_of, read_file
 from blt.errors import BLTError
 
@@ -17,12 +17,12 @@ def with_conversations_named(source: Source, file: Path) -> Source:
     if (
         source.column
         or source.has_pairs
-        or format_of(file, source) in ("text", "raw")
-        or _reads(source, file)
+        or format_of(file, source) not in TABLES
+        or _reads(replace(source, strict=True), file)
     ):
         return source
     candidates = (replace(source, messages_column=name) for name in CONVERSATION_COLUMNS)
-    return next((each for each in candidates if _reads(each, file)), source)
+    return next((each for each in candidates if _reads(replace(each, strict=False), file)), source)
 
 
 def _reads(source: Source, file: Path) -> bool:

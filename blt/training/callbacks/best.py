@@ -24,7 +24,7 @@ class KeepBest(Callback):
         trainer = data.config.trainer
         self.folder = folder = data.config.run_dir / "best" if trainer.keep_best else None
         # Scores compare only if they are of the same bytes.
-        self.sample = digest([corpus.valid.digest for corpus in data.corpora.values()], trainer.valid_bytes)
+        self.sample = digest([corpus.scored.digest for corpus in data.corpora.values()], trainer.valid_bytes)
         self.best: dict[str, Any] = {"step": 0, "valid_bpb": math.inf}
         self.has_warned = False
         if is_resumed and folder and ranks.on_first(folder.exists):

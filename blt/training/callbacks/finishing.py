@@ -83,10 +83,12 @@ class Finishing(Callback):
     def _overlaps(self) -> dict[str, float | None]:
         """A mixture's figure weighs the sources as `valid_bpb` does."""
         corpora = self.data.corpora
-        weighted = [each.weight * each.overlap for each in corpora.values() if each.overlap is not None]
+        weighted = [each.weight * each.copies.share for each in corpora.values() if each.copies]
         overall = sum(weighted) / sum(each.weight for each in corpora.values()) if weighted else None
         by_source = {
-            f"valid_overlap/{name}": each.overlap for name, each in corpora.items() if len(corpora) > 1
+            f"valid_overlap/{name}": each.copies.share if each.copies else None
+            for name, each in corpora.items()
+            if len(corpora) > 1
         }
         return {"valid_overlap": overall, **by_source}
 

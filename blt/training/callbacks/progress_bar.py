@@ -1,14 +1,20 @@
-"""A progress bar that counts optimizer steps, also across a resume."""
+"""A progress bar that counts optimizer steps, also across a resume. A log file gets a line now and then."""
 
+import logging
+import time
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from blt.distributed import ranks
 from blt.training.module import Module
 
+log = logging.getLogger(__name__)
+
 _SHOWN = {"bpb": ".2f", "valid_bpb": ".2f", "patch_size": ".2f", "bytes_per_second": ",.0f"}
+_SECONDS_A_LINE = 30
 
 
 class StepBar(ProgressBar):
@@ -16,6 +22,7 @@ class StepBar(ProgressBar):
         super().__init__()
         self.label, self.is_hidden = label, False
         self.bar: tqdm[Any] | None = None
+        self.last_line = time.monotonic()
 
     def disable(self) -> None:
         self.is_hidden = True
@@ -26,7 +33,7 @@ class StepBar(ProgressBar):
             self.label,
             trainer.max_steps,
             initial=trainer.global_step,
-            disable=self.is_hidden,
+            disable=self.is_hidden or not ranks.draws_bars(),
             mininterval=1,
         )
 
@@ -40,6 +47,13 @@ class StepBar(ProgressBar):
             }
             added = {key: value for key, value in trainer.progress_bar_metrics.items() if key not in shown}
             self.bar.set_postfix(shown | added, refresh=False)
+            if (
+                self.bar.disable
+                and not self.is_hidden
+                and time.monotonic() > self.last_line + _SECONDS_A_LINE
+            ):
+                self.last_line, figures = time.monotonic(), ", ".join(map(" ".join, shown.items()))
+                log.info(f"{self.label}: step {trainer.global_step:,} of {trainer.max_steps:,}, {figures}")
         self.bar.total = trainer.max_steps
         self.bar.update()
 

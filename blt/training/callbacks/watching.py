@@ -11,12 +11,13 @@ from lightning.pytorch import Callback, Trainer
 from blt.distributed import ranks
 from blt.distributed.sharding import whole
 from blt.distributed.tables import exchanges, table_rows
-from blt.evaluation.tasks import TaskChoice, Tasks
+from blt.evaluation.tasks import PromptForm, TaskChoice, Tasks
 from blt.files import atomic_file
 from blt.formats.stored import with_tensors
 from blt.formats.tensors import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import in_lockstep
+from blt.models.base import Provenance
 from blt.models.construction import skeleton
 from blt.reports.figures import save, text_figure
 from blt.reports.views import Scheme, TextView
@@ -90,9 +91,10 @@ class Samples(_Watcher):
 
 
 class TaskScores(_Watcher):
-    def __init__(self, config: WatchConfig, every: int) -> None:
+    def __init__(self, config: WatchConfig, every: int, provenance: Provenance) -> None:
         super().__init__(config, every)
-        self.tasks = Tasks([TaskChoice(name) for name in config.tasks], run_code=False)
+        choices = [TaskChoice(name) for name in config.tasks]
+        self.tasks = Tasks(choices, False, PromptForm.for_model(provenance, choices))
 
     def watch(self, lm: LanguageModel, trainer: Trainer, module: Module) -> None:
         for task, metrics in self.tasks.run(lm, None, self.config.limit).items():
