@@ -1,4 +1,4 @@
-"""The longest pause of an ordinary stream from `blt serve` beside clients that strain it, and its memory after a long prompt."""
+"""The longest pause of a stream from `blt serve` beside clients that strain it, and its memory for a long prompt."""
 
 import itertools
 import json
@@ -49,11 +49,11 @@ def stalled_readers(http: httpx.Client) -> str:
     return "never read"
 
 
-def posting(*bodies: dict) -> Callable[[httpx.Client], int]:
-    texts = itertools.cycle([json.dumps(each, separators=(",", ":")) for each in bodies])
+def posting(body: dict) -> Callable[[httpx.Client], int]:
+    text = json.dumps(body, separators=(",", ":"))
 
     def post(http: httpx.Client) -> int:
-        with http.stream("POST", "/v1/completions", content=next(texts), headers=JSON) as answer:
+        with http.stream("POST", "/v1/completions", content=text, headers=JSON) as answer:
             for _ in answer.iter_raw():
                 pass
         return answer.status_code
@@ -83,19 +83,22 @@ def beside(http: httpx.Client, strains: list[Callable], seconds: float) -> dict:
 
 def pauses(folder: Path, text: str, seconds: float) -> dict:
     echo = {"prompt": text, "max_tokens": 0, "echo": True, "logprobs": 20}
+    invalid = (
+        {"prompt": [*[5] * 500_000, "a"]},
+        {"prompt": [[5]] * 250_000},
+        dict.fromkeys(map(str, range(90_000)), 0),
+    )
     strains = {
-        "stalled_readers": stalled_readers,
-        "invalid_bodies": posting(
-            {"prompt": [*[5] * 500_000, "a"]},
-            {"prompt": [[5]] * 250_000},
-            dict.fromkeys(map(str, range(90_000)), 0),
-        ),
-        "long_echoes": posting(echo, echo | {"prompt": text[:500], "n": 128}, echo | {"stream": True}),
+        "stalled_readers": [stalled_readers],
+        "invalid_bodies": [*map(posting, invalid)],
+        "long_echoes": [
+            *map(posting, (echo, echo | {"prompt": text[:500], "n": 128}, echo | {"stream": True}))
+        ],
     }
     with served(folder) as (http, _):
         results = {"alone": beside(http, [], 2)}
-        results |= {name: beside(http, [work], seconds) for name, work in strains.items()}
-        return results | {"all": beside(http, [*strains.values()], seconds)}
+        results |= {name: beside(http, each, seconds) for name, each in strains.items()}
+        return results | {"all": beside(http, [*itertools.chain(*strains.values())], seconds)}
 
 
 def growth(folder: Path, text: str) -> dict:
@@ -106,6 +109,7 @@ def growth(folder: Path, text: str) -> dict:
         ) as answer:
             for _ in answer.iter_raw():
                 peak = max(peak, server.memory_info().rss)
+        time.sleep(0.5)
         after = server.memory_info().rss
     return {
         "growth_mb_while_generating": (peak - before) / 1e6,

@@ -1,5 +1,6 @@
 """`blt serve`: a model behind OpenAI's API."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -59,6 +60,7 @@ def main(arguments: Sequence[str]) -> None:
         log.info(
             f"Serving {config.name!r} at http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         )
+        gc.freeze()  # A large body sets off full collections, each of which would walk all of torch.
         Server(service).run([listener])
 
 

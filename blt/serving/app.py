@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from blt.errors import BLTError
 from blt.inference.chatting import template_of
 from blt.serving.bodies import Body
 from blt.serving.chat import ChatReply, ChatRequest
+from blt.serving.pacing import Pacer
 from blt.serving.protocol import (
     BOS_NAME,
     EOS_NAME,
@@ -40,8 +42,8 @@ _FAILURES = {
     "error": (500, "Generation failed. The server's log has the cause."),
     "cancelled": (503, "The server is shutting down."),
 }
-_SLICE_SECONDS = 0.005  # Of work on one answer, before the event loop and the engine's thread get their turn.
-_FEW_ENTRIES = 20_000
+# Less than this is too little work to keep others waiting: of a body, of a piece, and of an answer's log-probabilities.
+_SMALL_BODY_BYTES, _FEW_BYTES, _FEW_ENTRIES = 2**14, 16, 20_000
 
 
 class _Text(Body):
@@ -53,7 +55,7 @@ class _Text(Body):
 class _Ids(Body):
     tokens: Ids = Field(description="a list of ids")
 
-    long_fields, takes_anything = ("tokens",), True
+    takes_anything = True
 
 
 class Service:
@@ -61,6 +63,7 @@ class Service:
         self.worker, self.name, self.limits, self.api_key = worker, name, limits, api_key
         self.created = int(time.time())
         self.jobs: set[Job] = set()  # Those that are open.
+        self.pacer = Pacer()
 
     def app(self) -> FastAPI:
         @asynccontextmanager
@@ -172,7 +175,8 @@ class Service:
             raise HTTPException(
                 408, f"No more of the body came for {seconds:g} seconds.", {"Connection": "close"}
             ) from None
-        return shape.of(bytes(data))
+        read = partial(shape.of, bytes(data))
+        return read() if len(data) < _SMALL_BODY_BYTES else await self.pacer.run(read)
 
 
 class _Answer(Response):
@@ -181,7 +185,6 @@ class _Answer(Response):
     def __init__(self, service: Service, job: Job, reply: Reply) -> None:
         super().__init__()
         self.service, self.job, self.reply = service, job, reply
-        self.resumed = time.thread_time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -214,23 +217,21 @@ class _Answer(Response):
             await StreamingResponse(self._in_slices(), media_type="application/json").stream_response(send)
 
     async def _pieces(self) -> AsyncIterator[Piece]:
-        left = len(self.job.completions)
+        left, count = len(self.job.completions), 0
         while left:
             piece = await self.job.pieces.get()
             left -= piece.finish_reason is not None
             yield piece
-            await self._give_way()
+            if len(piece.log_probs) > _FEW_BYTES:
+                await self.service.pacer.between_parts()
+            elif (count := count + 1) % _FEW_BYTES == 0:
+                await asyncio.sleep(0)  # Pieces that are ready would never let another request in.
 
     async def _in_slices(self) -> AsyncIterator[str]:
         parts = _json_parts(self.reply.whole())
         while text := "".join(islice(parts, 8)):
             yield text
-            await self._give_way()
-
-    async def _give_way(self) -> None:
-        if time.thread_time() > self.resumed + _SLICE_SECONDS:
-            await asyncio.sleep(_SLICE_SECONDS if self.job.pieces.qsize() or not self.job.streams else 0)
-            self.resumed = time.thread_time()
+            await self.service.pacer.between_parts()
 
     async def _events(self) -> AsyncIterator[str]:
         async for piece in self._pieces():

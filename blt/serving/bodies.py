@@ -18,8 +18,13 @@ class Body(BaseModel):
 
     # Options that we lack, with the values under which they change nothing. None stands for any.
     neutral: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {}
-    long_fields: ClassVar[tuple[str, ...]] = ()  # Those whose validation stops at the first bad item.
     takes_anything: ClassVar[bool] = False
+
+    @classmethod
+    def may_be_long(cls, key: str, value: Any) -> bool:
+        """Only a list of ids or of messages, whose validation stops at the first bad item."""
+        is_ids = key in ("prompt", "tokens") and isinstance(value, list) and {*map(type, value)} == {int}
+        return is_ids or key == "messages"
 
     @classmethod
     def of(cls, data: bytes) -> Self:
@@ -32,7 +37,7 @@ class Body(BaseModel):
         for key, value in values.items():
             if value is not None and key in cls.model_fields:
                 is_long = isinstance(value, list | dict) and len(value) > _MOST_ITEMS
-                require(key in cls.long_fields or not is_long, cls._expectation(key))
+                require(not is_long or cls.may_be_long(key, value), cls._expectation(key))
                 own[key] = value
             elif value is not None and not cls.takes_anything:
                 cls._require_neutral(key, value)

@@ -26,7 +26,6 @@ class ChatRequest(Request):
     logprobs: bool | None = option("true or false")
     top_logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
 
-    long_fields = ("messages",)
     neutral = {  # noqa: RUF012
         **Request.neutral,
         **dict.fromkeys(("tools", "functions"), ([],)),

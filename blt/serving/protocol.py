@@ -137,7 +137,6 @@ class CompletionRequest(Request):
     echo: bool | None = option("true or false")
     logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
 
-    long_fields = ("prompt",)
     neutral = {**Request.neutral, "suffix": ("",)}  # noqa: RUF012
 
     @property

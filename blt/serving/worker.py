@@ -1,7 +1,9 @@
 """The thread that owns the engine, and shares its rows fairly. The server's event loop talks to it through queues."""
 
 import asyncio
+import ctypes
 import logging
+import platform
 import threading
 import time
 from collections import deque
@@ -127,6 +129,8 @@ class Worker:
             if self.engine.busy:
                 has_worked = True
                 self._step()
+            elif not self._turns and self._orders.empty():
+                _return_freed_memory()
 
     def _step(self) -> None:
         try:
@@ -207,6 +211,12 @@ class Worker:
                     (job, part) for part in Piece(choice.index, text, *details, each.finish_reason).in_parts()
                 ]
         _send(pieces)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what the largest cache has taken."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _send(pieces: list[tuple[Job, Piece]]) -> None:
