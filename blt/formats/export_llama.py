@@ -53,8 +53,11 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     names = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
-        "bos_token": (template.bos_token if template else ids.added_begin) or None,
+        "bos_token": ids.added_begin or None,
         "eos_token": tokenizer.id_to_token(ids.ends[0]),
     }
-    write_json(folder / "tokenizer_config.json", names | kept.get("tokenizer_config", {}))
+    names |= kept.get("tokenizer_config", {})
+    if template:  # It must write what it wrote in training.
+        names["bos_token"] = template.bos_token or None
+    write_json(folder / "tokenizer_config.json", names)
     write_chat_template(folder, template)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from blt.errors import BLTError, require
 
+_READ_BY_NAME = ("step", "loss", "bpb", "valid_bpb", "train_bytes")
 _REMEDY = "Mend it, or move it away to go on without its rows."
 
 
@@ -22,20 +23,22 @@ def read_rows(file: Path) -> list[dict[str, float]]:
         for cells in ([cell.strip() for cell in row] for row in table if "".join(row).strip()):
             is_unended = table.line_num == len(lines)
             if not names:
-                names = cells
+                names = [cell.lower() if cell.lower() in _READ_BY_NAME else cell for cell in cells]
                 require("step" in names or "step".startswith(text), "expected a header with the column step")
-            elif not is_unended or _is_whole(cells, names, delimiter):
+            elif not (is_unended and _is_cut(cells, names, delimiter)):
                 rows.append(_row(cells, names, delimiter))
     except (ValueError, csv.Error) as error:
         raise BLTError(f"{file}, line {table.line_num}: {error}. {_REMEDY}") from None
     return rows
 
 
-def _is_whole(cells: list[str], names: list[str], delimiter: str) -> bool:
+def _is_cut(cells: list[str], names: list[str], delimiter: str) -> bool:
+    """A cut takes cells away, or spoils the last. Anything else is an error like that of any line."""
     try:
-        return bool(_row(cells, names, delimiter))
+        _row(cells, names, delimiter)
     except ValueError:
-        return False
+        return len(cells) < len(names) or bool(_row([*cells[:-1], "0"], names, delimiter))
+    return False
 
 
 def _row(cells: list[str], names: list[str], delimiter: str) -> dict[str, float]:

@@ -148,6 +148,17 @@ def as_a_spreadsheet_saves(text, delimiter, line_end):
     return ("\ufeff" + table.getvalue().rstrip("\r\n")).encode()
 
 
+def test_only_a_cut_excuses_the_last_line_of_the_metrics():
+    table = Path("metrics.csv")
+    for last in ("2,0.5", "2,0.5,1e-"):
+        table.write_text(f"Step, LOSS,lr\n1,2.5,3\n{last}")
+        assert read_rows(table) == [{"step": 1, "loss": 2.5, "lr": 3}]
+    for last in ("2,x,3", "2,0.5,3,4"):
+        table.write_text(f"step,loss,lr\n1,2.5,3\n{last}")
+        with pytest.raises(blt.BLTError, match=r"metrics\.csv, line 3"):
+            read_rows(table)
+
+
 @pytest.mark.parametrize(("delimiter", "line_end"), [(",", "\r\n"), (";", "\r")])
 def test_a_run_whose_files_were_saved_again_resumes_with_all_its_rows(run, delimiter, line_end):
     copied(run, stopped=True)
