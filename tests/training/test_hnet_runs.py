@@ -149,6 +149,7 @@ def test_random_bytes_stay_at_eight_bits():
     Path("noise.bin").write_bytes(random.Random(0).randbytes(200_000))
     train(
         "noise.bin",
+        "data.format=raw",
         *TWO_STAGES,
         "trainer.max_steps=80",
         "trainer.checkpoint_every=80",

@@ -105,7 +105,6 @@ def test_another_rule_or_patch_size_runs_no_model_over_the_training_data(corpus,
             "trainer.precision=bf16",
             "trainer.batch_bytes=512",
         ],
-        ["model=hnet_micro", "optimizer.freeze=[encoder]", "optimizer.lora_rank=2", "optimizer.lr=0.1"],
     ],
     ids=" ".join,
 )
@@ -117,6 +116,16 @@ def test_each_override_trains_saves_loads_scores_and_generates(corpus, options):
     assert len(lm.generate(b"def", 20, allow_eos=False)) == 20
 
 
+@pytest.mark.slow
+def test_an_hnet_learns_through_adapters_with_its_encoder_frozen(corpus):
+    train(corpus, "model=hnet_micro", "run_dir=base", "trainer.max_steps=2")
+    adapters = ("optimizer.freeze=[encoder]", "optimizer.lora_rank=2", "optimizer.lr=0.1")
+    train(corpus, "init_from=base", "trainer.max_steps=8", *adapters)
+    before, after = (score(blt.load(each), [Document(commands.TEXT[:1000])]).bpb for each in ("base", "run"))
+    assert after < min(before, 7.9)
+    assert len(blt.load("run").generate(b"def", 20, allow_eos=False)) == 20
+
+
 def test_a_patcher_that_looks_ahead_never_trains(corpus, capsys):
     assert "looks ahead" in refusal(
         capsys, *training(corpus, "patcher=custom", "patcher._target_=tests.zoo.BeforeSpaces")
@@ -126,7 +135,13 @@ def test_a_patcher_that_looks_ahead_never_trains(corpus, capsys):
 @pytest.mark.slow
 def test_random_bytes_stay_at_eight_bits():
     Path("noise.bin").write_bytes(random.Random(0).randbytes(200_000))
-    train("noise.bin", "entropy.max_steps=5", "trainer.max_steps=80", "trainer.checkpoint_every=80")
+    train(
+        "noise.bin",
+        "data.format=raw",
+        "entropy.max_steps=5",
+        "trainer.max_steps=80",
+        "trainer.checkpoint_every=80",
+    )
     assert 7.98 < read_json("run/blt/metrics.json")["valid_bpb"] < 8.15
     assert min(logged("run/blt", "bpb").values()) > 7.98
 
@@ -284,6 +299,7 @@ def test_audio_trains_with_no_tokenizer_and_generates_audio():
     train(
         "sounds",
         "data.format=raw",
+        "data.score_copies=true",  # One tone, over and over.
         "patcher=strided",
         "trainer.max_steps=60",
         "optimizer.lr=0.01",
@@ -301,6 +317,7 @@ def test_fine_tuning_on_pairs_gives_the_responses_and_keeps_the_patcher(trained)
         )
     pairs = ("data.prompt_column=q", "data.response_column=a", "data.valid_path=valid.jsonl")
     options = (
+        "data.score_copies=true",  # The pairs are to be learnt by heart.
         "trainer.max_steps=60",
         "trainer.batch_bytes=128",
         "model.context=64",
