@@ -10,6 +10,7 @@ import harness
 import torch
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
+import blt
 from blt.files import read_json
 
 
@@ -39,7 +40,7 @@ def measured_peak(keys: list[str], device: torch.device) -> int:
 
 def main() -> None:
     arguments, results = harness.parser(__doc__).parse_args(), {}
-    shared = ["stage=blt", "model=blt_base", "patcher=strided", "optimizer=lora", "trainer.max_steps=2"]
+    shared = ["init_from=base", "optimizer=lora", "trainer.max_steps=2"]
     shared += [
         "trainer.batch_bytes=4096",
         f"trainer.accelerator={arguments.device.type}",
@@ -52,6 +53,7 @@ def main() -> None:
         cases["bf16_checkpointed"] = [*cases["bf16"], "trainer.activation_checkpointing=true"]
     for name, own in cases.items():
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            blt.build("model=blt_base", "patcher=strided").save("base")
             harness.command("plan", *shared, *own, "output=plan.json")
             planned = read_json(Path("plan.json"))["memory_gb_per_device"]["ddp"]["typical"]
             measured = measured_peak([*shared, *own], arguments.device) / 1e9

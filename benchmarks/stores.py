@@ -9,14 +9,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import harness
 import numpy as np
 
+from blt.data import overlap
 from blt.data.building import StoreBuilder
 from blt.data.checksums import BLOCK, sums_file, sums_size, write_sums
 from blt.data.config import DataConfig, Source
-from blt.data.overlap import without_copies
 from blt.files import read_json, write_json
 
 MB = 10**6
@@ -47,7 +48,7 @@ def build_and_check(folder: Path) -> None:
     start = time.perf_counter()
     corpus = StoreBuilder(folder).corpus(Source(str(folder / "data")))
     built = time.perf_counter()
-    without_copies({"data": corpus}, DataConfig(), folder)
+    overlap.without_copies({"data": corpus}, DataConfig(), folder)
     write_json(folder / "seconds.json", {"build": built - start, "check": time.perf_counter() - built})
 
 
@@ -80,7 +81,9 @@ def two_workers(key: str, size: int, folder: Path, text: bytes) -> Figures:
 
 
 def train(*arguments: str) -> None:
-    harness.command("train", "experiment=smoke", "trainer.progress_bar=false", *arguments)
+    """Without the overlap check's pass, which is made once for all runs and is timed with the building."""
+    with mock.patch.object(overlap, "_find", return_value=[{"share": 0.0, "kept": None, "by_source": [0.0]}]):
+        harness.command("train", "experiment=smoke", "trainer.progress_bar=false", *arguments)
 
 
 def starting(size: int, folder: Path, text: bytes) -> Figures:

@@ -119,7 +119,7 @@ def test_each_override_trains_saves_loads_scores_and_generates(corpus, options):
 @pytest.mark.slow
 def test_an_hnet_learns_through_adapters_with_its_encoder_frozen(corpus):
     train(corpus, "model=hnet_micro", "run_dir=base", "trainer.max_steps=2")
-    adapters = ("optimizer.freeze=[encoder]", "optimizer.lora_rank=2", "optimizer.lr=0.1")
+    adapters = ("optimizer.freeze=[encoder]", "optimizer.lora_rank=2", "optimizer.lr=0.01")
     train(corpus, "init_from=base", "trainer.max_steps=8", *adapters)
     before, after = (score(blt.load(each), [Document(commands.TEXT[:1000])]).bpb for each in ("base", "run"))
     assert after < min(before, 7.9)
