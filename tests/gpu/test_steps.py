@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import blt
 from blt.training import trainer
 from tests import commands, simulated_gpu
 from tests.commands import logged, read_json, start, training, wait
@@ -21,7 +22,7 @@ SPARSE = "optimizer.sparse_hash_updates=true"
 RECIPES = {
     "adamw": (*BLT, "trainer.batch_bytes=256"),
     "muon_sparse_accumulated": (*BLT, *IN_PASSES, "optimizer=muon", SPARSE),
-    "lora": (*BLT, *IN_PASSES, "optimizer.lora_rank=2"),
+    "lora": ("init_from=base", "optimizer.eps=1e-5", *IN_PASSES, "optimizer.lora_rank=2"),
     "a_rank_with_no_rows": (*BLT, "trainer.batch_bytes=128", SPARSE, "optimizer.average_steps=3"),
 }
 SMALL = ("trainer.batch_bytes=256", "model.context=128", "optimizer=muon", SPARSE)
@@ -38,6 +39,12 @@ MODELS = {
 needs_simulation = pytest.mark.skipif(
     not simulated_gpu.is_on(), reason="only the simulated GPU lists collectives and contexts"
 )
+
+
+@pytest.fixture
+def base(recipe):
+    if "init_from=base" in RECIPES[recipe]:
+        blt.build("experiment=smoke", "patcher=space").save("base")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +73,7 @@ def train_watched(corpus, monkeypatch, keys):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_one_rank_never_waits(corpus, on_the_cpu, monkeypatch, recipe):
+def test_one_rank_never_waits(corpus, base, on_the_cpu, monkeypatch, recipe):
     expected = on_the_cpu(recipe)
     seen = train_watched(corpus, monkeypatch, RECIPES[recipe])
     assert seen["routing_threads"] == (["lookahead_0"] if SPARSE in RECIPES[recipe] else [])
@@ -96,7 +103,7 @@ def _watch_with_small_buckets():
 @pytest.mark.parametrize(
     ("recipe", "compiles"), [*((each, False) for each in RECIPES), ("muon_sparse_accumulated", True)]
 )
-def test_two_ranks_never_wait_and_keep_one_order(corpus, on_the_cpu, strategy, recipe, compiles):
+def test_two_ranks_never_wait_and_keep_one_order(corpus, base, on_the_cpu, strategy, recipe, compiles):
     keys = (*COMMON, *RECIPES[recipe], f"trainer={strategy}", f"trainer.compile={compiles}")
     arguments = training(corpus, *keys, "trainer.accelerator=cuda")
     assert wait(start(arguments, 2, before=_watch_with_small_buckets), seconds=400) == [0, 0]
