@@ -40,7 +40,7 @@ def measured_peak(keys: list[str], device: torch.device) -> int:
 
 def main() -> None:
     arguments, results = harness.parser(__doc__).parse_args(), {}
-    shared = ["init_from=base", "optimizer=lora", "trainer.max_steps=2"]
+    shared = ["stage=blt", "init_from=base", "optimizer=lora", "trainer.max_steps=2"]
     shared += [
         "trainer.batch_bytes=4096",
         f"trainer.accelerator={arguments.device.type}",

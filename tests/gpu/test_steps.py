@@ -22,7 +22,7 @@ SPARSE = "optimizer.sparse_hash_updates=true"
 RECIPES = {
     "adamw": (*BLT, "trainer.batch_bytes=256"),
     "muon_sparse_accumulated": (*BLT, *IN_PASSES, "optimizer=muon", SPARSE),
-    "lora": ("init_from=base", "optimizer.eps=1e-5", *IN_PASSES, "optimizer.lora_rank=2"),
+    "lora": ("stage=blt", "init_from=base", "optimizer.eps=1e-5", *IN_PASSES, "optimizer.lora_rank=2"),
     "a_rank_with_no_rows": (*BLT, "trainer.batch_bytes=128", SPARSE, "optimizer.average_steps=3"),
 }
 SMALL = ("trainer.batch_bytes=256", "model.context=128", "optimizer=muon", SPARSE)
