@@ -14,7 +14,7 @@ def read_rows(file: Path) -> list[dict[str, float]]:
     try:
         text = file.read_text("utf-8-sig") if file.exists() else ""
     except UnicodeError:
-        raise BLTError(f"{file} is damaged, or is not in UTF-8. {_REMEDY}") from None
+        raise BLTError(f"{file} is damaged, or is not in UTF-8.\n{_REMEDY}") from None
     lines = ["" if "\0\0" in line or not line.strip("\0") else line for line in text.split("\n")]
     delimiter = max(",;\t", key=next(filter(str.strip, lines), "").count)
     table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -28,7 +28,7 @@ def read_rows(file: Path) -> list[dict[str, float]]:
             elif not (is_unended and _is_cut(cells, names, delimiter)):
                 rows.append(_row(cells, names, delimiter))
     except (ValueError, csv.Error) as error:
-        raise BLTError(f"{file}, line {table.line_num}: {error}. {_REMEDY}") from None
+        raise BLTError(f"{file}, line {table.line_num}: {error}.\n{_REMEDY}") from None
     return rows
 
 

@@ -68,9 +68,7 @@ class CSVLog(Logger):
             return read_rows(self.file)
         except BLTError as error:  # No reason to stop training.
             aside = self.file.rename(self.file.with_stem(f"metrics-{uuid.uuid4().hex[:4]}"))
-            log.warning(
-                f"Warning: {str(error).rpartition('. Mend')[0]}. It is now {aside.name}, and a new one begins."
-            )
+            log.warning(f"Warning: {first_line(error)} It is now {aside.name}, and a new one begins.")
             return []
 
     def _version(self) -> tuple[int, int] | None:
