@@ -23,13 +23,17 @@ def read_rows(file: Path) -> list[dict[str, float]]:
         for cells in ([cell.strip() for cell in row] for row in table if "".join(row).strip()):
             is_unended = table.line_num == len(lines)
             if not names:
-                names = [cell.lower() if cell.lower() in _READ_BY_NAME else cell for cell in cells]
+                names = [*map(_name, cells)]
                 require("step" in names or "step".startswith(text), "expected a header with the column step")
             elif not (is_unended and _is_cut(cells, names, delimiter)):
                 rows.append(_row(cells, names, delimiter))
     except (ValueError, csv.Error) as error:
         raise BLTError(f"{file}, line {table.line_num}: {error}.\n{_REMEDY}") from None
     return rows
+
+
+def _name(cell: str) -> str:
+    return plain if (plain := cell.lower().replace(" ", "_")) in _READ_BY_NAME else cell
 
 
 def _is_cut(cells: list[str], names: list[str], delimiter: str) -> bool:

@@ -148,6 +148,11 @@ def as_a_spreadsheet_saves(text, delimiter, line_end):
     return ("\ufeff" + table.getvalue().rstrip("\r\n")).encode()
 
 
+def test_a_header_may_be_retyped_in_words():
+    Path("metrics.csv").write_text("Step,Train Bytes,loss/My Term\n1,2,3\n")
+    assert read_rows(Path("metrics.csv")) == [{"step": 1, "train_bytes": 2, "loss/My Term": 3}]
+
+
 def test_only_a_cut_excuses_the_last_line_of_the_metrics():
     table = Path("metrics.csv")
     for last in ("2,0.5", "2,0.5,1e-"):
