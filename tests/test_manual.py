@@ -1,0 +1,185 @@
+"""Runs the README and the tutorial as they are written, block by block and at toy size."""
+
+import io
+import json
+import math
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+import blt
+from tests import commands, llamas
+from tests.commands import ROOT, read_json
+
+pytestmark = pytest.mark.slow
+
+# Any other command must run.
+NOT_RUN = {
+    "make test",
+    "python3 -m venv .venv",
+    "source .venv/bin/activate",
+    "pip install --constraint constraints.txt --editable .",
+}
+STEPS = 4
+TOY = {
+    "train": (
+        f"trainer.max_steps={STEPS}",
+        "trainer.batch_bytes=2048",
+        "trainer.valid_bytes=2048",
+        "trainer.final_valid_bytes=2048",
+        "trainer.accelerator=cpu",
+        "model.ngrams.rows=101",
+        "entropy.max_steps=20",
+        "entropy.batch_bytes=1024",
+    ),
+    "generate": ("max_new_bytes=24", "allow_eos=false"),
+    "chat": ("max_new_bytes=24", "allow_eos=false"),
+}
+
+
+def blocks(page):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    assert {language for language, _ in found} <= {"bash", "python", "text"}
+    return found
+
+
+def commands_of(script):
+    for line in script.replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if words == ["make", "quickstart"]:
+            (recipe,) = re.findall(r"^quickstart:.*\n((?:\t.*\n)+)", (ROOT / "Makefile").read_text(), re.M)
+            yield from commands_of(recipe.replace("$(BIN)/", "").replace("$(ARGS)", "data.path=my_text"))
+        elif words and " ".join(words) not in NOT_RUN:
+            yield words
+
+
+def completion_from_server(arguments):
+    port, log = commands.free_port(), Path("server.log")
+    with log.open("w") as output:
+        command = [sys.executable, "-m", "blt", "serve", *arguments, "host=127.0.0.1", f"port={port}"]
+        server = subprocess.Popen(command, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 120
+        while f"http://127.0.0.1:{port}/v1" not in log.read_text():
+            assert server.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        body = {"model": "blt", "prompt": "def ", "max_tokens": 8, "allow_eos": False}
+        connection = HTTPConnection("127.0.0.1", port, timeout=60)
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        reply = json.load(connection.getresponse())
+        connection.close()
+        return reply
+    finally:
+        server.kill()
+        server.wait()
+
+
+class Reader:
+    """Follows a page. Commands run in this process, which spares each the imports."""
+
+    def __init__(self, monkeypatch, capsys):
+        self.monkeypatch, self.capsys = monkeypatch, capsys
+        self.printed, self.transcript, self.names = {}, "", {}
+        train = blt.train
+        monkeypatch.setattr(blt, "train", lambda *keys, **more: train(*keys, *TOY["train"], **more))
+
+    def follow(self, page):
+        for language, text in blocks(page):
+            if language == "python":
+                exec(text, self.names)
+                self.note("python")
+            elif language == "bash":
+                for words in commands_of(text):
+                    self.run(*words)
+
+    def run(self, program, name, *arguments):
+        assert program in ("blt", "python"), f"The test does not know how to run {program}."
+        verb = name.removesuffix(".py")
+        arguments = (*arguments, *TOY.get(verb, ()))
+        self.monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+        if verb == "serve":
+            print(json.dumps(completion_from_server(arguments)))
+        elif program == "blt":
+            commands.blt(verb, *arguments)
+        else:
+            self.monkeypatch.setattr(sys, "argv", [name, *arguments])
+            runpy.run_path(str(ROOT / name), run_name="__main__")
+        self.note(verb)
+
+    def note(self, verb):
+        out, err = self.capsys.readouterr()
+        self.printed.setdefault(verb, []).append(out)
+        self.transcript += err + out
+
+
+@pytest.fixture
+def reader(corpus, monkeypatch, capsys):
+    shutil.copytree(corpus, "my_text")
+    return Reader(monkeypatch, capsys)
+
+
+def assert_trained(run):
+    assert (run / "entropy_lm/model/model.safetensors").exists()
+    assert (run / "blt/model/model.safetensors").exists()
+    metrics = read_json(run / "blt/metrics.json")
+    assert metrics["steps"] == STEPS
+    assert metrics["valid_bpb"] < math.log2(260)
+    return metrics
+
+
+def form(line):
+    return re.sub(r"[\d.,]*\d|[\s│…]", "", line)
+
+
+def is_sample(printed):
+    """24 bytes, less a character that they cut short, and a newline."""
+    return printed.endswith("\n") and 21 <= len(printed.encode()) - 1 <= 24
+
+
+def test_the_readme(reader):
+    # A folder of that name takes the place of the model on the hub.
+    llamas.saved("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    reader.follow("README.md")
+
+    runs = sorted(Path("outputs/blt").iterdir())
+    assert len(runs) == 3  # The quickstart, the reader's own text, and from Python.
+    for run in runs:
+        assert_trained(run)
+    assert reader.names["lm"].patches("Any text") == blt.load(runs[-1]).patches("Any text")
+
+    # The page's output has the form of what the commands print. Figures, boundaries and samples differ.
+    log, shown = (text for language, text in blocks("README.md") if language == "text")
+    for line in [*log.splitlines(), *shown.partition("…")[0].splitlines()]:
+        assert form(line) in form(reader.transcript)
+    assert "│" in reader.printed["patch"][0]
+    assert [is_sample(each) for each in reader.printed["generate"]] == [True, True]
+
+    (reply,) = map(json.loads, reader.printed["serve"])
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (8, "length")
+    (answer,) = reader.printed["chat"]
+    assert answer.strip()
+
+
+def test_the_tutorial(reader):
+    reader.follow("docs/tutorial.md")
+
+    (smoke,) = Path("outputs/blt").iterdir()
+    assert (smoke / "blt/model/model.safetensors").exists()
+    first, second = (assert_trained(Path("outputs", name)) for name in ("first", "second"))
+    assert first["valid_bpb"] == second["valid_bpb"]  # "The same from Python"
+
+    patches = blt.load("outputs/first").patches("It was a dark and stormy night.")
+    assert "│".join(each.decode() for each in patches) in reader.printed["patch"][0]
+    (scores,) = Path("outputs/eval").rglob("*.json")
+    assert f"{read_json(scores)['bpb']:.3f}" in reader.printed["eval"][0]
+    assert is_sample(reader.printed["generate"][0])
+    assert float(reader.printed["python"][0].splitlines()[0]) == second["valid_bpb"]
