@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest $(PYTEST_OPTIONS)
 quickstart: .venv/.installed
 	$(BIN)/python train.py experiment=quickstart $(ARGS)
 	$(BIN)/python eval.py
-	$(BIN)/blt generate prompt="def " temperature=0.7 seed=0
+	$(BIN)/blt generate prompt="def " seed=0
 
 test: .venv/.installed-dev
 	$(PYTEST) -m "not slow and not gpu"

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 import blt
-from blt.files import read_json
+from blt.io.files import read_json
 
 
 def measured_peak(keys: list[str], device: torch.device) -> int:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import harness
 
-from blt.cli.console import print_table
-from blt.files import read_json, write_json
-from blt.schema import flatten
+from blt.config.schema import flatten
+from blt.io.console import print_table
+from blt.io.files import read_json, write_json
 
 ON_ANY_DEVICE = ("train_step", "generate", "engine", "training", "adapters", "saving", "simulated_cluster")
 ON_THE_CPU = ("step_rates", "patchers", "stores", "loading", "kills", "traffic", "table_memory")

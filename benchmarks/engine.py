@@ -11,11 +11,11 @@ from torch import nn
 
 import blt
 from blt.batch import BOS, byte_ids
-from blt.composing import compose
+from blt.compose import compose
 from blt.models.base import Model, ModelConfig
-from blt.models.construction import skeleton
+from blt.models.build import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
-from blt.training.phases import phases_of
+from blt.training.resolve import stages_of
 
 PROMPT, BYTES_READ = 128, 64
 SAMPLED: dict[str, Any] = {"seed": 0, "allow_eos": False}
@@ -47,7 +47,7 @@ def untrained(
 def preset(
     keys: Sequence[str], prompts: Sequence[bytes], new: int, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    first, last = phases_of(compose("train", keys))
+    first, last = stages_of(compose("train", keys))
     assert last.patcher
     model = random_model(last.model, device, dtype)
     return untrained(model, first.model, last.patcher.expected_patch_size, prompts, new)

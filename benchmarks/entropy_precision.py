@@ -9,7 +9,7 @@ import torch
 
 import blt
 from blt.batch import Batch, Segment
-from blt.patching.entropy_pass import EntropyPass
+from blt.patching.entropy_model import EntropyPass
 
 
 def batch_of(text: bytes, context: int, device: torch.device) -> Batch:

@@ -5,10 +5,9 @@ from unittest import mock
 import harness
 
 import blt
-from blt.inference import engine
+from blt.generation import engine
 from blt.models.base import Model
-from blt.models.construction import initialised
-from blt.nn.numpy_twins import Declined
+from blt.nn.numpy_twins import NoTwin
 
 NEW, CONTEXT, CHOICE, QUESTIONS = 128, 160, 24, 32
 
@@ -37,13 +36,15 @@ def numpy_steps(lm, data, rows):
     def work():
         lm.generate(prompts, NEW, seed=0, allow_eos=False)
 
-    return speed_over_plain(work, without(engine, "NumpyArrays", mock.Mock(side_effect=Declined), work), 5)
+    return speed_over_plain(work, without(engine, "NumpyBackend", mock.Mock(side_effect=NoTwin), work), 5)
 
 
 def shared_prefixes(lm, data, context):
     """Four choices for each question, as in ARC."""
     documents = [
-        blt.Document(data[start : start + context] + data[start + 500 + at : start + 500 + at + CHOICE], context)
+        blt.Document(
+            data[start : start + context] + data[start + 500 + at : start + 500 + at + CHOICE], context
+        )
         for start in range(0, 600 * QUESTIONS, 600)
         for at in range(0, 4 * CHOICE, CHOICE)
     ]
@@ -51,7 +52,7 @@ def shared_prefixes(lm, data, context):
     def work():
         lm.score(documents)
 
-    return speed_over_plain(work, without(Model, "takes_forks", False, work), 3)
+    return speed_over_plain(work, without(Model, "shares_prefixes", False, work), 3)
 
 
 def main():
@@ -63,7 +64,9 @@ def main():
             "numpy_steps": {f"{rows}_rows": numpy_steps(lm, data, rows) for rows in (1, 8)},
         }
         if preset != "blt_base":
-            results[preset]["shared_prefixes"] = {f"{c}_bytes": shared_prefixes(lm, data, c) for c in (CONTEXT, 448)}
+            results[preset]["shared_prefixes"] = {
+                f"{c}_bytes": shared_prefixes(lm, data, c) for c in (CONTEXT, 448)
+            }
     harness.report(results, arguments)
 
 

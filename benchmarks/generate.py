@@ -7,7 +7,7 @@ import torch
 
 import blt
 from blt.batch import BOS, BYTE_OFFSET, byte_ids
-from blt.models.construction import initialised
+from blt.models.build import initialised
 
 CONTEXT, PROMPT, NEW = 16_384, 1024, 256
 GREEDY = {"temperature": 0, "allow_eos": False}

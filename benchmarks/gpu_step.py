@@ -49,12 +49,12 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.flop_counter import flop_registry  # noqa: E402
 
 from blt.batch import Batch, Segment  # noqa: E402
-from blt.composing import compose  # noqa: E402
-from blt.nn.costs import mean_keys  # noqa: E402
+from blt.compose import compose  # noqa: E402
+from blt.nn.config import mean_keys  # noqa: E402
 from blt.training.config import RunConfig  # noqa: E402
-from blt.training.construction import new_model, place_model  # noqa: E402
+from blt.training.model import new_model, place_model  # noqa: E402
 from blt.training.optimizer import Optimizer  # noqa: E402
-from blt.training.phases import phases_of  # noqa: E402
+from blt.training.resolve import stages_of  # noqa: E402
 from tests.simulated_gpu import compiler  # noqa: E402
 
 KEYS = (
@@ -191,7 +191,7 @@ def batch_of(config: RunConfig) -> Batch:
 
 
 def count(keys: Sequence[str], listed: int) -> dict[str, Any]:
-    config = phases_of(compose("train", [*KEYS, *keys]))[-1]
+    config = stages_of(compose("train", [*KEYS, *keys]))[-1]
     model, batch, counter = new_model(config), batch_of(config), Counter()
     torch.autograd.set_multithreading_enabled(False)
     with FakeTensorMode(allow_non_fake_inputs=True), compiler.for_each_graph(counter.counted_graph):

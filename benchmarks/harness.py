@@ -23,12 +23,12 @@ from torch.profiler import ProfilerActivity, profile
 from blt import cli
 from blt.data.config import Source
 from blt.data.files.discovery import find_files
-from blt.data.files.reading import read_file
+from blt.data.files.formats import read_file
 from blt.formats.export import transformers_form
+from blt.models.blt.config import CrossAttentionConfig
 from blt.models.blt.model import BLTConfig
-from blt.models.blt.sizes import CrossAttentionConfig
+from blt.models.build import initialised
 from blt.models.byte_lm import ByteLMConfig
-from blt.models.construction import initialised
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import NgramConfig
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
@@ -167,7 +167,7 @@ def resident_bytes(key: str) -> int:
 def on_ranks(work: Callable[[], Any], ranks: int, per_node: int | None = None) -> list[Any]:
     """What `work` returns in each of some processes that have torchrun's environment."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["blt.training.phase", "blt.api", "torch._dynamo"])
+    context.set_forkserver_preload(["blt.training.fit", "blt.api", "torch._dynamo"])
     shared = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node or ranks}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with ExitStack() as scope:

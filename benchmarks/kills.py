@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--signals", type=int, default=100)
     arguments, rng = parser.parse_args(), random.Random(0)
     os.environ["OMP_NUM_THREADS"] = "1"
-    multiprocessing.set_forkserver_preload(["blt.cli.train", "blt.training.phase", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["blt.cli.train", "blt.training.fit", "torch._dynamo"])
     ways = list(product(SIGNALS, ("one", "all")))
     sent: list[dict[str, str]] = []
     same, late = [], 0

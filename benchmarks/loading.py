@@ -7,7 +7,7 @@ import harness
 
 import blt
 from blt.formats.export import write_transformers
-from blt.models.construction import initialised
+from blt.models.build import initialised
 
 
 def write(folder):

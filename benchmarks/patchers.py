@@ -6,13 +6,13 @@ from x_transformers.entropy_based_tokenizer import EntropyBasedTokenizer as Peer
 
 from blt import EntropyBasedTokenizer
 from blt.batch import Batch, Segment
+from blt.models.build import initialised
 from blt.models.byte_cnn import ByteCNNConfig
-from blt.models.construction import initialised
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
-from blt.patching.entropy_pass import entropy_source
+from blt.patching.entropy_model import entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
 from blt.patching.subword import SubwordConfig, SubwordPatcher
-from blt.vocabulary import obtain_tokenizer
+from blt.text.vocabulary import obtain_tokenizer
 
 SIZE, ROW = 2**21, 8192
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyppmd
 
-from blt.data.building import StoreBuilder
+from blt.data.build import StoreBuilder
 from blt.data.config import Source
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import harness
 
 import blt
-from blt.files import read_json, write_record
+from blt.io.files import read_json, write_record
 
 
 def main():

@@ -18,8 +18,8 @@ import httpx
 import psutil
 
 import blt
+from blt.models.build import initialised
 from blt.models.byte_lm import ByteLMConfig
-from blt.models.construction import initialised
 
 ENDLESS = {"prompt": "a", "max_tokens": 8192, "allow_eos": False, "stream": True}
 JSON = {"Content-Type": "application/json"}

@@ -24,21 +24,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from blt.batch import Batch, Segment, on_host
-from blt.composing import compose
+from blt.compose import compose
 from blt.data.rows import StepShape
-from blt.distributed import table_routes, tables
-from blt.distributed.mesh import Mesh, Topology
+from blt.distributed import hash_tables
+from blt.distributed.hash_tables import Route, RowExchange, WantedRows
+from blt.distributed.launch import Mesh, Topology
 from blt.distributed.sharding import local
-from blt.distributed.table_routes import Route, WantedRows
-from blt.distributed.tables import RowExchange
-from blt.files import read_json
 from blt.inference.language_model import LanguageModel
+from blt.io.files import read_json
 from blt.objective import Objective
 from blt.training.config import RunConfig
-from blt.training.construction import new_model, place_model
+from blt.training.model import new_model, place_model
 from blt.training.module import Module
 from blt.training.optimizer import Optimizer
-from blt.training.phases import phases_of
+from blt.training.resolve import stages_of
 
 PER_NODE = 8
 RANKS = {"paper_1b": 8, "paper_8b": 128}
@@ -76,7 +75,7 @@ class Collectives(TorchDispatchMode):
 
 @contextmanager
 def as_first_of(ranks: int, device: torch.device) -> Iterator[None]:
-    swap = table_routes.swap
+    swap = hash_tables.swap
 
     def mirrored(values: Tensor, *counts_and_group: Any) -> Tensor:
         """Each other rank asks this one for just what this one asks of it."""
@@ -91,8 +90,7 @@ def as_first_of(ranks: int, device: torch.device) -> Iterator[None]:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         with (
-            mock.patch.object(table_routes, "swap", mirrored),
-            mock.patch.object(tables, "swap", mirrored),
+            mock.patch.object(hash_tables, "swap", mirrored),
             mock.patch.object(RowExchange, "__call__", on_the_host),
         ):
             yield
@@ -133,7 +131,11 @@ def module_of(config: RunConfig, mesh: Mesh, passes: int, scope: ExitStack) -> M
         global_rank=0,
         datamodule=None,
     )
-    module._device, module._steps, module.log = mesh.device, config.trainer.max_steps, lambda *_, **__: None
+    module._device, module._decoding, module.log = (
+        mesh.device,
+        config.trainer.max_steps,
+        lambda *_, **__: None,
+    )
     return module
 
 
@@ -154,7 +156,7 @@ def simulate(experiment: str, text: bytes, device: torch.device, *keys: str) -> 
         keys += (
             "trainer.attention=banded",
         )  # It takes the fewest operations, each of which is slow to fake.
-    config = phases_of(compose("train", keys))[-1]
+    config = stages_of(compose("train", keys))[-1]
     batches, results = batches_of_a_step(config, ranks, text), {}
     with as_first_of(ranks, device), ExitStack() as scope:
         mesh = Mesh(Topology(config.trainer, ranks, PER_NODE), device)

@@ -15,10 +15,10 @@ import harness
 import numpy as np
 
 from blt.data import overlap
-from blt.data.building import StoreBuilder
-from blt.data.checksums import BLOCK, sums_file, sums_size, write_sums
+from blt.data.build import StoreBuilder
 from blt.data.config import DataConfig, Source
-from blt.files import read_json, write_json
+from blt.data.store import BLOCK, sums_file, sums_size, write_sums
+from blt.io.files import read_json, write_json
 
 MB = 10**6
 Figures = dict[str, float]

@@ -19,7 +19,7 @@ from lightning.pytorch import Callback, Trainer
 
 import blt
 from blt.distributed import ranks
-from blt.files import read_json
+from blt.io.files import read_json
 
 FEW, MANY = 2_003, 200_003
 FIRST_STEP, STEPS = 2, 6

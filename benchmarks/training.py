@@ -10,15 +10,15 @@ import torch
 from train_step import our_step
 
 import blt
-from blt.composing import compose
+from blt.compose import compose
 from blt.data.entropy_store import EntropyStore
 from blt.data.rows import StepShape
-from blt.files import read_json
-from blt.training.acceleration import keep_freed_memory
+from blt.io.files import read_json
 from blt.training.corpora import build_corpora, mixture_of
+from blt.training.cpu_tuning import keep_freed_memory
 from blt.training.data_module import Batches
 from blt.training.module import Module
-from blt.training.phases import phases_of
+from blt.training.resolve import stages_of
 
 
 def rate(name, *arguments):
@@ -62,7 +62,7 @@ def main():
         rate("one", "stage=entropy_lm", "trainer.max_steps=30", *shared)
         common = [*shared, "stage=blt", "entropy_model=one"]
         rate("warm", *common, "trainer.max_steps=10")
-        config, lm = phases_of(compose("train", common))[-1], blt.load("warm", device=device)
+        config, lm = stages_of(compose("train", common))[-1], blt.load("warm", device=device)
         mixture = mixture_of(config, build_corpora(config))
         (grid,), entropy = mixture.grids, lm.patcher.entropy_pass()
 

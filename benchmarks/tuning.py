@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import blt
-from blt.cli.console import print_table
-from blt.training.runs import Run
+from blt.io.console import print_table
+from blt.training.run_folder import Run
 
 Point = dict[str, float]
 

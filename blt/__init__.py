@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from blt.batch import Batch, Document, Segments
 from blt.errors import BLTError
-from blt.inference.completion import Completion
-from blt.inference.engine import Engine
+from blt.generation.completion import Completion
+from blt.generation.engine import Engine
 from blt.inference.language_model import LanguageModel, load
 from blt.models.base import Model, ModelConfig, Output, Term
 from blt.models.blt.model import BLT, BLTConfig

@@ -5,36 +5,35 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from blt.composing import compose
-from blt.console import set_up_logging
+from blt.compose import compose
 from blt.distributed import launch
 from blt.distributed.sharding import assign
 from blt.errors import BLTError
 from blt.inference.language_model import LanguageModel
-from blt.models.construction import is_built_in
+from blt.io.console import set_up_logging
+from blt.models.build import is_built_in
 from blt.patching.base import Patcher
 from blt.training.config import Additions, RunConfig
-from blt.training.construction import CPU, new_model, starting_weights
 from blt.training.corpora import build_corpora, mixture_of
-from blt.training.materials import DataMaterials
-from blt.training.patch_setup import PatchedData, fit_patcher, new_patcher
-from blt.training.phases import phases_of
-from blt.training.pipeline import run_phases
-from blt.training.runs import Run
-from blt.training.stage_one import NoEntropyModel, find_entropy_model, needs_entropy_model
+from blt.training.entropy_model import NoEntropyModel, find_entropy_model, needs_entropy_model
+from blt.training.model import CPU, new_model, starting_weights
+from blt.training.patcher import PatchedData, RunInputs, fit_patcher, new_patcher
+from blt.training.pipeline import run_stages
+from blt.training.resolve import stages_of
+from blt.training.run_folder import Run
 
 
 def train(*overrides: str, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = ()) -> Run:
-    """Train as `blt train` would with these arguments. The last phase gets the callbacks and loggers."""
+    """Train as `blt train` would with these arguments. The last stage gets the callbacks and loggers."""
     launch.adopt_slurm_ranks()
     if not logging.getLogger("blt").hasHandlers():
         set_up_logging(launch.is_first())
-    return run_phases(phases_of(compose("train", overrides)), Additions(tuple(callbacks), tuple(loggers)))
+    return run_stages(stages_of(compose("train", overrides)), Additions(tuple(callbacks), tuple(loggers)))
 
 
 def build(*overrides: str) -> LanguageModel:
     """The model that `blt train` would start from with these arguments, on the CPU."""
-    *earlier, config = phases_of(compose("train", [*overrides, "run_dir=unused"]))
+    *earlier, config = stages_of(compose("train", [*overrides, "run_dir=unused"]))
     config = replace(config, entropy_model=None) if earlier else config  # No stage 1 is trained here.
     model = new_model(config)
     if is_built_in(config.model):
@@ -54,13 +53,13 @@ def _patcher(config: RunConfig) -> Patcher:
                 'Train one with blt.train("stage=entropy_lm"), name one with entropy_model=RUN, or choose a rule such as '
                 "patcher=space."
             ) from None
-    materials = DataMaterials(
+    inputs = RunInputs(
         lambda: [corpus.train for corpus in build_corpora(config).values()],
         config.entropy_model or config.init_from,
         config.trust_code,
         config.size_tolerance,
     )
-    patcher = new_patcher(config, materials)
+    patcher = new_patcher(config, inputs)
     if patcher.config.needs_sample and not config.keeps_patcher:
         live = replace(config, entropies="live")
         fit_patcher(PatchedData(live, mixture_of(config, build_corpora(config)), patcher, CPU))

@@ -182,7 +182,7 @@ class Segments(_HoldsTensors):
         return windows * (age <= self.positions.view(-1, *[1] * values.ndim))
 
     def on_whole(self, compute: "Callable[[Tensor, Segments], Tensor]", values: Tensor) -> Tensor:
-        """For what needs each segment from its start, which forks leave out."""
+        """For what needs each segment from its start, which a shared prefix leaves out."""
         return compute(values, self)
 
     def derive(self, key: object, make: Callable[[], Tensor]) -> Tensor:

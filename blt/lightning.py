@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import torch
 
-from blt.composing import compose
+from blt.compose import compose
+from blt.config.plugins import Plugin, targets_in
+from blt.config.request import Request
+from blt.config.schema import parse, plain
 from blt.distributed.sharding import assign
 from blt.errors import require
 from blt.inference.language_model import LanguageModel, load
 from blt.objective import BUILT_IN_OBJECTIVES, Objective
-from blt.plugins import Plugin, targets_in
-from blt.request import Request
-from blt.schema import parse, plain
 from blt.training import data_module, module
 from blt.training.config import OptimizerConfig, RunConfig, auto_rate
 from blt.training.corpora import as_trained_on

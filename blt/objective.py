@@ -11,7 +11,7 @@ from torch import nn
 from blt.batch import Batch
 from blt.errors import require
 from blt.models.base import Output, Term
-from blt.nn.costs import UnknownCost
+from blt.nn.config import UnknownCost
 
 
 class Objective(nn.Module):

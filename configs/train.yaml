@@ -1,4 +1,4 @@
-# docs/reference.md explains every key. A NAME_defaults config is made from a dataclass (see blt/presets.py).
+# docs/reference.md explains every key. A NAME_defaults config is made from a dataclass (see blt/compose.py).
 defaults:
   - run_defaults
   - _self_

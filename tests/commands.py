@@ -17,9 +17,9 @@ import pytest
 
 from blt import api
 from blt.cli import main
-from blt.cli.console import mistakes_explained
-from blt.composing import compose
-from blt.training.phases import phases_of
+from blt.cli.jobs import mistakes_explained
+from blt.compose import compose
+from blt.training.resolve import stages_of
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -49,8 +49,8 @@ def train(corpus, *overrides):
         api.train(*map(str, training(corpus, *overrides)[1:]))
 
 
-def phases(*overrides):
-    return phases_of(compose("train", overrides))
+def stages(*overrides):
+    return stages_of(compose("train", overrides))
 
 
 def refusal(capsys, *arguments):
@@ -135,7 +135,7 @@ def start(arguments, ranks=1, per_node=None, before=None, slurm=False):
     """Processes with the environment that torchrun or srun would give. `before` runs in each first."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["blt.cli.train", "blt.cli.eval", "blt.training.phase", "tests.commands", "torch._dynamo"]
+        ["blt.cli.train", "blt.cli.eval", "blt.training.fit", "tests.commands", "torch._dynamo"]
     )
     per_node, port, processes = per_node or ranks, free_port(), []
     for rank in range(ranks):

@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from blt.vocabulary import byte_characters
+from blt.text.vocabulary import byte_characters
 from tests.commands import TEXT
 
 CHATML = (

@@ -7,8 +7,8 @@ from functools import reduce
 import pytest
 
 import blt
-from blt.presets import generated
-from blt.schema import flatten
+from blt.compose import generated
+from blt.config.schema import flatten
 from tests.commands import ROOT, read_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

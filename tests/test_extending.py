@@ -11,12 +11,12 @@ from torch import nn
 
 import blt
 from blt.batch import Segment
-from blt.models.construction import initialised
+from blt.config.plugins import Plugin
+from blt.models.build import initialised
 from blt.objective import Tempered
-from blt.plugins import Plugin
 from tests import commands, own_parts, zoo
 from tests.commands import logged, read_json, refusal, start, stop_at, train, training, wait, weights
-from tests.inference.test_generation import check_cache_against_full_pass
+from tests.generation.test_generation import check_cache_against_full_pass
 
 SPACE = ("stage=blt", "patcher=space")
 STOCK = "+model._target_=tests.own_parts.StockLayersConfig"
@@ -205,8 +205,8 @@ def test_a_built_in_objective_needs_no_trust_and_can_be_left_out(corpus):
     train(corpus, *SPACE, "objective=tempered")
     commands.blt("train", "continue_from=run", "run_dir=longer", "trainer.max_steps=6")
     assert "Tempered" in Path("longer/blt/config.yaml").read_text()
-    assert commands.phases("experiment=small_data")[-1].objective
-    assert not commands.phases("experiment=small_data", "~objective")[-1].objective
+    assert commands.stages("experiment=small_data")[-1].objective
+    assert not commands.stages("experiment=small_data", "~objective")[-1].objective
 
 
 def test_an_objective_reads_the_models_states(corpus):

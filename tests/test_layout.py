@@ -8,9 +8,9 @@ import grimp
 import pytest
 
 import blt
-from blt.models.kinds import MODEL_KINDS
+from blt.config.plugins import is_ours
+from blt.models.build import MODEL_KINDS
 from blt.patching.base import PatcherConfig
-from blt.plugins import is_ours
 from tests.commands import ROOT
 
 
@@ -18,7 +18,7 @@ def subclasses(cls):
     return {each for child in cls.__subclasses__() for each in (child, *subclasses(child)) if is_ours(each)}
 
 
-@pytest.mark.parametrize("package", ["training", "cli", "inference", "evaluation", "reports"])
+@pytest.mark.parametrize("package", ["training", "cli", "inference", "generation", "evaluation", "reports"])
 def test_what_uses_models_and_patchers_names_none_of_them(package):
     import_module("blt.patching.kinds")
     classes = {

@@ -12,17 +12,16 @@ from pathlib import Path
 import pytest
 
 import blt
-from blt.composing import compose
-from blt.data import building, recipe
+from blt.compose import compose
+from blt.config.schema import flatten
+from blt.data import build, shard
 from blt.data import config as data_config
 from blt.data.entropy_store import EntropyStore
-from blt.models.construction import skeleton
-from blt.models.kinds import MODEL_KINDS
+from blt.models.build import MODEL_KINDS, skeleton
 from blt.patching.kinds import PATCHER_KINDS
-from blt.schema import flatten
 from blt.training.pipeline import sharing_key
 from tests import commands
-from tests.commands import FIXTURES, ROOT, phases, read_json
+from tests.commands import FIXTURES, ROOT, read_json, stages
 from tests.data.reading import BUILDER, contents, put
 
 DOCUMENTED = read_json(FIXTURES / "format-2" / "interface.json")
@@ -72,7 +71,7 @@ def test_the_documented_presets_are_there():
 
 @pytest.mark.parametrize("model", RELEASED["parameters"])
 def test_parameters_keep_their_names(model):
-    names = [name for name, _ in skeleton(phases(f"model={model}")[-1].model).named_parameters()]
+    names = [name for name, _ in skeleton(stages(f"model={model}")[-1].model).named_parameters()]
     assert names == RELEASED["parameters"][model]
 
 
@@ -100,7 +99,7 @@ def unpack(run, monkeypatch):
     """Returns what the release made of the run, when nothing stopped it."""
     shutil.copytree(FIXTURES / run, ".", dirs_exist_ok=True)
     # A store's key holds its files' paths and times, which no checkout keeps.
-    for module in (building, recipe):
+    for module in (build, shard):
         monkeypatch.setattr(module, "file_identity", lambda file: (file.name, file.stat().st_size, 1, 1))
     return read_json("expected.json")
 
@@ -128,7 +127,7 @@ def test_a_run_that_a_release_stopped_resumes_to_the_same_end(run, change, monke
     if change == "no cache":
         shutil.rmtree("cache")
     else:
-        monkeypatch.setattr(recipe, "ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
+        monkeypatch.setattr(shard, "ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
         monkeypatch.setattr(EntropyStore, "_compute", lambda *_: pytest.fail("rebuilt an entropy store"))
     if change == "new fields":
         add_fields(monkeypatch)
@@ -168,24 +167,24 @@ def test_a_llama_that_a_release_saved_gives_its_reply():
 )
 def test_a_new_run_takes_an_earlier_store_only_if_it_would_build_the_same(name, content, before, now):
     put(name, content)
-    assert contents(BUILDER.whole(data_config.Source(name), building.Pin(2))) == before
+    assert contents(BUILDER.whole(data_config.Source(name), build.Pin(2))) == before
     assert contents(BUILDER.whole(data_config.Source(name))) == now
     assert len(list(Path("cache/bytes").glob("*/manifest.json"))) == 1 + (before != now)
 
 
 def test_a_new_run_never_takes_a_store_that_does_not_say_what_it_read():
     put("a.jsonl", '"text"')
-    old = BUILDER.whole(data_config.Source("a.jsonl"), building.Pin(1)).shards[0].stem
+    old = BUILDER.whole(data_config.Source("a.jsonl"), build.Pin(1)).shards[0].stem
     commands.edit_json(
         old.parent / "manifest.json",
         lambda all: {key: all[key] for key in all.keys() - {"warnings", "columns"}},
     )
     assert BUILDER.whole(data_config.Source("a.jsonl")).shards[0].stem != old
-    assert BUILDER.whole(data_config.Source("a.jsonl"), building.Pin(1)).shards[0].stem == old
+    assert BUILDER.whole(data_config.Source("a.jsonl"), build.Pin(1)).shards[0].stem == old
 
 
 def test_a_sweep_finds_the_stage_one_that_the_release_left(monkeypatch):
     add_fields(monkeypatch)
-    first = phases("experiment=smoke")[0]
+    first = stages("experiment=smoke")[0]
     assert sharing_key(first) == RELEASED["sweep_identity"]
     assert sharing_key(replace(first, model=replace(first.model, novelty=8))) != RELEASED["sweep_identity"]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from blt.models.construction import skeleton
+from blt.models.build import skeleton
 from tests import simulated_gpu
-from tests.commands import ROOT, TEXT, phases, read_json
+from tests.commands import ROOT, TEXT, read_json, stages
 
 LONG = "It was a dark night. " * 60
 
@@ -82,7 +82,7 @@ def test_the_count_of_a_gpu_step_has_the_models_flops_and_the_updates_bytes():
     options = ["--listed=99", "--output=result.json", "--keys", *keys]
     subprocess.run([sys.executable, ROOT / "benchmarks/gpu_step.py", *options], check=True)
     eager, compiled = read_json("result.json").values()
-    config = phases(*keys)[-1].model
+    config = stages(*keys)[-1].model
     assert (
         eager["tflop"]
         == compiled["tflop"]

@@ -8,25 +8,25 @@ import torch
 
 from blt import LanguageModel, Patcher
 from blt.batch import Batch, Segment
+from blt.config.plugins import Plugin
+from blt.models.blt.config import CrossAttentionConfig
 from blt.models.blt.model import BLTConfig
-from blt.models.blt.sizes import CrossAttentionConfig
+from blt.models.build import initialised
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
-from blt.models.construction import initialised
+from blt.models.hnet.config import StageConfig
 from blt.models.hnet.model import HNetConfig
-from blt.models.hnet.sizes import StageConfig
 from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import NgramConfig
-from blt.patching.custom import CustomConfig
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
-from blt.patching.entropy_pass import entropy_source
+from blt.patching.entropy_model import entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
+from blt.patching.kinds import CustomConfig
 from blt.patching.subword import SubwordConfig, SubwordPatcher
-from blt.patching.tokenization import Tokenization, TokenizationConfig
-from blt.plugins import Plugin
-from blt.vocabulary import obtain_tokenizer
+from blt.patching.tokens import Tokenization, TokenizationConfig
+from blt.text.vocabulary import obtain_tokenizer
 from tests.commands import TEXT
 
 CONTEXT = 48

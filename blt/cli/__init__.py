@@ -2,7 +2,7 @@
 
 import sys
 
-from blt.importing import import_quickly
+from blt.config.plugins import import_quickly
 
 VERBS = {
     "train": "train the entropy model, BLT or a baseline",
@@ -24,11 +24,10 @@ def main(verb: str | None = None) -> None:
     if verb is None:
         verb = arguments.pop(0) if arguments else "--help"
     if verb in VERBS:
-        from blt.cli.console import mistakes_explained
         from blt.distributed.launch import adopt_slurm_ranks
 
         adopt_slurm_ranks()
-        with mistakes_explained():
+        with import_quickly("blt.cli.jobs").mistakes_explained():
             import_quickly(f"blt.cli.{verb}").main(arguments)
     elif verb in ("-h", "--help"):
         print("usage: blt VERB [key=value …]    (`blt VERB --help` lists the keys)\n")

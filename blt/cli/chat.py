@@ -9,10 +9,10 @@ from importlib import import_module
 from blt.cli.generate import sampling_options
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys
+from blt.config.schema import parse
 from blt.errors import BLTError
-from blt.inference.chatting import template_of
-from blt.legible import printable
-from blt.schema import parse
+from blt.inference.language_model import template_of
+from blt.io.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,34 +12,34 @@ import torch
 
 from blt.batch import Document
 from blt.cli.eval_sets import DataSets, named_sets, shares_trained_on
-from blt.cli.eval_tables import show
 from blt.cli.jobs import run_jobs
 from blt.cli.model_keys import ModelKeys, run_of
-from blt.data.building import StoreBuilder
+from blt.config.request import Request
+from blt.config.schema import Texts, parse
+from blt.data.build import StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.store import ByteStore
 from blt.distributed import launch, ranks
-from blt.distributed.hardware import Hardware
-from blt.distributed.mesh import Mesh
+from blt.distributed.launch import Hardware, Mesh
 from blt.distributed.sharding import fingerprint
-from blt.distributed.spawning import run_on_ranks
+from blt.distributed.spawn import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.noise import Noise, Strategy
 from blt.evaluation.tasks import PromptForm, TaskChoice, Tasks
-from blt.files import OUTPUTS, write_json
-from blt.formats.locating import new_run_name
-from blt.formats.opening import open_model
+from blt.formats.load import open_model
+from blt.formats.paths import new_run_name
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
+from blt.io.console import print_table
+from blt.io.files import OUTPUTS, write_json
 from blt.models.base import ModelConfig
-from blt.request import Request
-from blt.schema import Texts, parse
-from blt.training.acceleration import keep_freed_memory
+from blt.training.cpu_tuning import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
 _HARDWARE_KEYS = {"devices", "accelerator", "strategy", "replicate_nodes", "shard_tables"}
+Result = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,3 +242,59 @@ def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, Byte
             f"data: {label}" if label in stores else label: store for label, store in own.items()
         }
     return stores if stores or config.tasks else sets.of_the_run()
+
+
+def show(results: Sequence[Result]) -> None:
+    """One model in detail, or several side by side."""
+    if len(results) == 1:
+        _show_sets(results[0])
+        _show_tasks(results[0])
+    else:
+        figures = [dict(_figures(each)) for each in results]
+        rows = [(*key, *(each[key] for each in figures)) for key in figures[0]]
+        print_table(("set or task", "metric", "noise", *(each["checkpoint"] for each in results)), rows)
+    if any(name.startswith("cute_") for name in results[0].get("tasks", ())):
+        log.info("CUTE's prompts here are our own, so its scores are not comparable with published ones.")
+
+
+def _task_scores(values: dict[str, Any]) -> dict[str, float]:
+    return {
+        key: value for key, value in values.items() if key not in ("items", "chance") and "_stderr" not in key
+    }
+
+
+def _figures(result: Result) -> Iterator[tuple[tuple[str, str, str], float]]:
+    for noise, sets in ({"": result.get("sets", {})} | result.get("noised_sets", {})).items():
+        yield from (((name, "bits per byte", noise), each["bpb"]) for name, each in sets.items())
+    for noise, tasks in ({"": result.get("tasks", {})} | result.get("noised", {})).items():
+        for name, values in tasks.items():
+            yield from (((name, metric, noise), value) for metric, value in _task_scores(values).items())
+
+
+def _show_sets(result: Result) -> None:
+    keys = ("bpb", "bpc", "patch_size", "bytes", "documents")
+    rows = [
+        (f"{name}, {noise}" if noise else name, *(each[key] for key in keys))
+        for noise, sets in ({"": result.get("sets", {})} | result.get("noised_sets", {})).items()
+        for name, each in sets.items()
+    ]
+    if rows:
+        print_table(("set", "bits per byte", "bits per character", "patch size", "bytes", "documents"), rows)
+
+
+def _show_tasks(result: Result) -> None:
+    noised = result.get("noised", {})
+    rows = [
+        (
+            name,
+            metric,
+            values.get("items"),
+            values.get("chance"),
+            value,
+            *(run[name][metric] for run in noised.values()),
+        )
+        for name, values in result.get("tasks", {}).items()
+        for metric, value in _task_scores(values).items()
+    ]
+    if rows:
+        print_table(("task", "metric", "items", "chance", "clean", *noised), rows)

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from blt.chat.template import ChatTemplate
 from blt.cli.model_keys import run_of, training_data
-from blt.data.building import Pin, StoreBuilder
+from blt.config.schema import parse
+from blt.data.build import Pin, StoreBuilder
 from blt.data.config import DataConfig, Source
 from blt.data.overlap import share_in, without_copies
 from blt.data.store import ByteStore
 from blt.errors import BLTError, require
-from blt.formats.opening import open_model
-from blt.schema import parse
-from blt.training.runs import Run
+from blt.formats.load import open_model
+from blt.text.chat import ChatTemplate
+from blt.training.run_folder import Run
 
 log = logging.getLogger(__name__)
 

@@ -9,20 +9,18 @@ from pathlib import Path
 import torch
 
 from blt.batch import BOS
-from blt.chat.messages import Message
-from blt.chat.template import EXPORTED_BYTE_TEMPLATE, ChatTemplate
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys, run_of
+from blt.config.schema import parse
 from blt.errors import require
-from blt.files import atomic_folder
-from blt.formats.export import write_transformers
-from blt.formats.export_llama import write_llama
-from blt.formats.locating import locate
-from blt.inference.alphabet import alphabet_of
+from blt.formats.export import write_llama, write_transformers
+from blt.formats.paths import locate
+from blt.generation.sampling import alphabet_of
 from blt.inference.language_model import LanguageModel, floating_type, load
-from blt.schema import parse
+from blt.io.files import atomic_folder
+from blt.text.chat import EXPORTED_BYTE_TEMPLATE, ChatTemplate, Message
+from blt.text.vocabulary import obtain_tokenizer
 from blt.version import __version__
-from blt.vocabulary import obtain_tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 from blt.batch import to_bytes
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys
+from blt.config.schema import parse
 from blt.errors import require
-from blt.inference.sampling import Sampling
-from blt.legible import printable
-from blt.schema import parse
+from blt.generation.sampling import Sampling
+from blt.io.console import printable
 
 
 @dataclass(frozen=True, kw_only=True)

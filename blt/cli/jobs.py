@@ -1,31 +1,41 @@
-"""Hands a command its request: once, or once for each job of a sweep."""
+"""Hands a command its request: once, or once for each job of a sweep, which SLURM may requeue."""
 
 import math
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import hydra
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigLoadError
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from blt.cli.console import mistakes_explained
-from blt.cli.requeuing import requeued_once_saved, set_default_requeues
-from blt.composing import Arguments, compose, hydra_errors_explained, request_of
-from blt.console import explanation, set_up_logging
+from blt.compose import (
+    CONFIGS,
+    Arguments,
+    compose,
+    generated,
+    hydra_errors_explained,
+    register_presets,
+    request_of,
+)
+from blt.config.request import Request
 from blt.distributed import launch
 from blt.errors import BLTError, require
-from blt.presets import CONFIGS, generated, register_presets
-from blt.request import Request
+from blt.io.console import explanation, set_up_logging
 
 # Takes the request, and in a sweep the job's own folder.
 Job = Callable[[Request, Path | None], Any]
-
 # What train.yaml says for Hydra's sake, and a run's config.yaml does not.
 _LEAVE_NO_FILES = (
     "hydra.run.dir=.",
@@ -33,6 +43,8 @@ _LEAVE_NO_FILES = (
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
 )
+_MOST_REQUEUES = 100
+_SECONDS_TO_REQUEUE = 60
 
 
 def single_request(name: str, arguments: Sequence[str], verbatim: Sequence[str] = ()) -> Request:
@@ -106,3 +118,61 @@ def _as_task(name: str, job: Job, composed: DictConfig, folders: list[Path]) -> 
         if "optuna" in settings.sweeper._target_ and isinstance(error, BLTError):
             return math.inf  # An exception would end the study. This also steers it away from such values.
         raise BLTError(f"Job {settings.job.num} of the sweep failed: {cause}") from None
+
+
+def set_default_requeues(can_resume: bool) -> None:
+    """The launcher's own default is none, after an hour."""
+    Plugins.instance()  # Stores the launcher's config, if it is installed.
+    store, group, name = ConfigStore.instance(), "hydra/launcher", "submitit_slurm"
+    with suppress(ConfigLoadError):
+        stored = store.load(f"{group}/{name}.yaml")
+        stored.node.max_num_timeout = _MOST_REQUEUES if can_resume else 0
+        store.store(name, stored.node, group, provider=stored.provider)
+
+
+@contextmanager
+def requeued_once_saved() -> Iterator[None]:
+    """Training keeps SIGUSR2 from submitit until it has saved, since submitit's handler ends the job at once."""
+    if "SUBMITIT_FOLDER" not in os.environ:
+        yield
+        return
+    from submitit.core.utils import UncompletedJobError
+
+    try:
+        try:
+            yield
+        except SystemExit as stop:
+            if stop.code == 128 + signal.SIGUSR2:
+                signal.raise_signal(signal.SIGUSR2)
+                _wait_for_the_first_task()
+            raise
+    except UncompletedJobError:
+        raise BLTError(
+            "It has reached its time limit, and has no requeue left. Raise hydra.launcher.timeout_min or "
+            "max_num_timeout, and run the sweep again with its run_dir."
+        ) from None
+
+
+def _wait_for_the_first_task() -> None:
+    """Only that one requeues, and SLURM may kill it as soon as another fails."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    time.sleep(_SECONDS_TO_REQUEUE)
+
+
+@contextmanager
+def mistakes_explained() -> Iterator[None]:
+    set_up_logging(launch.is_first())
+    try:
+        yield
+    except BrokenPipeError:  # As in `blt generate … | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if (cause := explanation(error)) is None:
+            raise
+        # Any rank may be the only one to meet it, as when its node lacks a file.
+        if not (isinstance(error, BLTError) and error.relayed):
+            print(f"Error: {cause}", file=sys.stderr)
+        sys.exit(1)

@@ -4,12 +4,12 @@ import logging
 import re
 from dataclasses import dataclass
 
+from blt.config.schema import parse
 from blt.data.config import DataConfig
 from blt.errors import BLTError, require
-from blt.formats.locating import locate, run_folder_of
+from blt.formats.paths import locate, run_folder_of
 from blt.inference.language_model import LanguageModel, load
-from blt.schema import parse
-from blt.training.runs import Run, newest_finished
+from blt.training.run_folder import Run, newest_finished
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from blt.cli.console import print_table
 from blt.cli.jobs import single_request
+from blt.config.schema import flatten, parse
 from blt.errors import require_positive
-from blt.files import write_json
-from blt.schema import flatten, parse
-from blt.training.phases import phases_of
-from blt.training.planning import plan
-from blt.training.planning.job import Device, Network
-from blt.training.stage_one import planned_entropy_flops
+from blt.io.console import print_table
+from blt.io.files import write_json
+from blt.plan import plan
+from blt.training.entropy_model import planned_entropy_flops
+from blt.training.memory import Device, Network
+from blt.training.resolve import stages_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
     values = request.values
     own = parse(PlanConfig, {field.name: values.pop(field.name) for field in fields(PlanConfig)})
     values["run_dir"] = "unused"
-    *earlier, config = phases_of(request, also_used=["entropy.model"])
+    *earlier, config = stages_of(request, also_used=["entropy.model"])
     config = replace(config, entropy_model=None) if earlier else config  # It does not exist yet.
     result = plan(
         config,

@@ -6,19 +6,18 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain, cycle, islice, pairwise
 
-from blt.cli.console import print_table
 from blt.cli.jobs import single_request
-from blt.data.building import Corpus
+from blt.config.schema import parse
+from blt.data.build import Corpus
 from blt.data.hub import hub_version
 from blt.data.overlap import without_copies
 from blt.distributed import launch
-from blt.distributed.spawning import run_on_ranks
+from blt.distributed.spawn import run_on_ranks
 from blt.errors import require, require_at_most, require_positive
-from blt.legible import legible
-from blt.schema import parse
+from blt.io.console import legible, print_table
 from blt.training.corpora import build_corpora
-from blt.training.patch_setup import store_entropies_ahead
-from blt.training.phases import phases_of
+from blt.training.patcher import store_entropies_ahead
+from blt.training.resolve import stages_of
 
 _SHOWN_BYTES = 500
 
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
         PrepareConfig, {field.name: request.values.pop(field.name) for field in fields(PrepareConfig)}
     )
     request.values["run_dir"] = request.values["run_dir"] or "unused"
-    *earlier, last = phases_of(request)
+    *earlier, last = stages_of(request)
     for source in last.data.named_sources().values():
         if own.refresh and source.hub:
             hub_version(source, last.cache_dir, refresh=True)

@@ -7,18 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from blt.cli.jobs import single_request
+from blt.compose import generated
+from blt.config.request import Request
+from blt.config.schema import flatten, parse
 from blt.errors import require
-from blt.files import digest, read_json
-from blt.formats.locating import run_folder_of
-from blt.legible import legible
-from blt.presets import generated
-from blt.reports.arms import Result, arm_names, sets_an_arm, swept_key
-from blt.reports.comparison import Row, as_csv, as_markdown, escaped, rows_of
+from blt.formats.paths import run_folder_of
+from blt.io.console import legible
+from blt.io.files import digest, read_json
+from blt.reports.comparison import (
+    Result,
+    Row,
+    arm_names,
+    as_csv,
+    as_markdown,
+    escaped,
+    rows_of,
+    sets_an_arm,
+    swept_key,
+)
 from blt.reports.metrics_file import read_rows
-from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
-from blt.request import Request
-from blt.schema import flatten, parse
-from blt.training.runs import Run, runs_under
+from blt.reports.run_plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
+from blt.training.run_folder import Run, runs_under
 
 log = logging.getLogger(__name__)
 

@@ -1,13 +1,26 @@
-"""`python train.py`: one stage or both, alone or in a sweep."""
+"""`python train.py`: one stage or both, alone or in a sweep. A study's control follows as a sweep of its own."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from blt.cli.jobs import run_jobs
-from blt.cli.studies import control_of
-from blt.request import Request
-from blt.training.phases import phases_of
-from blt.training.pipeline import run_phases
+from blt.compose import value_of
+from blt.config.request import Request
+from blt.training.pipeline import run_stages
+from blt.training.resolve import stages_of
+
+_CHOOSE_A_STUDY = ("experiment", "control")
+_CHOOSE_A_MODEL = (
+    "arm",
+    "model",
+    "patcher",
+    "entropy",
+    "entropy_model",
+    "entropies",
+    "init_from",
+    "latent_from",
+)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,7 +30,22 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def job(request: Request, sweep_folder: Path | None) -> float:
-    """Returns the last phase's bits per byte, which is what Optuna minimises."""
+    """Returns the last stage's bits per byte, which is what Optuna minimises."""
     if sweep_folder:
         request.values.update(run_dir=sweep_folder, sweep_dir=sweep_folder.parent)
-    return float(run_phases(phases_of(request)).metrics["valid_bpb"])
+    return float(run_stages(stages_of(request)).metrics["valid_bpb"])
+
+
+def control_of(arguments: Sequence[str]) -> list[str] | None:
+    """Its arguments: the keys that the study gives it, and the typed ones that do not concern the study's model."""
+    groups = {each: re.split("[=./@]", each.lstrip("+~"))[0] for each in arguments}
+    names_a_study = any(groups[each] == "experiment" and "," not in each for each in arguments)
+    if not (names_a_study and (line := value_of("control", "train", arguments, _CHOOSE_A_STUDY))):
+        return None
+    typed = [
+        f"{each}/control" if groups[each] == "run_dir" else each
+        for each in arguments
+        if groups[each] not in (*_CHOOSE_A_STUDY, *_CHOOSE_A_MODEL)
+    ]
+    by_key = {each.partition("=")[0]: each for each in ("hydra.mode=MULTIRUN", *line.split(), *typed)}
+    return list(by_key.values())

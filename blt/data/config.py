@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
+from blt.config.schema import Texts, parse
 from blt.errors import BLTError, require, require_positive
-from blt.schema import Texts, parse
 
 Format = Literal[
     "auto", "text", "raw", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "fasta", "fastq", "wet"

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from blt.batch import Dialogue
-from blt.chat.messages import Message
-from blt.chat.template import ChatTemplate
+from blt.text.chat import ChatTemplate, Message
 
 _REPLIES_AT_ONCE = 8
 _OPEN, _CLOSE = b"<think>", b"</think>"

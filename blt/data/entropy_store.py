@@ -19,11 +19,11 @@ from torch import nn
 from tqdm import tqdm
 
 from blt.batch import Batch
+from blt.config.schema import stable
 from blt.data.rows import Grid
 from blt.distributed import ranks
-from blt.files import atomic_file, digest, write_json
-from blt.identity import stable
-from blt.patching.entropy_pass import EntropyPass
+from blt.io.files import atomic_file, digest, write_json
+from blt.patching.entropy_model import EntropyPass
 
 log = logging.getLogger(__name__)
 

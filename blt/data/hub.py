@@ -15,17 +15,15 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from blt.data import earlier
+from blt.data import version_2
 from blt.data.config import Source
 from blt.data.files.discovery import file_identity, find_files
-from blt.data.recipe import Recipe, shard_folder
 from blt.data.records import Findings, Record, RowReader
-from blt.data.shard import SPLITS, ShardOptions, ShardWriter
-from blt.data.workers import in_parallel
+from blt.data.shard import SPLITS, Recipe, ShardOptions, ShardWriter, in_parallel, shard_folder
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, first_line
-from blt.files import digest, read_json, write_record
-from blt.locking import locked
+from blt.io.files import digest, read_json, write_record
+from blt.io.locking import locked
 
 # A file's shards grow from this size, so that a small max_bytes streams little.
 FIRST_SHARD_BYTES = 2**20
@@ -132,8 +130,10 @@ class HubSplit:
     def _folder(self, file: int | None, number: int) -> Path:
         # The commit is in the key, so how it was named must not be.
         source = replace(self.options.source, hub_revision=None)
-        if source.column and earlier.reads_rows_alike(source):  # What was downloaded before serves as it is.
-            source = earlier.as_read_before(source)
+        if source.column and version_2.reads_rows_alike(
+            source
+        ):  # What was downloaded before serves as it is.
+            source = version_2.as_read_before(source)
         if file is None:
             return shard_folder(self.cache_dir, replace(self.options, source=source), self.version, number)
         source = replace(source, max_bytes=None, hub_valid_split=None)

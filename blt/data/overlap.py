@@ -17,14 +17,13 @@ from typing import Any
 import numpy as np
 
 from blt.batch import Document
-from blt.data.building import Corpus
+from blt.data.build import Corpus
 from blt.data.config import DataConfig
-from blt.data.copies import Copies
-from blt.data.store import ByteStore, Shard
-from blt.data.workers import in_parallel
+from blt.data.shard import in_parallel
+from blt.data.store import ByteStore, Copies, Shard
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, require
-from blt.files import digest, read_json, write_record
+from blt.io.files import digest, read_json, write_record
 
 log = logging.getLogger(__name__)
 
@@ -84,18 +83,18 @@ def _found(corpora: list[Corpus], cache_dir: Path, workers: int) -> list[dict[st
 
 
 def _find(corpora: list[Corpus], workers: int) -> list[dict[str, Any]]:
-    probe = _Probe(corpora)
+    check_causal = _Probe(corpora)
     shards = [
         (index, shard) for index, corpus in enumerate(corpora) for shard in corpus.train.trimmed_shards()
     ]
-    found = np.zeros((len(corpora), probe.size), bool)
-    results = in_parallel(probe.search, [shard for _, shard in shards], workers)
+    found = np.zeros((len(corpora), check_causal.size), bool)
+    results = in_parallel(check_causal.search, [shard for _, shard in shards], workers)
     for (index, _), hits in zip(
         shards, progress(results, "Checking held-out text", "shard", len(shards)), strict=True
     ):
         found[index] |= hits
-    by_source = [probe.copies(each) for each in found]
-    overall = probe.copies(np.asarray(found.any(0))) if len(corpora) > 1 else by_source[0]
+    by_source = [check_causal.copies(each) for each in found]
+    overall = check_causal.copies(np.asarray(found.any(0))) if len(corpora) > 1 else by_source[0]
     return [
         {"share": own.share, "kept": own.kept, "by_source": [each[index].share for each in by_source]}
         for index, own in enumerate(overall)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from blt.chat.messages import Message, is_empty, messages_of
 from blt.data.config import CONVERSATION_COLUMNS, Source
 from blt.errors import BLTError, require
+from blt.text.chat import Message, is_empty, messages_of
 
 _TEXT_NAMES = {"text", "content"}
 # Beside a conversation's own columns, those that add to it, and those that we cannot honour.

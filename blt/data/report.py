@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from blt.data.config import FORMATS_OF_KEY, Source
-from blt.data.files.compression import content_suffix
-from blt.data.files.discovery import is_excluded
-from blt.data.files.reading import format_of
-from blt.data.files.splits import Splits
+from blt.data.files.discovery import Splits, is_excluded
+from blt.data.files.formats import format_of
+from blt.data.files.opened import content_suffix
 from blt.data.records import Findings, listing
 from blt.data.shard import SPLITS
 from blt.data.store import Shard

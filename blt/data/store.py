@@ -1,9 +1,11 @@
-"""Reads the byte store: memory-mapped shards, seen as one run of positions."""
+"""Reads the byte store: memory-mapped shards with a checksum for each block, seen as one run of positions."""
 
+import mmap
+import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,16 +13,54 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from blt.batch import Dialogue, Document, Segment
-from blt.data.checksums import Damage, check_range, mapped, sums_file, sums_size
 from blt.errors import BLTError
-from blt.files import digest
+from blt.io.files import digest
 
+BLOCK = 2**14
 T = TypeVar("T")
-
 _DOCUMENTS_AT_ONCE = 512
-
 # A document, and the positions of it that a range covers.
 _Part = tuple[Document, int, int]
+
+
+class Damage(Exception):
+    """A stored file is not as it was written. The argument is its path."""
+
+
+def sums_file(file: Path) -> Path:
+    return file.with_name(f"{file.name}.crc")
+
+
+def sums_size(size: int) -> int:
+    return 4 * -(-size // BLOCK)
+
+
+def _sums_of(file: Path) -> bytes:
+    with file.open("rb", buffering=2**20) as stream:
+        return np.fromiter(map(zlib.crc32, iter(partial(stream.read, BLOCK), b"")), "<u4").tobytes()
+
+
+def write_sums(file: Path) -> None:
+    sums_file(file).write_bytes(_sums_of(file))
+
+
+def matches_sums(file: Path) -> bool:
+    return sums_file(file).read_bytes() == _sums_of(file)
+
+
+# A map holds a file descriptor, and a store may have more files than a process may have of those.
+@lru_cache(maxsize=512)
+def mapped(file: Path, dtype: str) -> np.ndarray:
+    with file.open("rb") as stream:
+        return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), dtype=dtype)
+
+
+def check_range(file: Path, start: int, stop: int) -> None:
+    """Raises Damage unless the blocks that hold these bytes match their checksums."""
+    data, sums = mapped(file, "u1"), mapped(sums_file(file), "<u4")
+    for block in range(max(start, 0) // BLOCK, -(-min(stop, len(data)) // BLOCK)):
+        if zlib.crc32(data.data[block * BLOCK : (block + 1) * BLOCK]) != sums[block]:
+            raise Damage(file)
 
 
 @dataclass(frozen=True)
@@ -250,3 +290,14 @@ class ByteStore:
     def split_at(self, position: int) -> tuple[Self, Self]:
         cut = self.start + min(max(position, 0), len(self))
         return replace(self, stop=cut), replace(self, start=cut)
+
+
+@dataclass(frozen=True)
+class Copies:
+    share: float
+    kept: list[tuple[int, int]] | None = None  # The positions to score. None for all.
+
+    def left_of(self, valid: ByteStore) -> ByteStore:
+        if self.kept is None:
+            return valid
+        return ByteStore.of([shard for span in self.kept for shard in valid.part(*span).trimmed_shards()])

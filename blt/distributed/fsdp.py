@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from blt.distributed import ranks
-from blt.distributed.mesh import Mesh
+from blt.distributed.launch import Mesh
 
 
 def shard(model: nn.Module, units: Iterable[nn.Module], mesh: Mesh, dtype: torch.dtype | None) -> None:

@@ -1,23 +1,51 @@
-"""Counts a job's ranks, and joins those that torchrun or SLURM has started."""
+"""The devices that a job runs on: counting its ranks, joining them, and arranging them in a mesh."""
 
 import logging
 import os
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from blt.distributed import ranks, slurm
-from blt.distributed.hardware import Hardware
 from blt.distributed.signals import end_with_parent
-from blt.errors import BLTError, first_line, require
+from blt.errors import BLTError, first_line, require, require_at_most
+from blt.nn.kernels.attention import Backend
 
 log = logging.getLogger(__name__)
 
 _MOST_CPU_RANKS = max(os.cpu_count() or 1, 64)
 # Ranks wait for each other while one of them fits a tokenizer or writes to a slow disk.
 PATIENCE = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    strategy: Literal["ddp", "fsdp"] = "ddp"  # With one device, neither does anything.
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: int | Literal["auto"] = 1  # On each node.
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    micro_batch_bytes: int | Literal["auto"] = "auto"  # The most that one device takes in one pass.
+    replicate_nodes: bool = False
+    shard_tables: bool = True  # By row, over all ranks, under either strategy.
+    # Under FSDP. By default, once a step between nodes.
+    reduce_gradients: Literal["auto", "pass", "step"] = "auto"
+    attention: Backend = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    activation_checkpointing: bool = False
+    deterministic: bool = False
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("devices", "micro_batch_bytes"):
+            value = getattr(self, key)
+            require(value == "auto" or value > 0, f"{key} must be positive, not {value}")
+        require((self.workers or 0) >= 0, "workers cannot be negative")
+        require_at_most(self, workers=256)
 
 
 def is_launched() -> bool:
@@ -143,3 +171,75 @@ def _require_ranks_in_blocks() -> None:
         f"Each node must hold {per_node} ranks with consecutive numbers, and this job's are spread otherwise.\n"
         "With SLURM, use --distribution=block.",
     )
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The arrangement alone, which needs no ranks to be running."""
+
+    hardware: Hardware
+    ranks: int
+    per_node: int
+
+    @classmethod
+    def of_this_job(cls, hardware: Hardware) -> Self:
+        return cls(hardware, all_ranks(hardware), local_ranks(hardware))
+
+    @property
+    def nodes(self) -> int:
+        return self.ranks // self.per_node
+
+    @property
+    def shards(self) -> int:
+        """How many ranks share one copy of the weights, hash tables aside."""
+        if self.hardware.strategy != "fsdp":
+            return 1
+        return self.per_node if self.hardware.replicate_nodes else self.ranks
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.shards
+
+    @property
+    def shards_tables(self) -> bool:
+        return self.hardware.shard_tables and self.ranks > 1
+
+    @property
+    def reduces_each_pass(self) -> bool:
+        """Among the shards of one copy. Between copies, gradients are always reduced once a step."""
+        choice = self.hardware.reduce_gradients
+        return self.shards > 1 and (self.shards <= self.per_node if choice == "auto" else choice == "pass")
+
+
+class Mesh:
+    """The process groups of a topology. All ranks must make theirs together."""
+
+    def __init__(self, topology: Topology, device: torch.device) -> None:
+        self.topology, self.device = topology, device
+        self.everyone = init_device_mesh(device.type, (topology.ranks,))
+        self.weights = self.everyone  # As FSDP wants it.
+        self.shard_group = self.replica_group = self.everyone.get_group()
+        if topology.replicas > 1 and topology.hardware.strategy == "fsdp":
+            shape, names = (topology.replicas, topology.shards), ("replicate", "shard")
+            self.weights = init_device_mesh(device.type, shape, mesh_dim_names=names)
+            self.replica_group, self.shard_group = map(self.weights.get_group, names)
+        self.replica, self.shard = divmod(dist.get_rank(), topology.shards)
+        # Rows move while gradients are being reduced. NCCL still needs all ranks to launch the two in one order.
+        self.table_group = dist.new_group(timeout=PATIENCE)
+        # Other threads keep no order with this one, so each has a group of its own, between the hosts.
+        self.background_group, self.routing_group = (
+            dist.new_group(timeout=PATIENCE, backend=_host_backend()) for _ in range(2)
+        )
+
+    @classmethod
+    def joined(cls, hardware: Hardware, device: torch.device) -> Self | None:
+        """None in a single process."""
+        return cls(Topology.of_this_job(hardware), device) if is_launched() else None
+
+    def __deepcopy__(self, _: Any) -> Self:
+        """A callback's copy of the model lies on the same ranks."""
+        return self
+
+
+def _host_backend() -> str | None:
+    return "gloo" if "nccl" in dist.get_backend() else None

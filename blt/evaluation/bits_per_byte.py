@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from blt.batch import BYTE_OFFSET, Batch, Document
+from blt.data.windows import BATCH_BYTES, grouped, windows
 from blt.distributed import ranks
 from blt.inference.language_model import LanguageModel
-from blt.inference.windows import BATCH_BYTES, grouped, windows
 from blt.models.base import Model, evaluating
 
 log = logging.getLogger(__name__)

@@ -10,17 +10,15 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from blt.batch import Document, to_bytes
-from blt.chat.messages import messages_of
-from blt.chat.template import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK
 from blt.distributed import ranks
 from blt.errors import BLTError
 from blt.evaluation.noise import Noise
-from blt.files import digest
-from blt.inference.chatting import template_of
-from blt.inference.completion import Variants
-from blt.inference.engine import Engine
-from blt.inference.language_model import LanguageModel, load
+from blt.generation.completion import Variants
+from blt.generation.engine import Engine
+from blt.inference.language_model import LanguageModel, load, template_of
 from blt.inference.sharded import in_lockstep
+from blt.io.files import digest
+from blt.text.chat import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK, messages_of
 
 T = TypeVar("T")
 _CHUNK = 64

@@ -11,8 +11,9 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from copy import copy
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
@@ -23,7 +24,6 @@ import torch
 
 from blt.distributed import ranks
 from blt.errors import BLTError, require
-from blt.evaluation.few_shot import OtherItems
 from blt.evaluation.noise import Noise
 from blt.evaluation.task_files import TaskFile, named_apart, read_task_files
 from blt.inference.language_model import LanguageModel
@@ -149,7 +149,7 @@ class Tasks:
         }
 
     def _add(self, choice: TaskChoice, files: list[TaskFile]) -> None:
-        from blt.evaluation.task_yaml import load_yaml_task
+        from blt.evaluation.task_files import load_yaml_task
 
         path = Path(choice.task)
         is_yaml = path.exists() and not files
@@ -225,3 +225,51 @@ def _as_task(file: TaskFile) -> Any:
         "fewshot_split": "test",
     }
     return ConfigurableTask(config=config | file.settings)
+
+
+class OtherItems:
+    """Stands in for a task's sampler. It leaves a draw as it is, unless that holds the item."""
+
+    def __init__(self, task: Any) -> None:
+        self.task, self.sampler, self.build_context = task, task.sampler, task.fewshot_context
+        self.item: dict[str, Any] = {}
+        task.sampler, task.fewshot_context = self, self._context
+
+    def _context(self, doc: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        self.item = doc
+        return self.build_context(doc, *arguments, **options)
+
+    def set_rnd(self, seed: int) -> None:
+        self.sampler.set_rnd(seed)
+
+    def sample(self, n: int, **options: Any) -> Any:
+        own = self._question(self.item, self.task.config)
+        if n < len(self.sampler.df):
+            drawn = self.sampler.sample(n=n, **options)
+            if all(
+                each != self.item and self._question(each, self.task.fewshot_cfg) != own for each in drawn
+            ):
+                return drawn
+        others = [each for each, question in self._pool if each != self.item and question != own]
+        require(
+            len(others) >= n,
+            f"num_fewshot={n} needs more examples than {self.task.config.task} has: {len(others)}, besides the item.",
+        )
+        return copy(self.sampler).replace_df(others).sample(n=n)
+
+    @cached_property
+    def _pool(self) -> list[tuple[dict[str, Any], object]]:
+        return [(each, self._question(each, self.task.fewshot_cfg)) for each in self.sampler.df]
+
+    def _question(self, item: dict[str, Any], templates: Any) -> object:
+        """The question and its answer: the same for a copy with another id, case or wrong choices."""
+        text = self.task.doc_to_text(item, templates.doc_to_text)
+        target = self.task.doc_to_target(item, templates.doc_to_target)
+        choices = self.task.doc_to_choice(item, templates.doc_to_choice) if templates.doc_to_choice else []
+        # Either may be the number of a choice.
+        return [
+            str(choices[each] if isinstance(each, int) and each in range(len(choices)) else each)
+            .strip()
+            .casefold()
+            for each in (text, target)
+        ]

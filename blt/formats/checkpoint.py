@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from blt.errors import BLTError, first_line
-from blt.files import check_version, read_json
+from blt.io.files import check_version, read_json
 
 FORMAT_VERSION = 1
 _AVERAGE = ".average"

@@ -1,32 +1,46 @@
-"""Our model folder: config.json and model.safetensors, which hold the patcher too."""
+"""Our model folder: config.json and model.safetensors, which hold the patcher too. Sharded ranks write it together."""
 
+import json
+import math
 import pickle
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
-from blt import vocabulary
+from blt.config.plugins import is_ours, targets_in
+from blt.config.schema import stable
+from blt.distributed import ranks
+from blt.distributed.launch import Mesh
+from blt.distributed.sharding import held_rows, is_first_copy, local
 from blt.errors import BLTError, first_line, require
-from blt.files import atomic_folder, check_version, read_json, write_error, write_record
 from blt.formats.checkpoint import damaged_files
-from blt.formats.checksums import BLANK, check_undamaged, fill_in_checksum
-from blt.formats.merging import plain_names
-from blt.formats.stored import StoredModel, filled
-from blt.formats.tensors import Piece, TensorFiles, Weights, refuse_extra_tensors, stored_tensors
-from blt.identity import stable
+from blt.formats.lora_merge import plain_names
+from blt.formats.weights import (
+    BLANK,
+    Piece,
+    StoredModel,
+    TensorFiles,
+    Weights,
+    check_undamaged,
+    fill_in_checksum,
+    filled,
+    refuse_extra_tensors,
+    stored_tensors,
+)
+from blt.io.files import atomic_folder, check_version, flush_to_disk, read_json, write_error, write_record
 from blt.models.base import Model
-from blt.models.construction import is_built_in, skeleton
-from blt.models.kinds import parse_model
+from blt.models.build import is_built_in, parse_model, skeleton
 from blt.patching.base import Patcher, PatcherConfig
-from blt.patching.entropy_pass import EntropySource, EntropyTable
+from blt.patching.entropy_model import EntropySource, EntropyTable
 from blt.patching.kinds import parse_patcher
-from blt.plugins import is_ours, targets_in
+from blt.text import vocabulary
 
 FORMAT_VERSION = 1
 
@@ -140,7 +154,7 @@ def check_trusted(description: dict[str, Any], folder: Path, trust_code: bool) -
 
 
 @dataclass(frozen=True)
-class _StoredMaterials:
+class _StoredInputs:
     files: TensorFiles
     description: dict[str, Any]
     calibration_tolerance: float = 0.0
@@ -164,7 +178,7 @@ class _StoredMaterials:
 def open_patcher(files: TensorFiles, description: dict[str, Any]) -> tuple[Patcher, Weights]:
     origin = files.folder / "config.json"
     config = parse_patcher(description.get("patcher"), f"{origin}: patcher")
-    patcher = config.build(_StoredMaterials(files, description))
+    patcher = config.build(_StoredInputs(files, description))
     if config.kind == "custom":
         _adopt_fitted_buffers(patcher, files)
     else:
@@ -178,3 +192,61 @@ def _adopt_fitted_buffers(patcher: Patcher, files: TensorFiles) -> None:
         part, _, name = stored.partition(".")
         if part == "patcher" and "." not in name and name not in dict(patcher.named_parameters()):
             patcher.register_buffer(name, files.read(stored).clone())
+
+
+def write_model_together(
+    folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor], mesh: Mesh | None
+) -> None:
+    """All ranks must call this. An earlier model in `folder` can be loaded until the new one replaces it."""
+    with ExitStack() as scope:
+        draft = ranks.on_first(lambda: scope.enter_context(atomic_folder(folder, file_by_file=True)))
+        ranks.on_first(lambda: write_record(draft / "config.json", description))
+        if mesh:
+            _write_rows(draft / "model.safetensors", tensors, mesh)
+            ranks.on_first(lambda: fill_in_checksum(draft / "model.safetensors"))
+        else:
+            write_tensors(draft, tensors)
+        ranks.on_first(scope.close)
+
+
+def _write_rows(file: Path, tensors: Mapping[str, Tensor], mesh: Mesh) -> None:
+    header, starts = _layout(tensors)
+    ranks.on_first(lambda: file.write_bytes(header))
+    # Nodes take turns: on a network disk, two that write to one page at once can undo each other's bytes.
+    for node in range(mesh.topology.nodes):
+        failure = None
+        if node == ranks.rank() // mesh.topology.per_node:
+            try:
+                _write_own_rows(file, tensors, starts)
+            except OSError as error:
+                failure = write_error(file, error)
+        if failure := next(filter(None, ranks.gathered(failure)), None):
+            raise failure
+
+
+def _write_own_rows(file: Path, tensors: Mapping[str, Tensor], starts: Mapping[str, int]) -> None:
+    with file.open("rb+") as stream:
+        for name, tensor in tensors.items():
+            if is_first_copy(tensor):
+                row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
+                stream.seek(starts[name] + held_rows(tensor).start * row_bytes)
+                stream.write(local(tensor).detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    flush_to_disk(file)
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """A safetensors header, and where in the file each tensor starts. The library writes whole tensors only."""
+    entries: dict[str, Any] = {}
+    end = 0
+    # The widest types come first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0])):
+        offsets = [end, end := end + tensor.numel() * tensor.element_size()]
+        entries[name] = {"dtype": _type_name(tensor.dtype), "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps({"__metadata__": BLANK} | entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(json.loads(save({"empty": torch.empty(0, dtype=dtype)})[8:])["empty"]["dtype"])

@@ -6,17 +6,15 @@ from typing import Any
 import torch
 
 from blt.batch import VOCAB_SIZE
+from blt.config.schema import parse
 from blt.errors import BLTError
-from blt.files import read_json
-from blt.formats.naming import naming
-from blt.formats.settings import Settings, latent_window
-from blt.formats.stored import StoredModel
-from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
+from blt.formats.foreign_names import Settings, latent_window, naming
+from blt.formats.weights import StoredModel, TensorFiles, Weights, refuse_extra_tensors
+from blt.io.files import read_json
 from blt.models.blt.model import BLTConfig
+from blt.models.build import skeleton
 from blt.models.byte_lm import ByteLMConfig
-from blt.models.construction import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
-from blt.schema import parse
 
 
 def open_meta(folder: Path) -> StoredModel:

@@ -5,16 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from blt.batch import VOCAB_SIZE
-from blt.chat.template import BYTE_TEMPLATE, EXPORTED_BYTE_TEMPLATE
-from blt.formats.naming import naming
-from blt.formats.settings import Settings, latent_window
-from blt.formats.stored import StoredModel
-from blt.formats.tensors import TensorFiles, Weights, refuse_extra_tensors
+from blt.config.schema import parse
+from blt.formats.foreign_names import Settings, latent_window, naming
+from blt.formats.weights import StoredModel, TensorFiles, Weights, refuse_extra_tensors
 from blt.models.blt.model import BLTConfig
+from blt.models.build import skeleton
 from blt.models.byte_lm import ByteLMConfig
-from blt.models.construction import skeleton
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
-from blt.schema import parse
+from blt.text.chat import BYTE_TEMPLATE, EXPORTED_BYTE_TEMPLATE
 
 # The released 1B's config names neither of its windows.
 _RELEASED_WINDOW = 512

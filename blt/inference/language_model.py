@@ -1,6 +1,7 @@
 """A trained model with its patcher, as users meet it."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -10,29 +11,27 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from blt.batch import Batch, Document, to_bytes
-from blt.chat.messages import messages_of
+from blt.batch import BOS, Batch, Document, to_bytes
+from blt.config.schema import parse
+from blt.data.windows import BATCH_BYTES, window_batches
 from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
-from blt.formats.merging import merged
-from blt.formats.opening import open_model
-from blt.formats.tensors import stored_tensors
-from blt.inference.chatting import CHAT_BYTES, fitting_prompt, template_of
-from blt.inference.completion import Completion, Text, Variants
-from blt.inference.engine import Engine, wanted_alternatives
-from blt.inference.sampling import Sampling
-from blt.inference.scoring import scores
-from blt.inference.states import States, split_into_patches, states_of
-from blt.inference.windows import BATCH_BYTES, window_batches
+from blt.formats.load import open_model
+from blt.formats.lora_merge import merged
+from blt.formats.weights import stored_tensors
+from blt.generation.completion import Completion, Text, Variants
+from blt.generation.engine import Engine, wanted_alternatives
+from blt.generation.sampling import Sampling
+from blt.inference.scoring import States, scores, split_into_patches, states_of
 from blt.models.base import Model
-from blt.models.construction import is_built_in
-from blt.patching.base import Patcher
-from blt.patching.learned import cuts_of
-from blt.schema import parse
+from blt.models.build import is_built_in
+from blt.patching.base import Patcher, cuts_of
+from blt.text.chat import ChatTemplate, Message, messages_of
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CHAT_BYTES = 2048  # The longest reply, unless the user says.
 
 
 @dataclass(frozen=True, repr=False)
@@ -245,3 +244,42 @@ def usable_device(name: str | torch.device) -> torch.device:
 
 def _documents(texts: Any) -> list[Document]:
     return [Document(to_bytes(text)) for text in (texts if isinstance(texts, list | tuple) else [texts])]
+
+
+def template_of(model: Model) -> ChatTemplate:
+    if model.config.chat_template is None:
+        raise BLTError(
+            "This model has no chat template, since it was not trained on conversations.\n"
+            "Fine-tune it on some (see docs/chat.md), or give it plain text to continue."
+        )
+    return model.config.chat_template
+
+
+def why_too_long(model: Model, patcher: Patcher | None, prompt: bytes) -> str | None:
+    """None if the model reads it whole."""
+    tokens, most = patcher.token_vocabulary() if patcher else None, model.config.whole_tokens
+    if tokens and most:
+        size, unit = len(tokens.inputs(BOS, prompt)), "tokens"
+    else:
+        size, most, unit = len(prompt), model.config.context - 1, "bytes"
+    return f"it has {size:,} {unit}, and the model's context holds {most:,}" if size > most else None
+
+
+def fitting_prompt(model: Model, patcher: Patcher | None, messages: Sequence[Message]) -> bytes:
+    """Without its oldest turns, if it is too long. The system prompt stays."""
+    template = template_of(model)
+    if not (cause := why_too_long(model, patcher, prompt := template.prompt(messages))):
+        return prompt
+    first = next((index for index, each in enumerate(messages) if each.role != "system"), 0)
+    starts = [index for index, each in enumerate(messages) if index > first and each.role == "user"]
+
+    def prompt_from(start: int) -> bytes:
+        return template.prompt([*messages[:first], *messages[start:]])
+
+    fits = bisect_left(starts, True, key=lambda start: not why_too_long(model, patcher, prompt_from(start)))
+    require(
+        fits < len(starts),
+        f"The conversation is too long, even without its earlier turns: {cause}. Shorten the last message.",
+    )
+    log.warning(f"The conversation's first {starts[fits] - first} messages are left out: {cause}.")
+    return prompt_from(starts[fits])

@@ -1,17 +1,21 @@
-"""Loads a model that no single device need hold."""
+"""A model that no single device need hold: loading it, and letting the ranks do unequal amounts of work with it."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from blt.batch import Batch
-from blt.distributed import fsdp, lockstep, ranks
-from blt.distributed.mesh import Mesh
-from blt.distributed.sharding import assign
-from blt.distributed.tables import shard_tables, table_rows
-from blt.formats.opening import open_model
+from blt.distributed import fsdp, ranks
+from blt.distributed.hash_tables import exchanges, shard_tables, table_rows
+from blt.distributed.launch import Mesh
+from blt.distributed.sharding import assign, whole
+from blt.formats.load import open_model
 from blt.inference.language_model import LanguageModel, floating_type
-from blt.models.construction import is_built_in, skeleton
+from blt.models.build import is_built_in, skeleton
 
 CPU = torch.device("cpu")
 
@@ -34,6 +38,38 @@ def load_sharded(
             return LanguageModel(model.eval(), stored.load_patcher(device), stored.patch_size, stored.step)
 
 
-def in_lockstep(lm: LanguageModel) -> AbstractContextManager[None]:
-    """Within this, the ranks may use a sharded model unequally."""
-    return lockstep.in_lockstep(lm.model, lambda: lm.model(lm.prepare(Batch.filler())))
+@contextmanager
+def in_lockstep(lm: LanguageModel) -> Iterator[None]:
+    """A rank that leaves the block keeps serving the others, until they have all left it."""
+    model = lm.model
+    services: list[Callable[[], object]] = []
+
+    def announced(work: Callable[..., Any], service: Callable[[], object]) -> Callable[..., Any]:
+        """`work` on one rank makes the idle ones do `service`."""
+        services.append(service)
+        return partial(_announce, len(services) - 1, work)
+
+    with ExitStack() as scope:
+        if fsdp.is_sharded(model):
+            hook = announced(lambda *_: None, lambda: model(lm.prepare(Batch.filler())))
+            scope.enter_context(model.register_forward_pre_hook(hook, prepend=True))
+        elif tables := exchanges(model).values():
+            gather = partial(_gathered, model, list(table_rows(model)))
+            for each in tables:
+                each.embedding.remote_rows = announced(each, each.ask_for_nothing)
+                scope.callback(setattr, each.embedding, "remote_rows", each)
+            vars(model)["whole_tables"] = announced(gather, gather)  # For saving.
+            scope.callback(vars(model).pop, "whole_tables")
+        yield
+    with torch.no_grad():
+        while services and (wanted := max(ranks.gathered(-1))) >= 0:
+            services[wanted]()
+
+
+def _gathered(model: nn.Module, names: list[str]) -> dict[str, Tensor]:
+    return {name: whole(model.get_parameter(name).detach()).cpu() for name in names}
+
+
+def _announce(service: int, work: Callable[..., Any], *arguments: Any) -> Any:
+    ranks.gathered(service)
+    return work(*arguments)

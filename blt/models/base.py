@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
-from blt.chat.template import BYTE_TEMPLATE, ChatTemplate
+from blt.config.plugins import is_ours, still_applies
 from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
-from blt.nn.config import TransformerConfig
-from blt.nn.costs import Activations, UnknownCost
-from blt.nn.forks import forked
-from blt.nn.fused import cross_entropy
+from blt.nn.cache import CacheSize
+from blt.nn.config import Activations, TransformerConfig, UnknownCost
+from blt.nn.kernels.fused import cross_entropy
 from blt.nn.layers import is_stock
 from blt.nn.mixers.base import Mixer
-from blt.nn.stepping import Room
-from blt.plugins import is_ours, still_applies
+from blt.nn.shared_prefix import share_prefixes
+from blt.text.chat import BYTE_TEMPLATE, ChatTemplate
 
 
 @dataclass(frozen=True)
@@ -150,7 +149,7 @@ class Model(nn.Module, ABC):
     __call__: Callable[..., Any]
     config: ModelConfig
     # Whether `forward` mixes positions only through mixers, `recent` and the patch layout.
-    forward_takes_forks: ClassVar[bool] = False
+    can_share_prefixes: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig | None = None) -> None:
         super().__init__()
@@ -193,7 +192,7 @@ class Model(nn.Module, ABC):
 
     def losses_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The losses, and whether each target was the likeliest id."""
-        shorter, sources = self.without_repeats(batch)
+        shorter, sources = self.with_shared_prefixes(batch)
         output = self.run(shorter)
         if shorter is batch:
             return output.losses, output.logits.argmax(-1) == batch.targets
@@ -201,18 +200,18 @@ class Model(nn.Module, ABC):
         losses = logits.logsumexp(-1)[sources] - logits[sources, batch.targets]
         return losses, logits.argmax(-1)[sources] == batch.targets
 
-    def without_repeats(self, batch: Batch) -> tuple[Batch, Tensor | slice]:
+    def with_shared_prefixes(self, batch: Batch) -> tuple[Batch, Tensor | slice]:
         """A batch that holds each shared start once, if the model can take that, and where the old positions are."""
-        return forked(batch) if self.takes_forks else (batch, slice(None))
+        return share_prefixes(batch) if self.shares_prefixes else (batch, slice(None))
 
     @property
-    def takes_forks(self) -> bool:
+    def shares_prefixes(self) -> bool:
         """A user's forward pass may rely on each segment being whole."""
         cls = type(self)
-        is_known = still_applies(self, "forward_takes_forks", to="forward") and cls.run.__module__.startswith(
+        is_known = still_applies(self, "can_share_prefixes", to="forward") and cls.run.__module__.startswith(
             "blt."
         )
-        return self.forward_takes_forks and is_known and not self.why_uncached()
+        return self.can_share_prefixes and is_known and not self.why_uncached()
 
     def state_layers(self) -> dict[str, nn.Module]:
         """The layers whose outputs are the states called "bytes" and "patches"."""
@@ -236,7 +235,7 @@ class Model(nn.Module, ABC):
         mixers = [module for module in self.modules() if isinstance(module, Mixer)]
         return [*(table for each in tables for table in each.children()), *mixers]
 
-    def new_cache(self, room: Room) -> Cache:
+    def new_cache(self, capacity: CacheSize) -> Cache:
         raise NotImplementedError
 
     def why_uncached(self) -> str | None:

@@ -9,10 +9,9 @@ from blt.batch import VOCAB_SIZE, Batch
 from blt.errors import require_at_most, require_positive
 from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache
-from blt.nn.config import DEEPEST, WIDEST
-from blt.nn.costs import Activations
+from blt.nn.cache import Array, CacheSize, StepPositions
+from blt.nn.config import DEEPEST, WIDEST, Activations
 from blt.nn.layers import RMSNorm, embedding, linear
-from blt.nn.stepping import Array, Places, Room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +61,14 @@ class ByteCNN(Model):
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm}
 
-    def new_cache(self, room: Room) -> "ByteCNNCache":
-        return ByteCNNCache(self, room)
+    def new_cache(self, capacity: CacheSize) -> "ByteCNNCache":
+        return ByteCNNCache(self, capacity)
 
 
 class ByteCNNCache(Cache):
-    def __init__(self, model: ByteCNN, room: Room) -> None:
-        super().__init__(room, ids_seen=2)
-        self.model = room.arrays.twin(model)
+    def __init__(self, model: ByteCNN, capacity: CacheSize) -> None:
+        super().__init__(capacity, ids_seen=2)
+        self.model = capacity.arrays.twin(model)
 
-    def predict(self, at: Places) -> Array:
+    def predict(self, at: StepPositions) -> Array:
         return self.model.logits(self.recent_ids(at.rows, at.entries))

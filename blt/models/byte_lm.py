@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from blt.batch import VOCAB_SIZE, Batch, Segments
 from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache
-from blt.nn.cache import StackCache
-from blt.nn.config import TransformerConfig
-from blt.nn.costs import Activations
+from blt.nn.cache import Array, CacheSize, StepPositions
+from blt.nn.config import Activations, TransformerConfig
 from blt.nn.hash_embedding import NO_NGRAMS, HashEmbedding, NgramConfig
 from blt.nn.layers import Embedding, RMSNorm, TiedHead, embedding, linear
-from blt.nn.mixers.base import Span
-from blt.nn.stepping import Array, Places, Room
-from blt.nn.transformer import Transformer, stack_activations, stack_flops
+from blt.nn.mixers.base import MixContext
+from blt.nn.transformer import StackCache, Transformer, stack_activations, stack_flops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +38,7 @@ class ByteLMConfig(ModelConfig, TransformerConfig):
 
 class ByteLM(Model):
     config: ByteLMConfig
-    forward_takes_forks = True
+    can_share_prefixes = True
     layers_in_steps = ("embedding", "transformer", "norm", "head")
 
     def __init__(self, config: ByteLMConfig) -> None:
@@ -65,8 +63,8 @@ class ByteLM(Model):
             else self.embedding(batch.inputs)
         )
 
-    def logits_of(self, embedded: Tensor, span: Span) -> Tensor:
-        return self.head(self.norm(self.transformer(embedded, span)))
+    def logits_of(self, embedded: Tensor, context: MixContext) -> Tensor:
+        return self.head(self.norm(self.transformer(embedded, context)))
 
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm}
@@ -74,26 +72,26 @@ class ByteLM(Model):
     def runs_per_byte(self, name: str, patch_size: float) -> float:
         return 1 / patch_size
 
-    def new_cache(self, room: Room) -> "ByteLMCache":
-        return ByteLMCache(self, room)
+    def new_cache(self, capacity: CacheSize) -> "ByteLMCache":
+        return ByteLMCache(self, capacity)
 
 
 class ByteLMCache(Cache):
-    def __init__(self, model: ByteLM, room: Room) -> None:
-        super().__init__(room, model.config.ngrams.ids_for_a_step(room.entries))
-        self.model, self.twin = model, room.arrays.twin(model)
-        self.stack = StackCache(model.transformer, room)
+    def __init__(self, model: ByteLM, capacity: CacheSize) -> None:
+        super().__init__(capacity, model.config.ngrams.ids_for_a_step(capacity.entries))
+        self.model, self.twin = model, capacity.arrays.twin(model)
+        self.stack = StackCache(model.transformer, capacity)
 
-    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+    def prefill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         # Without the head, whose logits would be the largest tensor by far with a vocabulary of tokens.
-        self.model.transformer(self.model.embed(batch), self.filling(rows, batch, batch.segments))
+        self.model.transformer(self.model.embed(batch), self.prefilling(rows, batch, batch.segments))
 
-    def filling(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> Span:
+    def prefilling(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> MixContext:
         """For a pass in which a row holds several `contexts`."""
-        super().fill(rows, batch)
-        return self.stack.filling(rows, contexts, batch.segments.lengths)
+        super().prefill(rows, batch)
+        return self.stack.prefilling(rows, contexts, batch.segments.lengths)
 
-    def predict(self, at: Places) -> Array:
+    def predict(self, at: StepPositions) -> Array:
         if self.model.config.ngrams.are_used:
             ids = self.recent_ids(at.rows, at.entries) * (self._ages <= at.positions[:, None])
         else:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from blt.batch import Batch
-from blt.nn.stepping import Array, Placement, Places, Room
+from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
 
 
-class Members(NamedTuple):
+class PatchBytes(NamedTuple):
     """The m positions of the n patches that a step closes."""
 
     rows: Array  # [m]
@@ -30,32 +30,32 @@ class Cache(ABC):
     patch_cost: float = 0.0
     finds_patches = False  # If so, `ends_in` and `ends_at` take the place of a patcher.
 
-    def __init__(self, room: Room, ids_seen: int = 1) -> None:
-        arrays = room.arrays
-        self._ids = torch.zeros(room.rows, room.entries, dtype=torch.int64, device=arrays.device)
+    def __init__(self, capacity: CacheSize, ids_seen: int = 1) -> None:
+        arrays = capacity.arrays
+        self._ids = torch.zeros(capacity.rows, capacity.entries, dtype=torch.int64, device=arrays.device)
         self.ids = arrays.twin(self._ids)
         self._ages = arrays.twin(torch.arange(ids_seen - 1, -1, -1, device=arrays.device))
 
-    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+    def prefill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         """Start the rows of each segment afresh, in one parallel pass."""
-        Placement(rows, batch.segments.lengths).store(self._ids, batch.inputs)
+        PrefillRows(rows, batch.segments.lengths).store(self._ids, batch.inputs)
 
-    def read(self, ids: Array, at: Places) -> None:
+    def read(self, ids: Array, at: StepPositions) -> None:
         self.ids[at.rows, at.entries] = ids
 
-    def close(self, at: Places, members: Members) -> None:
+    def close(self, at: StepPositions, patch_bytes: PatchBytes) -> None:
         """The entries of `at` count patches."""
         raise NotImplementedError
 
     @abstractmethod
-    def predict(self, at: Places) -> Array:
+    def predict(self, at: StepPositions) -> Array:
         """[n, vocab] logits."""
 
     def ends_in(self, batch: Batch) -> Tensor:
-        """[n] booleans, before `fill`."""
+        """[n] booleans, before `prefill`."""
         raise NotImplementedError
 
-    def ends_at(self, at: Places) -> Array:
+    def ends_at(self, at: StepPositions) -> Array:
         """[n] booleans, after `read`."""
         raise NotImplementedError
 

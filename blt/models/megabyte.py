@@ -10,15 +10,13 @@ from blt.batch import VOCAB_SIZE, Batch, Segments
 from blt.compiling import between_graphs
 from blt.errors import require, require_positive
 from blt.models.base import Model, ModelConfig
-from blt.models.cache import Cache, Members, weights_in
-from blt.nn.by_patch import sum_by_patch
-from blt.nn.cache import StackCache
-from blt.nn.config import TransformerConfig
-from blt.nn.costs import Activations
+from blt.models.cache import Cache, PatchBytes, weights_in
+from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
+from blt.nn.config import Activations, TransformerConfig
+from blt.nn.kernels.by_patch import sum_by_patch
 from blt.nn.layers import RMSNorm, embedding, linear
-from blt.nn.mixers.base import Span
-from blt.nn.stepping import Array, Placement, Places, Room
-from blt.nn.transformer import Transformer, stack_activations, stack_flops
+from blt.nn.mixers.base import MixContext
+from blt.nn.transformer import StackCache, Transformer, stack_activations, stack_flops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +85,9 @@ class Megabyte(Model):
             layout.slots, -1
         )
 
-    def hints(self, patches: Tensor, span: Span) -> Tensor:
+    def hints(self, patches: Tensor, context: MixContext) -> Tensor:
         """[patches, patch_size, local width]: what the local model is told for each of the next bytes."""
-        return self.projection(self.latent(patches, span).unflatten(1, (self.config.patch_size, -1)))
+        return self.projection(self.latent(patches, context).unflatten(1, (self.config.patch_size, -1)))
 
     @between_graphs
     def local_segments(self, batch: Batch) -> Segments:
@@ -97,13 +95,13 @@ class Megabyte(Model):
         lengths = [min(size, n - start) for n in batch.segments.lengths for start in range(0, n, size)]
         return Segments.of(lengths, batch.inputs.device)
 
-    def decode(self, batch: Batch, hints: Tensor, span: Span) -> Tensor:
+    def decode(self, batch: Batch, hints: Tensor, context: MixContext) -> Tensor:
         size = self.config.patch_size
         places = batch.layout.read * size + batch.segments.positions % size
-        return self.logits(batch.inputs, hints.flatten(0, 1).index_select(0, places), span)
+        return self.logits(batch.inputs, hints.flatten(0, 1).index_select(0, places), context)
 
-    def logits(self, ids: Tensor, hints: Tensor, span: Span) -> Tensor:
-        return self.head(self.norm(self.decoder(self.embedding(ids) + hints, span)))
+    def logits(self, ids: Tensor, hints: Tensor, context: MixContext) -> Tensor:
+        return self.head(self.norm(self.decoder(self.embedding(ids) + hints, context)))
 
     def state_layers(self) -> dict[str, nn.Module]:
         return {"bytes": self.norm, "patches": self.latent}
@@ -111,36 +109,36 @@ class Megabyte(Model):
     def runs_per_byte(self, name: str, patch_size: float) -> float:
         return 1 / patch_size if name.startswith("latent") else 1
 
-    def new_cache(self, room: Room) -> "MegabyteCache":
-        return MegabyteCache(self, room)
+    def new_cache(self, capacity: CacheSize) -> "MegabyteCache":
+        return MegabyteCache(self, capacity)
 
 
 class MegabyteCache(Cache):
-    def __init__(self, model: Megabyte, room: Room) -> None:
+    def __init__(self, model: Megabyte, capacity: CacheSize) -> None:
         self.size = model.config.patch_size
-        super().__init__(room, ids_seen=self.size)
+        super().__init__(capacity, ids_seen=self.size)
         self.patch_cost = weights_in(model.latent) / weights_in(model.decoder, model.head)
-        self.model = room.arrays.twin(model)
-        self.latent = StackCache(model.latent, replace(room, entries=room.patches))
-        self.decoder = StackCache(model.decoder, room)
+        self.model = capacity.arrays.twin(model)
+        self.latent = StackCache(model.latent, replace(capacity, entries=capacity.patches))
+        self.decoder = StackCache(model.decoder, capacity)
         self.hints = model.norm.weight.new_zeros(
-            room.rows, room.slack + 2, self.size, model.config.decoder.width
+            capacity.rows, capacity.rollback + 2, self.size, model.config.decoder.width
         )
 
-    def fill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
-        super().fill(rows, batch)
+    def prefill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
+        super().prefill(rows, batch)
         model, patches = self.model, batch.layout.segments
-        hints = model.hints(model.embed_patches(batch), self.latent.filling(rows, patches))
-        Placement(rows, patches.lengths).store(self.hints, hints)
+        hints = model.hints(model.embed_patches(batch), self.latent.prefilling(rows, patches))
+        PrefillRows(rows, patches.lengths).store(self.hints, hints)
         model.decode(
-            batch, hints, self.decoder.filling(rows, model.local_segments(batch), batch.segments.lengths)
+            batch, hints, self.decoder.prefilling(rows, model.local_segments(batch), batch.segments.lengths)
         )
 
-    def close(self, at: Places, members: Members) -> None:
+    def close(self, at: StepPositions, patch_bytes: PatchBytes) -> None:
         patches = self.model.patch_embedding(self.recent_ids(at.rows, at.entries * self.size)).flatten(1)
         self.hints[at.rows, at.entries % self.hints.shape[1]] = self.model.hints(patches, self.latent.at(at))
 
-    def predict(self, at: Places) -> Array:
+    def predict(self, at: StepPositions) -> Array:
         within = at._replace(positions=at.entries % self.size, least=0)
         hints = self.hints[at.rows, at.patches % self.hints.shape[1], within.positions]
         return self.model.logits(self.ids[at.rows, at.entries], hints, self.decoder.at(within))

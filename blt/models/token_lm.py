@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from blt.batch import VOCAB_SIZE, Batch
-from blt.chat.template import BYTE_TEMPLATE, ChatTemplate, plain_template
 from blt.errors import require, require_at_most, require_positive
 from blt.models.base import Output
 from blt.models.byte_lm import ByteLM, ByteLMConfig
-from blt.nn.costs import Activations
+from blt.nn.config import Activations
 from blt.nn.transformer import stack_activations, stack_flops
-from blt.vocabulary import LARGEST, TRAINABLE, SpecialIds, obtain_tokenizer
+from blt.text.chat import BYTE_TEMPLATE, ChatTemplate, plain_template
+from blt.text.vocabulary import LARGEST, TRAINABLE, SpecialIds, obtain_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blt.nn.by_patch import dots, max_by_patch, mixed, pooled, sum_by_patch
-from blt.nn.fused import added_to
+from blt.nn.kernels.by_patch import dots, max_by_patch, mixed, pooled, sum_by_patch
+from blt.nn.kernels.fused import added_to
 from blt.nn.layers import Layer, RMSNorm, TensorModule, linear
 
 
@@ -55,13 +55,13 @@ class PatchesReadBytes(CrossAttention):
 class BytesReadPatches(CrossAttention):
     """The decoder's direction: each byte weighs the k keys of one patch."""
 
-    def offer(self, patch_states: Tensor) -> Tensor:
+    def for_bytes(self, patch_states: Tensor) -> Tensor:
         """[patches, k · width] to the [patches, k, 2, heads, head_width] keys and values that bytes read."""
         return self.keys_and_values(patch_states.unflatten(1, (-1, self.q.in_features)))
 
-    def forward(self, byte_states: Tensor, offered: Tensor, read: Tensor | None) -> Tensor:
-        """`read` is each byte's row of `offered`, or None if that has one row per byte."""
-        queries, (keys, values) = self.queries(byte_states), offered.unbind(2)
+    def forward(self, byte_states: Tensor, patch_values: Tensor, read: Tensor | None) -> Tensor:
+        """`read` is each byte's row of `patch_values`, or None if that has one row per byte."""
+        queries, (keys, values) = self.queries(byte_states), patch_values.unbind(2)
         if read is None:
             weights = ((queries[:, None] * keys).sum(-1) * self.scale).softmax(1).to(values.dtype)
             return self.add_to(byte_states, (weights[..., None] * values).sum(1))
@@ -81,8 +81,8 @@ class BytesAddPatches(TensorModule):
 
     layers_in_steps = ()
 
-    def offer(self, patch_states: Tensor) -> Tensor:
+    def for_bytes(self, patch_states: Tensor) -> Tensor:
         return patch_states
 
-    def forward(self, byte_states: Tensor, offered: Tensor, read: Tensor | None) -> Tensor:
-        return byte_states + (offered if read is None else offered.index_select(0, read))
+    def forward(self, byte_states: Tensor, patch_values: Tensor, read: Tensor | None) -> Tensor:
+        return byte_states + (patch_values if read is None else patch_values.index_select(0, read))

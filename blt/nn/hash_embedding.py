@@ -1,22 +1,28 @@
-"""Embeddings of hashed byte n-grams."""
+"""Embeddings of hashed byte n-grams, and of the ids that they recall.
 
-from collections.abc import Callable
+An n-gram recalls the id that came next, the last time that it came up in its segment. An induction head learns to look
+this up, and here it costs no FLOPs. A new n-gram recalls 0, and so does an input of 0, which pads a segment's start.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from blt.batch import Batch
+from blt.batch import Batch, Segments
 from blt.compiling import between_graphs
 from blt.errors import require, require_at_most, require_positive
-from blt.nn import tables
+from blt.nn.cache import Array
+from blt.nn.kernels import table_lookup
 from blt.nn.layers import TensorModule, embedding, is_stock
-from blt.nn.recall import recalled_by_the_last, recalled_in_segments
 
 PRIMES = (1000000007, 5915587277, 1500450271, 3267000013)
 LONGEST_NGRAM = 64
+_HASH_BASE = 0x61C8_8646_80B5_83EB
 
 
 @dataclass(frozen=True)
@@ -153,9 +159,9 @@ class HashEmbedding(TensorModule):
         if (
             not torch.compiler.is_compiling()
             and (weights := self.plain_weights())
-            and tables.are_joined(weights)
+            and table_lookup.are_joined(weights)
         ):
-            return tables.summed_rows(weights, hashes.T, _like(weights[0], shares), self.is_sparse)
+            return table_lookup.summed_rows(weights, hashes.T, _like(weights[0], shares), self.is_sparse)
         found = [table(rows) for table, rows in zip(self.hash_tables, hashes.unbind(), strict=True)]
         if shares is not None:
             found = [each * share for each, share in zip(found, shares[..., None].unbind(1), strict=True)]
@@ -185,3 +191,28 @@ class HashEmbedding(TensorModule):
 
 def _like(weight: Tensor, shares: Tensor | None) -> Tensor | None:
     return None if shares is None else shares.to(weight.dtype)
+
+
+def recalled_in_segments(inputs: Tensor, segments: Segments, sizes: Sequence[int]) -> Tensor:
+    """For every position. A stable sort by 64-bit hash puts each just after the last with its segment and n-gram."""
+    recent, following = segments.recent(inputs, sizes[-1]), inputs.roll(-1)
+    hashes, found = segments.starts.cumsum(0), []
+    for size in range(1, sizes[-1] + 1):
+        hashes = hashes * _HASH_BASE + recent[:, -size]
+        if size in sizes:
+            ordered, order = hashes.sort(stable=True)
+            ids = following[order[:-1]] * (ordered[1:] == ordered[:-1])
+            found.append(torch.empty_like(inputs).index_copy_(0, order, F.pad(ids, (1, 0))))
+    return torch.stack(found, 1) * (inputs != 0)[:, None]
+
+
+def recalled_by_the_last(history: Array, sizes: Sequence[int], xp: Any) -> Array:
+    """For a step of generation, in torch or NumPy. Each row is a segment so far, after at least `sizes[-1]` zeros."""
+    past, found = xp.flip(history, (1,)), []
+    rows, matches = xp.arange(past.shape[0], device=past.device), past[:, :1] != 0
+    for size in range(1, sizes[-1] + 1):
+        matches = (past[:, size:] == past[:, size - 1 : size]) & matches[:, : past.shape[1] - size]
+        if size in sizes:
+            latest = xp.asarray(matches, dtype=xp.uint8).argmax(1)  # The first of equals.
+            found.append(past[rows, latest] * matches[rows, latest])
+    return xp.stack(found, 1)

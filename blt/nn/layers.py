@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from blt.nn.fused import rms_norm
-from blt.plugins import is_ours
+from blt.config.plugins import is_ours
+from blt.nn.kernels.fused import rms_norm
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -14,15 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blt.nn.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
+from blt.nn.cache import ArrayBackend, StepPositions
 from blt.nn.cross_attention import BytesReadPatches, CrossAttention, PatchesReadBytes
-from blt.nn.hash_embedding import HashEmbedding, hash_coefficients
+from blt.nn.hash_embedding import HashEmbedding, hash_coefficients, recalled_by_the_last
+from blt.nn.kernels.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
 from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead, is_stock
 from blt.nn.mixers.attention import KeysAndValues
 from blt.nn.mixers.base import Mixer
 from blt.nn.mixers.convolution import ConvolutionState
-from blt.nn.recall import recalled_by_the_last
-from blt.nn.stepping import Arrays, Places
 
 T = TypeVar("T")
 Array = np.ndarray
@@ -30,11 +29,11 @@ Array = np.ndarray
 _LARGE = 2**18
 
 
-class Declined(Exception):
+class NoTwin(Exception):
     """Some part has no twin."""
 
 
-class NumpyArrays(Arrays):
+class NumpyBackend(ArrayBackend):
     xp = np
 
     def twin(self, part: T) -> T:
@@ -42,7 +41,7 @@ class NumpyArrays(Arrays):
             for weight in part.parameters():
                 _twin(weight)
             if not all(map(is_stock, part.modules())):
-                raise Declined
+                raise NoTwin
         return cast(T, _twin(part))
 
     def of(self, values: Array) -> Array:
@@ -54,14 +53,14 @@ class NumpyArrays(Arrays):
 
 @singledispatch
 def _twin(part: object) -> Any:
-    raise Declined
+    raise NoTwin
 
 
 @_twin.register
 def _(tensor: Tensor) -> Array:
     is_sharded = type(tensor.data) is not Tensor
     if is_sharded or not tensor.is_cpu or tensor.dtype in (torch.bfloat16, torch.float16):
-        raise Declined
+        raise NoTwin
     return tensor.detach().numpy()
 
 
@@ -71,7 +70,7 @@ def _(module: nn.Module) -> Any:
     if isinstance(module, nn.ModuleList):
         return [*map(_twin, module)]
     if (names := getattr(module, "layers_in_steps", None)) is None:
-        raise Declined
+        raise NoTwin
     twin = copy(module)
     layers = {name: getattr(module, name, None) for name in names}
     vars(twin).update({name: _twin(layer) for name, layer in layers.items() if layer is not None})
@@ -136,14 +135,14 @@ def _weighted(scores: Array, values: Array) -> Array:
 @_twin.register
 def _(layer: Mixer) -> Callable[..., Array]:
     if not layer.has_feed_forward:
-        raise Declined
+        raise NoTwin
     norm, ffn_norm, gate_up, down = map(
         _twin, (layer.attention_norm, layer.ffn_norm, layer.gate_up, layer.down)
     )
     activation = {"swiglu": _swiglu, "relu2": _relu2}[layer.config.activation]
 
-    def forward(x: Array, span: Callable[[Mixer, Array], Array]) -> Any:
-        x = x + span(layer, norm(x))
+    def forward(x: Array, context: Callable[[Mixer, Array], Array]) -> Any:
+        x = x + context(layer, norm(x))
         return x + down(activation(gate_up(ffn_norm(x))))
 
     return forward
@@ -178,7 +177,7 @@ class _KeysAndValues:
         self.keys, self.values, self.slots = map(_twin, (state.keys, state.values, state.slots))
         self.rotations = _twin(torch.view_as_complex(state.rotations))
 
-    def step(self, x: Array, at: Places, shared: dict[str, Any]) -> Any:
+    def step(self, x: Array, at: StepPositions, shared: dict[str, Any]) -> Any:
         if "attention" not in shared:
             slot, used, hidden = self.state.sight(at, self.slots)
             mask = None if hidden is None else np.where(hidden, np.float32(-np.inf), np.float32(0))
@@ -225,7 +224,7 @@ def _(function: FunctionType) -> Callable[[Array, Array, int], Any]:
         same_for_each_patch: lambda x, own, patches: np.broadcast_to(x, (patches, len(x))),
     }
     if function not in twins:
-        raise Declined
+        raise NoTwin
     return twins[function]
 
 
@@ -251,12 +250,12 @@ class _PatchesReadBytes(_CrossAttention):
 
 @_twin.register(BytesReadPatches)
 class _BytesReadPatches(_CrossAttention):
-    def offer(self, patches: Array) -> Any:
-        offered = self.kv(self.key_norm(patches.reshape(-1, self.width)))
-        return offered.reshape(len(patches), -1, 2, self.heads, self.width // self.heads)
+    def for_bytes(self, patches: Array) -> Any:
+        patch_values = self.kv(self.key_norm(patches.reshape(-1, self.width)))
+        return patch_values.reshape(len(patches), -1, 2, self.heads, self.width // self.heads)
 
-    def __call__(self, x: Array, offered: Array, read: None) -> Any:
-        keys, values = offered.transpose(2, 0, 3, 1, 4)
+    def __call__(self, x: Array, patch_values: Array, read: None) -> Any:
+        keys, values = patch_values.transpose(2, 0, 3, 1, 4)
         queries = self.q(self.query_norm(x)).reshape(len(x), self.heads, 1, -1) * self.scale
         return self.out(_weighted(queries @ keys.mT, values)) + x * self.residual_scale
 

@@ -1,19 +1,22 @@
-"""A stack of layers, and what it costs."""
+"""A stack of layers, what it costs, and what it remembers in generation."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from blt.batch import Segments
+from blt.config.plugins import Plugin, still_applies
 from blt.errors import require
-from blt.nn.config import TransformerConfig
-from blt.nn.costs import Activations, UnknownCost
+from blt.nn.cache import CacheSize, PrefillRows, StepPositions
+from blt.nn.config import Activations, TransformerConfig, UnknownCost
 from blt.nn.layers import TensorModule, weights_from
 from blt.nn.mixers.attention import Attention
-from blt.nn.mixers.base import Mixer, Span
+from blt.nn.mixers.base import InputHistory, MixContext, Mixer, answers_for_itself
 from blt.nn.mixers.convolution import Convolution
 from blt.nn.mixers.mamba import Mamba2
-from blt.plugins import Plugin, still_applies
 
 MIXERS: dict[str, type[Mixer]] = {"attention": Attention, "convolution": Convolution, "mamba2": Mamba2}
 
@@ -26,10 +29,10 @@ class Transformer(TensorModule):
         self.config = config
         self.layers = nn.ModuleList(_layer(config, index) for index in range(config.layers))
 
-    def forward(self, x: Tensor, span: Span) -> Tensor:
+    def forward(self, x: Tensor, context: MixContext) -> Tensor:
         """[n, width] to [n, width]."""
         for layer in self.layers:
-            x = layer(x, span)
+            x = layer(x, context)
         return x
 
     @property
@@ -76,3 +79,25 @@ def stack_activations(config: TransformerConfig, kept: Activations) -> float:
         for mixer in _mixers_that_answer(config, "kept_values")
     ]
     return kept.of_layers(each, 4 * config.width)
+
+
+class StackCache:
+    def __init__(self, stack: Transformer, capacity: CacheSize) -> None:
+        self.states = {
+            mixer: mixer.state_for(capacity)
+            if answers_for_itself(mixer, "state_for")
+            else InputHistory(mixer, capacity)
+            for mixer in stack.mixers
+        }
+        self._twins = {mixer: capacity.arrays.twin(state) for mixer, state in self.states.items()}
+
+    def prefilling(
+        self, rows: Sequence[Sequence[int]], segments: Segments, lengths: Sequence[int] = ()
+    ) -> MixContext:
+        """For a parallel pass, which replaces what the rows held. They have `lengths`, if not the segments'."""
+        prefill_rows = PrefillRows(rows, lengths or segments.lengths)
+        return lambda mixer, x: self.states[mixer].prefill(x, segments, prefill_rows)
+
+    def at(self, places: StepPositions) -> MixContext:
+        shared: dict[str, Any] = {}
+        return lambda mixer, x: self._twins[mixer].step(x, places, shared)

@@ -1,19 +1,22 @@
-"""The interface of every way of patching."""
+"""The interface of every way of patching, also where the model does it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from torch import Tensor
 
 from blt.batch import Batch
-from blt.errors import BLTError, require_positive
+from blt.errors import BLTError, require, require_positive
+from blt.models.base import Model, evaluating
 from blt.nn.layers import TensorModule
-from blt.patching.entropy_pass import EntropyPass, EntropySource
-from blt.patching.rules import cap_length
-from blt.vocabulary import Tokenizer
+from blt.patching.entropy_model import EntropyPass, EntropySource
+from blt.patching.threshold import cap_length
+from blt.text.vocabulary import Tokenizer
 
 
-class Materials(Protocol):
+class PatcherInputs(Protocol):
     """What a patcher may be built from. A run supplies them from its data, and a model folder from its files."""
 
     @property
@@ -42,7 +45,7 @@ class PatcherConfig:
     def __post_init__(self) -> None:
         require_positive(self, "max_length")
 
-    def build(self, materials: Materials) -> "Patcher":
+    def build(self, inputs: PatcherInputs) -> "Patcher":
         """The patcher, not yet fitted."""
         raise NotImplementedError
 
@@ -125,3 +128,48 @@ class Patcher(TensorModule):
     def related_cuts(self, data: bytes) -> dict[str, list[bytes]]:
         """For the viewer: other ways of cutting `data` that are worth seeing beside this one, by name."""
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedConfig(PatcherConfig):
+    """Only a wish that is handed to the model. Its run has no patcher."""
+
+    kind: str = "learned"
+    patch_size: float = 4.5  # What the ratio loss aims at.
+
+    def __post_init__(self) -> None:
+        require(1 < self.patch_size < math.inf, f"patch_size must be above 1, not {self.patch_size}")
+        require(self.max_length is None, "a router's patches cannot have a max_length")
+
+    def build(self, inputs: PatcherInputs) -> Patcher:
+        raise BLTError(
+            "Learned patches come from a trained H-Net. Name one with checkpoint=, or as model:RUN."
+        )
+
+    @property
+    def is_learned(self) -> bool:
+        return True
+
+    @property
+    def expected_patch_size(self) -> float:
+        return self.patch_size
+
+
+def cuts_of(model: Model, prepare: Callable[[Batch], Batch], depth: int = 0) -> Patcher:
+    """The patches that a model reports at one of its stages, for those who show patches."""
+    return _ReportedCuts(model, prepare, depth)
+
+
+class _ReportedCuts(Patcher):
+    def __init__(self, model: Model, prepare: Callable[[Batch], Batch], depth: int) -> None:
+        super().__init__()
+        self.model, self.prepare, self.depth = model, prepare, depth
+
+    def cut(self, batch: Batch) -> Tensor:
+        with evaluating(self.model):
+            layouts = self.model.run(self.prepare(batch)).layouts
+        require(layouts, f"A model of kind {self.model.config.kind} has no patches.")
+        ends = layouts[self.depth].ends
+        for outer in reversed(layouts[: self.depth]):
+            ends = outer.ends & ends[outer.read]
+        return ends

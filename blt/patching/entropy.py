@@ -8,10 +8,9 @@ from torch import Tensor
 
 from blt.batch import VOCAB_SIZE, Batch
 from blt.errors import require
-from blt.patching.base import Materials, Patcher, PatcherConfig
-from blt.patching.calibration import TOLERANCE, calibrate, patch_size
-from blt.patching.entropy_pass import EntropyPass, EntropySource
-from blt.patching.rules import accumulate, rises
+from blt.patching.base import Patcher, PatcherConfig, PatcherInputs
+from blt.patching.entropy_model import EntropyPass, EntropySource
+from blt.patching.threshold import TOLERANCE, accumulate, calibrate, patch_size, rises
 
 
 class EntropyRule(Patcher):
@@ -55,8 +54,8 @@ class EntropyConfig(PatcherConfig):
             f"patch_size ({self.patch_size}) cannot exceed max_length ({self.max_length})",
         )
 
-    def build(self, materials: Materials) -> "EntropyPatcher":
-        return EntropyPatcher(self, materials.entropy_source(), materials.calibration_tolerance)
+    def build(self, inputs: PatcherInputs) -> "EntropyPatcher":
+        return EntropyPatcher(self, inputs.entropy_source(), inputs.calibration_tolerance)
 
     @property
     def needs_entropy_model(self) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from blt.batch import BYTE_OFFSET, Batch
 from blt.errors import require_positive
-from blt.patching.base import Materials, Patcher, PatcherConfig
-from blt.patching.rules import cap_length
+from blt.patching.base import Patcher, PatcherConfig, PatcherInputs
+from blt.patching.threshold import cap_length
 
 _MAX_LENGTHS = range(1, 65)
 
@@ -23,7 +23,7 @@ class StridedConfig(PatcherConfig):
         super().__post_init__()
         require_positive(self, "patch_size")
 
-    def build(self, materials: Materials) -> "StridedPatcher":
+    def build(self, inputs: PatcherInputs) -> "StridedPatcher":
         return StridedPatcher(self)
 
     @property
@@ -64,7 +64,7 @@ class SpaceConfig(PatcherConfig):
     def unused_keys(self) -> dict[str, str]:
         return {"patch_size": "patcher.max_length is given"} if self.max_length else {}
 
-    def build(self, materials: Materials) -> "SpacePatcher":
+    def build(self, inputs: PatcherInputs) -> "SpacePatcher":
         return SpacePatcher(self)
 
 

@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from blt import vocabulary
 from blt.batch import BYTE_OFFSET, Batch
 from blt.errors import require_at_most, require_positive
-from blt.patching.base import Materials, Patcher, PatcherConfig
+from blt.patching.base import Patcher, PatcherConfig, PatcherInputs
+from blt.text import vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,8 @@ class SubwordConfig(PatcherConfig):
         require_positive(self, "vocab_size")
         require_at_most(self, vocab_size=vocabulary.LARGEST)
 
-    def build(self, materials: Materials) -> "SubwordPatcher":
-        return SubwordPatcher(self, materials.tokenizer(self.tokenizer, self.vocab_size))
+    def build(self, inputs: PatcherInputs) -> "SubwordPatcher":
+        return SubwordPatcher(self, inputs.tokenizer(self.tokenizer, self.vocab_size))
 
     def unused_keys(self) -> dict[str, str]:
         return (

@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from blt.chat.messages import messages_of
 from blt.errors import require
-from blt.inference.chatting import CHAT_BYTES, template_of, why_too_long
-from blt.inference.completion import Completion
-from blt.inference.engine import MOST_ALTERNATIVES
+from blt.generation.completion import Completion
+from blt.generation.engine import MOST_ALTERNATIVES
+from blt.inference.language_model import CHAT_BYTES, template_of, why_too_long
 from blt.models.base import Model
 from blt.patching.base import Patcher
-from blt.serving.protocol import Limits, Reply, Request, name_of, option
+from blt.serving.completions import Limits, Reply, Request, name_of, option
 from blt.serving.worker import Piece
+from blt.text.chat import messages_of
 
 _MOST_MESSAGES = 4096
 

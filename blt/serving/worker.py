@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from blt.inference.completion import Completion, FinishReason
-from blt.inference.engine import Engine
+from blt.generation.completion import Completion, FinishReason
+from blt.generation.engine import Engine
 from blt.inference.scoring import with_alternatives
 from blt.patching.base import Patcher
 

@@ -1,4 +1,4 @@
-"""Everything that one phase of training is told."""
+"""Everything that one stage of training is told."""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from blt.config.plugins import PluginField
+from blt.config.schema import Texts, flatten, parse, plain
 from blt.data.config import DataConfig
-from blt.distributed.hardware import Hardware
+from blt.distributed.launch import Hardware
 from blt.errors import require, require_at_most, require_positive
 from blt.models.base import ModelConfig
-from blt.models.kinds import parse_model
+from blt.models.build import parse_model
 from blt.patching.base import PatcherConfig
-from blt.patching.calibration import TOLERANCE
 from blt.patching.kinds import parse_patcher
-from blt.plugins import PluginField
-from blt.schema import Texts, flatten, parse, plain
+from blt.patching.threshold import TOLERANCE
 
 MOST_STEPS = 10**9
 UNPLANNED_MICRO_BATCH = 16384  # What `auto` is on a CPU, and wherever the memory of a pass is unknown.
@@ -267,7 +267,7 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class Additions:
-    """Objects that a Python caller adds to a phase."""
+    """Objects that a Python caller adds to a stage."""
 
     callbacks: Sequence[Any] = ()
     loggers: Sequence[Any] = ()

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from blt.data.building import Corpus, StoreBuilder
-from blt.data.copies import Copies
+from blt.data.build import Corpus, StoreBuilder
 from blt.data.overlap import without_copies
 from blt.data.rows import Grid, Mixture, Start
+from blt.data.store import Copies
 from blt.distributed import ranks
 from blt.formats.checkpoint import checkpoints_in
 from blt.models.base import ModelConfig
 from blt.training.config import RunConfig
-from blt.training.continuing import origin
-from blt.training.runs import Run, data_identity
-from blt.training.stage_one import find_entropy_model
+from blt.training.continue_from import origin
+from blt.training.entropy_model import find_entropy_model
+from blt.training.run_folder import Run, data_identity
 
 log = logging.getLogger(__name__)
 

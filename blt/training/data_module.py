@@ -10,15 +10,15 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from blt.batch import Batch, Document
-from blt.data.building import Corpus
+from blt.data.build import Corpus
 from blt.data.overlap import without_copies
 from blt.data.rows import Mixture, StepShape
 from blt.distributed.signals import on_stop_signals
+from blt.distributed.table_prefetch import TablePrefetcher
 from blt.evaluation.bits_per_byte import this_ranks_batches
 from blt.patching.base import Patcher
 from blt.training.config import RunConfig
 from blt.training.corpora import build_corpora, mixture_of
-from blt.training.lookahead import Lookahead
 
 
 @dataclass
@@ -52,7 +52,7 @@ class DataModule(LightningDataModule):
         self.config, self.patcher, self.steps = config, patcher, steps
         self.corpora = corpora or without_copies(build_corpora(config), config.data, config.cache_dir)
         self.mixture = mixture or mixture_of(config, self.corpora)
-        self.lookahead: Lookahead | None = None
+        self.prefetcher: TablePrefetcher | None = None
         self._restored_step = 0
         self._epoch: Generator[Batch, None, None] | None = None
 
@@ -94,14 +94,14 @@ class DataModule(LightningDataModule):
             batch_size=None,
             sampler=range(steps.start * passes, steps.stop * passes),
             num_workers=2 * on_gpu if workers is None else workers,
-            collate_fn=self.lookahead.find_rows if self.lookahead else None,
+            collate_fn=self.prefetcher.find_rows if self.prefetcher else None,
             pin_memory=on_gpu,
             worker_init_fn=_outlive_stop_signals,
             generator=torch.Generator(),
         )
         iterator = iter(loader)
         try:
-            yield from self.lookahead.batches(iterator, passes) if self.lookahead else iterator
+            yield from self.prefetcher.batches(iterator, passes) if self.prefetcher else iterator
         finally:
             # They ignore the signal with which Python would end them as it exits.
             getattr(iterator, "_shutdown_workers", lambda: None)()

@@ -15,26 +15,25 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from blt.batch import Batch
 from blt.distributed import fsdp, ranks
+from blt.distributed.hash_tables import table_rows
 from blt.distributed.sharding import whole
-from blt.distributed.tables import table_rows
 from blt.errors import require
 from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
-from blt.files import digest
 from blt.formats.folder import describe, named_as_stored
-from blt.formats.merging import merged
-from blt.formats.tensors import stored_tensors
+from blt.formats.lora_merge import merged
+from blt.formats.weights import stored_tensors
 from blt.inference.language_model import LanguageModel
+from blt.io.files import digest
 from blt.models.base import Output, Term
-from blt.models.construction import seeded
-from blt.nn.attention import noting_kernels
-from blt.nn.costs import UnknownCost
+from blt.models.build import seeded
+from blt.nn.config import UnknownCost
+from blt.nn.kernels.attention import noting_kernels
 from blt.objective import Objective, check_frozen
-from blt.patching.entropy_pass import EntropyPass
-from blt.training.budget import Budget
+from blt.patching.entropy_model import EntropyPass
 from blt.training.data_module import DataModule
-from blt.training.flops import TrainingFlops, flops_of
+from blt.training.flops import Budget, TrainingFlops, flops_of
+from blt.training.metrics import Metrics, Sums, Totals, added, counts_of, require_finite
 from blt.training.optimizer import Optimizer, lr_factor
-from blt.training.tally import Sums, Tally, Totals, added, counts_of, require_finite
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class Module(LightningModule):
                 f"This run's FLOPs are unknown, and will not be reported. To count them, define {missing}."
             )
             flops_per_byte = None
-        self.tally = Tally(flops_per_byte, has_two_stages=len(lm.model.config.patch_targets) > 1)
+        self.metrics = Metrics(flops_per_byte, has_two_stages=len(lm.model.config.patch_targets) > 1)
         self.budget: Budget | None = None  # Where the steps' cost is not known ahead.
         self.has_stepped = False  # Whether the latest batch ended a step, and did not merely accumulate.
         self.has_patches = False
@@ -97,7 +96,7 @@ class Module(LightningModule):
 
     def _lr_factor(self, step: int) -> float:
         if self.budget:
-            spent = self.budget.spent(step, self.tally.read().flops)
+            spent = self.budget.spent(step, self.metrics.read().flops)
             return lr_factor(self.optimizer.config, step, self.budget.expected_steps, spent)
         return lr_factor(self.optimizer.config, step, self._steps)
 
@@ -132,8 +131,8 @@ class Module(LightningModule):
             ends_step = turn == self.trainer.accumulate_grad_batches - 1
             fsdp.plan_reduction(self.model, self.mesh, ends_step)
         with ExitStack() as scope:
-            if self.data and self.data.lookahead:
-                scope.enter_context(self.data.lookahead.following_routes())
+            if self.data and self.data.prefetcher:
+                scope.enter_context(self.data.prefetcher.following_routes())
             kernels = scope.enter_context(noting_kernels())
             output, terms = self._terms(batch, turn)
         if not self._has_run:
@@ -142,7 +141,7 @@ class Module(LightningModule):
                 f"The first pass ran in {str(output.logits.dtype).removeprefix('torch.')}, "
                 f"attention back end: {' and '.join(sorted(kernels)) or 'none'}."
             )
-        self.tally.add_pass(batch, output, terms)
+        self.metrics.add_pass(batch, output, terms)
         self.has_patches = bool(output.layouts)
         if any(term.count is not None for term in terms.values()) and (turn == 0 or not self.data):
             self._step_counts = self._count_ahead(counts_of(terms, batch))
@@ -190,13 +189,13 @@ class Module(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         fsdp.average_unsharded_gradients(self.model)
-        sums, lr = self.tally.sum_step(), self.optimizer.config.lr * self._lr_factor(self.global_step)
+        sums, lr = self.metrics.sum_step(), self.optimizer.config.lr * self._lr_factor(self.global_step)
         # Only now is the number of real targets known.
         norm = self.optimizer.scale_and_clip((self._full_step / sums["targets"].clamp(min=1)).float())
-        self.tally.add_step(self.global_step + 1, sums, norm)
+        self.metrics.add_step(self.global_step + 1, sums, norm)
         ranks.take_from_first(self.model.buffers())
         self.has_stepped = True
-        metrics = self.tally.means()
+        metrics = self.metrics.means()
         if not self.has_patches:
             del metrics["patch_size"]
         self.log_exactly(metrics | {"lr": lr})
@@ -209,11 +208,11 @@ class Module(LightningModule):
     def on_train_batch_end(self, *_: Any) -> None:
         # A GPU runs ahead of the host until a row of the log is due.
         if self.writes_row or (self.has_stepped and not self.on_gpu):
-            totals = self.tally.read()
-            flops = {"train_flops": totals.flops} if self.tally.flops_per_byte else {}
+            totals = self.metrics.read()
+            flops = {"train_flops": totals.flops} if self.metrics.flops_per_byte else {}
             self.log_exactly({"train_bytes": totals.positions} | flops)
         if self.writes_row:
-            self.tally.start_window()
+            self.metrics.start_window()
 
     def on_validation_epoch_start(self) -> None:
         self.swap_averages()
@@ -256,7 +255,7 @@ class Module(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Adds what a model folder holds to a checkpoint of Lightning's, so that `blt.load` opens it."""
-        lm, totals = self.lm, self.tally.read()
+        lm, totals = self.lm, self.metrics.read()
         checkpoint["blt_totals"] = asdict(totals)
         if not fsdp.is_sharded(self.model):
             checkpoint["blt_model"] = describe(lm.model, lm.patcher, totals.patch_size or lm.patch_size)
@@ -266,7 +265,7 @@ class Module(LightningModule):
             checkpoint |= apply_to_collection(checkpoint, Tensor, whole)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.tally.totals = Totals(**checkpoint["blt_totals"])
+        self.metrics.totals = Totals(**checkpoint["blt_totals"])
 
     def log_exactly(self, metrics: Mapping[str, Tensor | float], on_epoch: bool = False) -> None:
         """`self.log` for values that all ranks agree on. By itself it would round a number to 32 bits."""

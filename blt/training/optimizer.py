@@ -2,24 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
-from blt.distributed.mesh import Mesh
-from blt.distributed.sharding import held_rows, local, total_norm
-from blt.distributed.sharing import on_one_rank_each
+from blt.compiling import varying
+from blt.distributed.launch import Mesh
+from blt.distributed.sharding import held_rows, local, on_one_rank_each, total_norm
 from blt.errors import require
 from blt.models.base import Model
-from blt.training.acceleration import is_compiled
-from blt.training.adamw import CompiledAdamW, fused_adamw
 from blt.training.config import OptimizerConfig
-from blt.training.freezing import add_adapters, keep_frozen_in_bf16
-from blt.training.newton_schulz import orthogonalize
+from blt.training.lora import add_adapters, keep_frozen_in_bf16
 
 _MUON_MOMENTUM = 0.95
+# Weights, their gradients, and the running means of those and of their squares.
+Columns = Sequence[list[Tensor]]
+# Of the polynomial that each step applies to the singular values.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 
 
 def lr_factor(config: OptimizerConfig, step: int, steps: int, spent: float = 0.0) -> float:
@@ -226,3 +229,101 @@ class Optimizer(torch.optim.Optimizer):
 
     def _orthogonalized(self, parts: Tensor, rows: int) -> Tensor:
         return on_one_rank_each(orthogonalize, parts, rows, self.mesh) if self.mesh else orthogonalize(parts)
+
+
+def is_compiled(model: Model) -> bool:
+    return "_call_forward" in vars(model)
+
+
+def fused_adamw(
+    config: OptimizerConfig, group: dict[str, Any], columns: Columns, steps: list[Tensor]
+) -> None:
+    (weights, grads, means, squares), (beta1, beta2) = columns, config.betas
+    options = {"lr": group["lr"], "weight_decay": group["weight_decay"], "eps": config.eps}
+    adamw(
+        *(weights, grads, means, squares, [], steps),
+        **options,
+        beta1=beta1,
+        beta2=beta2,
+        fused=True,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+class CompiledAdamW:
+    """Also scales the gradients as it reads them, which spares clipping a pass over all of them."""
+
+    def __init__(self, config: OptimizerConfig) -> None:
+        self.config = config
+
+    @cached_property
+    def _compiled(self) -> Callable[..., None]:
+        return torch.compile(_update)
+
+    def __call__(self, group: dict[str, Any], columns: Columns, steps: list[Tensor], scale: Tensor) -> None:
+        torch._foreach_add_(steps, 1)
+        # As numbers, these would be compiled in.
+        rate, decay = (
+            scale.new_full((), value) for value in (group["lr"], group["lr"] * group["weight_decay"])
+        )
+        for step, *tensors in zip(steps, *columns, strict=True):
+            if all(each.is_contiguous() for each in tensors):  # One graph then serves every shape.
+                tensors = [varying(each.view(-1).detach()) for each in tensors]
+            self._compiled(*tensors, step, scale, rate, decay, self.config)
+
+
+def _update(
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    step: Tensor,
+    scale: Tensor,
+    rate: Tensor,
+    decay: Tensor,
+    config: OptimizerConfig,
+) -> None:
+    (beta1, beta2), grad = config.betas, grad * scale
+    mean.lerp_(grad, 1 - beta1)
+    square.lerp_(grad * grad, 1 - beta2)
+    size = (square / (1 - beta2**step)).sqrt() + config.eps
+    weight.sub_(decay * weight + rate / (1 - beta1**step) * mean / size)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring the singular values of each matrix near 1."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.mT if tall else matrices
+    # Most CPUs have no bf16 units.
+    x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    is_oblong = x.dtype != torch.bfloat16 and x.shape[-1] >= 2 * x.shape[-2]
+    x = _iterated_on_squares(x) if is_oblong else _iterated(x)
+    return (x.mT if tall else x).to(matrices.dtype)
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+
+
+def _factor(gram: Tensor) -> Tensor:
+    factor = _higher_terms(gram)
+    factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+    return factor
+
+
+def _iterated(x: Tensor) -> Tensor:
+    for _ in range(5):
+        x = torch.baddbmm(x, _higher_terms(x @ x.mT), x, beta=_LINEAR)
+    return x
+
+
+def _iterated_on_squares(x: Tensor) -> Tensor:
+    """The same, with two products of the full size in place of ten. It needs more precision than bf16 has."""
+    gram = x @ x.mT
+    total = factor = _factor(gram)
+    for _ in range(4):
+        gram = factor @ gram @ factor
+        factor = _factor(gram)
+        total = factor @ total
+    return total @ x

@@ -1,4 +1,4 @@
-"""Runs a list of phases, one after another. Within a sweep, jobs share the earlier ones."""
+"""Runs a list of stages, one after another. Within a sweep, jobs share the earlier ones."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -6,28 +6,28 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from blt.console import quieten_lightning
+from blt.config.plugins import import_quickly
+from blt.config.schema import stable
 from blt.distributed import launch, ranks, slurm
-from blt.distributed.spawning import packed, run_on_ranks, will_spawn
+from blt.distributed.spawn import packed, run_on_ranks, will_spawn
 from blt.errors import require
-from blt.files import digest
-from blt.identity import stable
-from blt.importing import import_quickly
-from blt.locking import Lock
+from blt.io.console import quieten_lightning
+from blt.io.files import digest
+from blt.io.locking import Lock
 from blt.training.config import Additions, RunConfig
-from blt.training.construction import check_fits
 from blt.training.corpora import build_corpora
-from blt.training.runs import Run, data_identity
+from blt.training.model import check_fits
+from blt.training.run_folder import Run, data_identity
 
 log = logging.getLogger(__name__)
 
 
-def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) -> Run:
-    """Each phase is the next one's entropy model. Returns the last, which gets the `additions`."""
-    *earlier, last = phases
+def run_stages(stages: Sequence[RunConfig], additions: Additions | None = None) -> Run:
+    """Each stage is the next one's entropy model. Returns the last, which gets the `additions`."""
+    *earlier, last = stages
     additions = additions or Additions()
     slurm.require_even_nodes()
-    for config in phases:
+    for config in stages:
         check_fits(config)
     if (
         last.callbacks
@@ -36,7 +36,7 @@ def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) 
         or last.logger.name != "csv"
         or additions != Additions()
     ):
-        import_quickly("blt.training.trainer").check_additions(last, additions.callbacks, additions.loggers)
+        import_quickly("blt.training.fit").check_additions(last, additions.callbacks, additions.loggers)
     for each in (*additions.callbacks, *additions.loggers) if will_spawn(last.trainer) else ():
         packed(each)
     # A requeued job starts its script again, and so meets the runs that it has finished.
@@ -52,7 +52,7 @@ def run_phases(phases: Sequence[RunConfig], additions: Additions | None = None) 
 
 
 def sharing_key(config: RunConfig) -> str:
-    """Jobs of a sweep that agree on this share the phase."""
+    """Jobs of a sweep that agree on this share the stage."""
     trainer = config.trainer
     lengths = (trainer.max_steps, trainer.max_flops, trainer.batch_bytes, trainer.precision)
     return digest(
@@ -84,15 +84,15 @@ def _train_unless_finished(config: RunConfig, additions: Additions, is_last: boo
 
 
 def _train(config: RunConfig, additions: Additions, is_last: bool) -> None:
-    phase = import_quickly("blt.training.phase")  # A process that only starts ranks never needs Lightning.
+    stage = import_quickly("blt.training.fit")  # A process that only starts ranks never needs Lightning.
     quieten_lightning()
     with ranks.progress_bars(config.trainer.progress_bar):
-        phase.train(config, additions, is_last)
+        stage.train(config, additions, is_last)
 
 
 @contextmanager
 def _turn_in_a_sweep(config: RunConfig) -> Iterator[None]:
-    """Jobs take turns, so that one trains a shared phase and the others find it done."""
+    """Jobs take turns, so that one trains a shared stage and the others find it done."""
     with ExitStack() as turn:
         if config.sweep_dir:
             lock = Lock(config.run_dir.with_name(f".{config.run_dir.name}.lock"))
@@ -104,7 +104,7 @@ def _turn_in_a_sweep(config: RunConfig) -> Iterator[None]:
                     turn.callback(lock.release)
                 return is_ours
 
-            # The other ranks wait in a collective, which would time out during a long phase.
+            # The other ranks wait in a collective, which would time out during a long stage.
             while not ranks.on_first(try_for_a_minute):
                 pass
         yield

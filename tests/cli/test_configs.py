@@ -9,11 +9,10 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from blt import BLTError
-from blt.cli.studies import control_of
-from blt.composing import compose
-from blt.presets import CONFIGS
-from blt.training.phases import phases_of
-from tests.commands import ROOT, phases
+from blt.cli.train import control_of
+from blt.compose import CONFIGS, compose
+from blt.training.resolve import stages_of
+from tests.commands import ROOT, stages
 
 
 def options(group):
@@ -46,7 +45,7 @@ def check(arguments, config="train", own_keys=()):
     }:
         composed = compose(config, arguments)
         if config != "eval":
-            assert phases_of(
+            assert stages_of(
                 replace(
                     composed,
                     values={key: value for key, value in composed.values.items() if key not in own_keys},
@@ -73,10 +72,10 @@ def test_experiments(option):
 
 
 def test_an_arm_is_a_line_of_keys_that_typed_ones_override():
-    (config,) = phases("experiment=cpu/boundaries", "arm=blt_strided", "patcher.patch_size=3")
+    (config,) = stages("experiment=cpu/boundaries", "arm=blt_strided", "patcher.patch_size=3")
     assert (config.model.kind, config.patcher.kind, config.patcher.patch_size) == ("blt", "strided", 3)
     with pytest.raises(BLTError, match="This experiment has: blt_strided, blt_space"):
-        phases("experiment=cpu/boundaries", "arm=other")
+        stages("experiment=cpu/boundaries", "arm=other")
 
 
 @pytest.mark.parametrize(
@@ -90,12 +89,12 @@ def test_every_study_has_a_control_with_no_latent_model(study):
         swept = sweep_of(study)
         key = "arm" if "arm" in swept else "model"
         keys = [study, f"{key}={re.findall('[a-z_]*(?:no_latent|local_)[a-z_0-9]*', swept[key])[0]}"]
-    assert phases(*(each for each in keys if "," not in each))[-1].model.kind == "byte_lm"
+    assert stages(*(each for each in keys if "," not in each))[-1].model.kind == "byte_lm"
 
 
 def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():
     for experiment in ("experiment=smoke", "experiment=paper_1b", "experiment=speedrun_entropy"):
-        alone, first = (phases(experiment, *stage)[0] for stage in (["stage=entropy_lm"], []))
+        alone, first = (stages(experiment, *stage)[0] for stage in (["stage=entropy_lm"], []))
         assert (alone.model, alone.optimizer, alone.trainer) == (first.model, first.optimizer, first.trainer)
 
 

@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 import blt
-from blt.presets import CONFIGS, generated
-from blt.schema import flatten
+from blt.compose import CONFIGS, generated
+from blt.config.schema import flatten
 from tests import commands, zoo
-from tests.commands import FIXTURES, phases, read_json, refusal, stop_at, train, training, weights
+from tests.commands import FIXTURES, read_json, refusal, stages, stop_at, train, training, weights
 
 RELEASED = FIXTURES / "released-format" / "meta"
 
@@ -23,7 +23,7 @@ def experiment(text):
 
 def test_init_from_takes_a_context_from_wherever_it_is_written(trained, caplog):
     def context(*arguments):
-        return phases(*arguments)[-1].model.context
+        return stages(*arguments)[-1].model.context
 
     assert context(f"init_from={trained}") == 128
     assert context(f"init_from={trained}", "model.context=512") == 512
@@ -49,9 +49,9 @@ def test_init_from_takes_a_context_from_wherever_it_is_written(trained, caplog):
     ],
 )
 def test_a_key_with_no_effect_is_named(others, key, caplog):
-    phases("experiment=smoke", *others)
+    stages("experiment=smoke", *others)
     assert not caplog.text
-    phases(*others, key)
+    stages(*others, key)
     assert f"{key.partition('=')[0]} has no effect" in caplog.text
 
 
@@ -66,7 +66,7 @@ def test_a_mixture_takes_a_new_source_and_the_log_lists_those_in_force(capsys):
     shutil.copytree(FIXTURES / "faults/mixture-override", ".", dirs_exist_ok=True)
     commands.blt("prepare", "--config-dir", "conf", "experiment=mix", "data.sources={gamma:{path:c.txt}}")
     assert "alpha (a.txt) 60.0%, beta (b.txt) 20.0%, gamma (c.txt) 20.0%" in capsys.readouterr().err
-    changed = phases(
+    changed = stages(
         "--config-dir=conf", "experiment=mix", "~data.sources.alpha", "data.sources.beta.weight=2"
     )
     assert changed[-1].data.sources == {"beta": {"path": "b.txt", "weight": 2}}
@@ -84,12 +84,12 @@ def test_released_ways_of_writing_a_config_still_work():
     mine = experiment(
         "defaults:\n  - override /entropy/model: entropy_cnn\n  - override /entropy/optimizer: adamw"
     )
-    first, last = phases(*mine, "model.latent.window=9", "optimizer.muon_lr=0.5")
+    first, last = stages(*mine, "model.latent.window=9", "optimizer.muon_lr=0.5")
     assert (first.model.kind, first.optimizer.name) == ("byte_cnn", "adamw")
     assert (last.model.latent.window, last.optimizer.muon_lr) == (9, 0.5)
-    assert phases("entropy.optimizer=paper", "model.latent.window=9")[0].optimizer.lr == 4e-4
+    assert stages("entropy.optimizer=paper", "model.latent.window=9")[0].optimizer.lr == 4e-4
     with pytest.raises(blt.BLTError, match=r"without the \+"):
-        phases("+optimizer.muon_lr=0.5")
+        stages("+optimizer.muon_lr=0.5")
 
 
 @pytest.mark.parametrize("flag", ["--config-path", "--config-dir"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
-from blt.training.callbacks.stopping import StopOnSignal
+from blt.training.callbacks.checkpointing import StopOnSignal
 
 
 class Hold(Callback):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from blt.distributed import launch, slurm
-from blt.distributed.hardware import Hardware
-from tests.commands import blt, phases, refusal, slurm_task, train, training
+from blt.distributed.launch import Hardware
+from tests.commands import blt, refusal, slurm_task, stages, train, training
 
 SPACE = ("stage=blt", "patcher=space")
 
@@ -36,7 +36,7 @@ def test_an_interactive_shell_is_one_process_with_a_new_folder_each_time(monkeyp
     os.environ.update(slurm_task(0, 8, 8), SLURM_PTY_PORT="4000", SLURM_JOB_NAME="zsh")
     launch.adopt_slurm_ranks()
     assert launch.all_ranks(Hardware()) == 1
-    assert phases(*SPACE)[0].run_dir != phases(*SPACE)[0].run_dir
+    assert stages(*SPACE)[0].run_dir != stages(*SPACE)[0].run_dir
 
 
 def test_one_task_on_each_node_warns_once_of_the_idle_gpus(monkeypatch, caplog):
@@ -65,9 +65,9 @@ def test_each_command_of_a_batch_job_has_its_own_folder_and_finds_it_again():
 
     def folder(seed):
         Path("own/experiment/mine.yaml").write_text(f"# @package _global_\nseed: {seed}\n")
-        return phases(*SPACE, "--config-dir=own", "experiment=mine")[0].run_dir.name
+        return stages(*SPACE, "--config-dir=own", "experiment=mine")[0].run_dir.name
 
-    assert phases(*SPACE)[0].run_dir == Path("outputs/blt/slurm-77")
+    assert stages(*SPACE)[0].run_dir == Path("outputs/blt/slurm-77")
     assert [folder(seed) for seed in (1, 2, 1)] == ["slurm-77-2", "slurm-77-3", "slurm-77-2"]
 
 

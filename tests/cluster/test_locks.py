@@ -10,8 +10,8 @@ import pytest
 from lightning.pytorch import Callback
 
 import blt
-from blt import files, locking
-from blt.locking import Lock, locked
+from blt.io import files, locking
+from blt.io.locking import Lock, locked
 from tests.cluster.slurm import until
 from tests.commands import refusal, stop_at, train, training, weights
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from blt.distributed import ranks
-from blt.training.callbacks import finishing
+from blt.training.callbacks import model_folders
 from tests.cluster.holding import held, holding
 from tests.cluster.slurm import until
 from tests.commands import ROOT, refusal, start, training, wait, weights
@@ -22,14 +22,14 @@ SPACE = ("stage=blt", "patcher=space", "trainer=fsdp")
 
 
 def _signal_during(function):
-    original = getattr(finishing, function)
+    original = getattr(model_folders, function)
 
     def signalled(*arguments):
         if ranks.rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return original(*arguments)
 
-    setattr(finishing, function, signalled)
+    setattr(model_folders, function, signalled)
 
 
 def test_sigterm_during_the_final_validation_or_the_models_write_stops_both_ranks(corpus):

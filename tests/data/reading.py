@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import zstandard
 
-from blt.data.building import StoreBuilder
+from blt.data.build import StoreBuilder
 from blt.data.config import Source
 from tests.commands import FIXTURES
 

@@ -14,13 +14,12 @@ from hypothesis import strategies as st
 
 import blt
 from blt.batch import BYTE_OFFSET, EOS, Batch, Segment
-from blt.chat.messages import Message, messages_of
-from blt.chat.template import BYTE_TEMPLATE, MARK, ChatTemplate, plain_template
-from blt.data.building import StoreBuilder
-from blt.data.checksums import mapped
+from blt.data.build import StoreBuilder
 from blt.data.config import Source
 from blt.data.conversations import rendered
-from blt.inference.windows import window_batches
+from blt.data.store import mapped
+from blt.data.windows import window_batches
+from blt.text.chat import BYTE_TEMPLATE, MARK, ChatTemplate, Message, messages_of, plain_template
 from tests import llamas, zoo
 
 TURNS = [

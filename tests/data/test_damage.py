@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blt import BLTError
-from blt.data.checksums import mapped
 from blt.data.config import Source
 from blt.data.entropy_store import EntropyStore
-from blt.data.files.reading import read_file
+from blt.data.files.formats import read_file
 from blt.data.rows import Grid
+from blt.data.store import mapped
 from tests import zoo
 from tests.commands import TEXT, read_json
 from tests.data.reading import BUILDER, COMPRESSORS, FAULTS, contents, put, read, write_arrow, written

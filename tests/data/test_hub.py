@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from blt import BLTError
-from blt.data import building, hub, shard
+from blt.data import build, hub, shard
 from blt.data.config import Source
 from tests import commands
 from tests.data.reading import BUILDER, contents, written
@@ -64,7 +64,7 @@ def server(monkeypatch, tmp_path):
             lambda host, *rest, **keys: hosts.add(host) or resolve("127.0.0.1", *rest, **keys),
         )
         monkeypatch.setattr(hub, "FIRST_SHARD_BYTES", 2000)
-        monkeypatch.setattr(building, "SHARD_BYTES", 2000)
+        monkeypatch.setattr(build, "SHARD_BYTES", 2000)
         yield server
         server.shutdown()
     assert hosts == {"127.0.0.1"}

@@ -14,7 +14,7 @@ import pytest
 from blt import BLTError
 from blt.data.config import Source
 from blt.data.files import opened
-from blt.data.files.reading import read_file
+from blt.data.files.formats import read_file
 from tests import commands
 from tests.data.reading import BUILDER, FAULTS, contents, put, read
 

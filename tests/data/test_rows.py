@@ -7,10 +7,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from blt.batch import EOS
-from blt.data import building
+from blt.data import build
 from blt.data.config import Source
-from blt.data.order import Quota, RowOrder
-from blt.data.rows import Grid, Mixture, StepShape
+from blt.data.rows import Grid, Mixture, Quota, RowOrder, StepShape
 
 
 @given(st.integers(1, 600), st.integers(0, 99))
@@ -35,11 +34,11 @@ def test_the_order_of_a_huge_store_costs_nothing_and_spreads_over_it():
 
 
 def test_every_position_is_a_target_once_a_pass_across_shards(monkeypatch):
-    monkeypatch.setattr(building, "SHARD_BYTES", 50)
+    monkeypatch.setattr(build, "SHARD_BYTES", 50)
     Path("d").mkdir()
     for start in range(0, 255, 15):
         Path(f"d/{start}").write_bytes(bytes(range(start, start + 15)))
-    grid = Grid(building.StoreBuilder(Path("cache")).whole(Source("d", format="raw")), 10, seed=0)
+    grid = Grid(build.StoreBuilder(Path("cache")).whole(Source("d", format="raw")), 10, seed=0)
     batch = Mixture([grid], [1]).batch(range(grid.rows))
     assert Counter(batch.targets.tolist()) == dict.fromkeys(range(4, 259), 1) | {EOS: 17}
     within = (batch.inputs > EOS) & (batch.targets > EOS)

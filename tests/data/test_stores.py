@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from blt import BLTError
-from blt.data import building, shard
+from blt.data import build, shard
 from blt.data.config import Source
 from blt.data.entropy_store import EntropyStore
 from blt.data.rows import Grid, Mixture
@@ -71,7 +71,7 @@ def test_changed_data_is_never_served_from_an_old_store():
 
 def test_a_full_disk_leaves_no_shard_and_the_build_carries_on(monkeypatch):
     write_files(range(9))
-    monkeypatch.setattr(building, "SHARD_BYTES", 150)
+    monkeypatch.setattr(build, "SHARD_BYTES", 150)
     written, write = [], shard._Split.write
 
     def write_until_full(self, chunk):
@@ -91,7 +91,7 @@ def test_a_full_disk_leaves_no_shard_and_the_build_carries_on(monkeypatch):
 @pytest.mark.slow
 def test_two_jobs_and_parallel_workers_build_one_right_store(monkeypatch):
     write_files(range(60))
-    monkeypatch.setattr(building, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(build, "SHARD_BYTES", 1000)
     with ThreadPoolExecutor() as pool:
         stores = list(
             pool.map(lambda workers: replace(BUILDER, workers=workers).whole(Source("d")), [1, 1, 2])

@@ -13,10 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 import blt
 from blt.batch import BOS, Batch, Segment
-from blt.chat.messages import Message, messages_of
-from blt.chat.template import ChatTemplate
 from blt.data.conversations import rendered
-from blt.vocabulary import byte_characters
+from blt.text.chat import ChatTemplate, Message, messages_of
+from blt.text.vocabulary import byte_characters
 from tests import commands, llamas
 from tests.commands import edit_json, read_json, refusal
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blt
 from blt.batch import BOS, Segments
-from blt.chat.messages import messages_of
 from blt.formats.llama import Llama
 from blt.nn.transformer import Transformer
+from blt.text.chat import messages_of
 from tests import commands, llamas, zoo
 from tests.commands import read_json
 

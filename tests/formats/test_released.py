@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import blt
 from blt import BLTError
 from blt.formats.export import transformers_form
-from blt.formats.naming import naming
-from blt.formats.opening import open_model
-from blt.models.construction import initialised
+from blt.formats.foreign_names import naming
+from blt.formats.load import open_model
+from blt.models.build import initialised
 from tests import commands, zoo
 from tests.commands import FIXTURES, read_json
 
@@ -58,7 +58,7 @@ def sharded():
     "make", [lambda: RELEASED / "meta", lambda: RELEASED / "transformers", older, sharded]
 )
 def test_every_layout_gives_what_metas_code_gives(make, monkeypatch):
-    monkeypatch.setattr("blt.formats.tensors._VALUES_A_MAPPING", 3000)
+    monkeypatch.setattr("blt.formats.weights._VALUES_A_MAPPING", 3000)
     lm = blt.load(make())
     for line in (RELEASED / "expected.jsonl").read_text().splitlines():
         case = json.loads(line)

@@ -16,7 +16,7 @@ from transformers import (
 import blt
 from blt import BLTError
 from blt.formats.export import transformers_form
-from blt.models.construction import initialised
+from blt.models.build import initialised
 from blt.nn.config import RopeScaling
 from tests import commands, zoo
 from tests.commands import read_json

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from blt.training import auto_keys, construction
-from blt.training.planning import defaults
+from blt.training import auto_settings
+from blt.training import model as training_model
 from tests import commands
 from tests.commands import logged, read_json
 
@@ -72,7 +72,7 @@ def with_memory(monkeypatch, rows):
     )
     gb = needed["memory_gb_per_device"]["ddp"]["at_one_patch_a_byte"] / 0.9 * 1.001
     cuda = SimpleNamespace(get_device_properties=lambda _: SimpleNamespace(total_memory=gb * 1e9))
-    monkeypatch.setattr(auto_keys, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
+    monkeypatch.setattr(auto_settings, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
     return plan("experiment=smoke", *KEYS, "trainer.accelerator=cuda", f"gpu.memory_gb={gb}")["run"]
 
 
@@ -93,9 +93,9 @@ def test_the_micro_batch_follows_the_memory_and_a_resume_keeps_it_while_it_fits(
 @pytest.mark.gpu
 def test_a_long_run_compiles_if_it_can_and_a_resume_keeps_that(corpus, monkeypatch, capsys):
     compiled = []
-    monkeypatch.setattr(construction, "compile_layers", compiled.append)  # It has tests of its own.
+    monkeypatch.setattr(training_model, "compile_layers", compiled.append)  # It has tests of its own.
     with monkeypatch.context() as long_run:
-        long_run.setattr(defaults, "_SECONDS_WORTH_COMPILING", 0.1)
+        long_run.setattr(auto_settings, "_SECONDS_WORTH_COMPILING", 0.1)
         commands.train(corpus, *ON_A_GPU)
         assert (chosen()[1], len(compiled)) == (True, 1)
         long_run.setattr(torch, "compile", mock.Mock(side_effect=OSError("no Triton")))

@@ -11,11 +11,11 @@ from torch.nn.attention import varlen
 
 import blt
 from blt.batch import Segments
-from blt.models.construction import initialised, skeleton
+from blt.models.build import initialised, skeleton
 from blt.nn.layers import weights_from
 from blt.nn.mixers.attention import Attention
-from blt.training.acceleration import compile_layers
 from blt.training.config import OptimizerConfig
+from blt.training.model import compile_layers
 from blt.training.optimizer import Optimizer
 from tests import commands, llamas, simulated_gpu, zoo
 
@@ -43,7 +43,7 @@ def runs_flash(stack):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_kind_of_attention_layer_of_a_preset_runs_flash_attention(preset):
-    model = skeleton(commands.phases(f"model={preset}")[-1].model)
+    model = skeleton(commands.stages(f"model={preset}")[-1].model)
     stacks = {layer.config for layer in model.modules() if isinstance(layer, Attention)}
     assert all(map(runs_flash, stacks))
     assert stacks or preset in ("entropy_cnn", "hnet_local_tiny", "local_lean")

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import blt
-from blt.training import trainer
+from blt.training import fit
 from tests import commands, simulated_gpu
 from tests.commands import logged, read_json, start, training, wait
 from tests.gpu import watching
@@ -93,7 +93,7 @@ def test_the_watch_would_notice_a_wait(corpus, monkeypatch):
 
 def _watch_with_small_buckets():
     """So that DDP reduces during the backward pass, and splits a compiled graph, as it does for a large model."""
-    trainer._UntimedDDP = partial(trainer._UntimedDDP, bucket_cap_mb=0.05)
+    fit.UntimedDDP = partial(fit.UntimedDDP, bucket_cap_mb=0.05)
     dist._DEFAULT_FIRST_BUCKET_BYTES = 10_000
     watching.watch()
 

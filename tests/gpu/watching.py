@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from blt.distributed import ranks
-from blt.distributed.table_routes import Merge, Route, WantedRows
-from blt.training.callbacks.finishing import Finishing
+from blt.distributed.hash_tables import Merge, Route, WantedRows
+from blt.training.callbacks.model_folders import FinalModel
 from blt.training.module import Module
 from tests import simulated_gpu
 
@@ -21,7 +21,7 @@ _WATCHED_STEPS = range(2, 4)
 def watch(patch=setattr):
     """A wait within the watched steps is then an error. At the end, each rank writes `seen-RANK.json`."""
     scope, events, routing_threads, is_watching = ExitStack(), [], set(), False
-    on_start, on_end = Module.on_train_batch_start, Finishing.on_train_end
+    on_start, on_end = Module.on_train_batch_start, FinalModel.on_train_end
     if simulated_gpu.is_on():
         from tests.simulated_gpu import native
 
@@ -53,6 +53,6 @@ def watch(patch=setattr):
         return call
 
     patch(Module, "on_train_batch_start", on_train_batch_start)
-    patch(Finishing, "on_train_end", on_train_end)
+    patch(FinalModel, "on_train_end", on_train_end)
     for cls in (WantedRows, Route, Merge):
         patch(cls, "of", noting_its_thread(cls.of))

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from blt import BLTError
 from blt.batch import Batch, Segment
 from blt.distributed.sharding import assign
-from blt.models.construction import initialised, skeleton
-from blt.nn import costs
+from blt.models.build import initialised, skeleton
+from blt.nn.config import mean_keys
 from blt.nn.layers import first_weights
 from tests import reference, zoo
 
@@ -57,7 +57,7 @@ def test_flops_are_those_that_torch_counts_in_the_linear_layers(name, monkeypatc
     batch = lm.prepare(Batch.pack([Segment.of(zoo.PROSE, stop=48)] * 8))
     with FlopCounterMode(display=False) as counter:
         lm.model.losses(batch)
-    monkeypatch.setattr(costs, "mean_keys", lambda *_: 0)
+    monkeypatch.setattr("blt.nn.mixers.attention.mean_keys", lambda *_: 0)
     config = lm.model.config
     patches = len(batch.tokens) if batch.tokens else batch.patches.slots if batch.patches else len(batch)
     expected = len(batch) * config.flops_per_byte(len(batch) / patches)
@@ -69,7 +69,7 @@ def test_flops_are_those_that_torch_counts_in_the_linear_layers(name, monkeypatc
 
 @pytest.mark.parametrize("window", [None, 1, 7, 100])
 def test_attention_flops_count_the_keys_in_view(window):
-    assert costs.mean_keys(20, window) == pytest.approx(reference.causal_mask([20], window).sum().item() / 20)
+    assert mean_keys(20, window) == pytest.approx(reference.causal_mask([20], window).sum().item() / 20)
 
 
 class LargestTensor(TorchDispatchMode):

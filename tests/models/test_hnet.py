@@ -7,16 +7,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import blt
 from blt.batch import Batch, PatchLayout, Segment, Segments
-from blt.models.construction import initialised
-from blt.models.hnet.chunking import Chunks
-from blt.models.hnet.parts import Decoder, Encoder, Latent
-from blt.models.hnet.sizes import StageConfig
-from blt.nn import costs
-from blt.reports.views import Scheme
+from blt.models.build import initialised
+from blt.models.hnet.config import StageConfig
+from blt.models.hnet.parts import Chunks, Decoder, Encoder, Latent
+from blt.reports.patch_views import Scheme
 from blt.training.config import OptimizerConfig
 from blt.training.optimizer import treatment
 from tests import zoo
-from tests.commands import FIXTURES, phases, read_json
+from tests.commands import FIXTURES, read_json, stages
 
 
 def test_a_stage_gives_the_outputs_and_gradients_of_its_authors_code():
@@ -89,7 +87,7 @@ def test_flops_are_those_that_torch_counts_at_the_real_sizes(changes, monkeypatc
     batch = rows(*range(8)) if config.has_router else zoo.patcher("space").patch(rows(*range(8)))
     with FlopCounterMode(display=False) as counter:
         counts = [len(batch), *(layout.slots for layout in initialised(config, 0).run(batch).layouts)]
-    monkeypatch.setattr(costs, "mean_keys", lambda *_: 0)
+    monkeypatch.setattr("blt.nn.mixers.attention.mean_keys", lambda *_: 0)
     expected = len(batch) * config.flops_per_byte(*(a / b for a, b in pairwise(counts)))
     assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == pytest.approx(expected)
 
@@ -118,11 +116,11 @@ def test_the_latent_transformer_runs_once_for_each_patch_of_the_last_stage(name,
 
 def test_the_patcher_decides_whether_there_is_a_router():
     (learned,), (by_rule,) = (
-        phases("model=hnet_micro", key) for key in ("patcher.patch_size=6", "patcher=space")
+        stages("model=hnet_micro", key) for key in ("patcher.patch_size=6", "patcher=space")
     )
     assert (learned.patcher, learned.model.patch_targets) == (None, (6,))
     assert (by_rule.patcher.kind, by_rule.model.patch_targets) == ("space", (None,))
-    assert [each.stage for each in phases("model=hnet_micro", "patcher=entropy")] == ["entropy_lm", "blt"]
+    assert [each.stage for each in stages("model=hnet_micro", "patcher=entropy")] == ["entropy_lm", "blt"]
 
 
 @pytest.mark.parametrize(
@@ -139,4 +137,4 @@ def test_the_patcher_decides_whether_there_is_a_router():
 )
 def test_what_cannot_work_is_refused(keys, cause):
     with pytest.raises(blt.BLTError, match=cause):
-        phases(*keys.split())
+        stages(*keys.split())

@@ -4,8 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from blt.batch import Segments
-from blt.nn import tiled
-from blt.nn.attention import attend
+from blt.nn.kernels import tiled_attention
+from blt.nn.kernels.attention import attend
 from tests import reference
 
 
@@ -67,10 +67,10 @@ def test_flash_attention_shares_grouped_keys(window):
 
 @pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31, 150], 20), ([40, 1000, 170, 170, 170], 150)])
 def test_a_head_may_take_several_tiles(lengths, window, monkeypatch):
-    monkeypatch.setattr(tiled, "_SCORES_IN_A_TILE", 2**11 if window == 20 else 2**16)
-    tiled._runs.cache_clear()
+    monkeypatch.setattr(tiled_attention, "_SCORES_IN_A_TILE", 2**11 if window == 20 else 2**16)
+    tiled_attention._runs.cache_clear()
     compare(lengths, window, 2, "tiled")
-    tiled._runs.cache_clear()
+    tiled_attention._runs.cache_clear()
 
 
 def test_a_back_end_that_cannot_run_is_refused():

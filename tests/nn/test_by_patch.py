@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blt.nn.by_patch import dots, mixed, pooled
 from blt.nn.cross_attention import BytesReadPatches, PatchesReadBytes
+from blt.nn.kernels.by_patch import dots, mixed, pooled
 from tests.models.test_blt import LargestTensor
 
 
@@ -35,5 +35,5 @@ def test_cross_attention_makes_no_copy_of_k_vectors_for_each_byte(direction):
         if direction is PatchesReadBytes:
             layer(of_patches, of_bytes, patch).sum().backward()
         else:
-            layer(of_bytes, layer.offer(of_patches.flatten(1)), patch).sum().backward()
+            layer(of_bytes, layer.for_bytes(of_patches.flatten(1)), patch).sum().backward()
     assert largest.size <= 4 * n * 2 * width  # A byte's own key and value.

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from blt.models.construction import initialised
+from blt.models.build import initialised
 from blt.nn.hash_embedding import NgramConfig, ngram_hashes
 from tests import zoo
 

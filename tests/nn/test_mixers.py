@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from blt import BLTError, Segments
-from blt.nn import scan
-from blt.nn.fused import ACTIVATIONS
+from blt.nn.kernels import scan
+from blt.nn.kernels.fused import ACTIVATIONS
 from blt.nn.transformer import Transformer, stack_flops
 from tests import zoo
 from tests.models.test_blt import LargestTensor

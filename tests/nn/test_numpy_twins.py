@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from blt.nn.layers import linear
-from blt.nn.numpy_twins import NumpyArrays
+from blt.nn.numpy_twins import NumpyBackend
 
 
 @pytest.mark.parametrize("is_amd", [False, True])
@@ -17,6 +17,6 @@ def test_a_product_is_the_same_however_it_is_split(monkeypatch, is_amd, threads,
         torch.randn(rows, inputs, generator=torch.manual_seed(0)),
     )
     torch.nn.init.normal_(layer.weight, std=inputs**-0.5)
-    found = NumpyArrays(torch.device("cpu")).twin(layer)(x.numpy())
+    found = NumpyBackend(torch.device("cpu")).twin(layer)(x.numpy())
     assert found.flags.c_contiguous
     torch.testing.assert_close(torch.from_numpy(found), layer(x).detach())

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from blt.batch import Segments
 from blt.errors import BLTError
-from blt.nn.hash_embedding import NgramConfig
-from blt.nn.recall import recalled_by_the_last, recalled_in_segments
+from blt.nn.hash_embedding import NgramConfig, recalled_by_the_last, recalled_in_segments
 
 
 def by_searching(ids, sizes):

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from blt.reports.arms import Result, arm_names, swept_key
-from blt.reports.comparison import as_csv, as_markdown, power_laws, rows_of
-from blt.reports.plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
+from blt.reports.comparison import Result, arm_names, as_csv, as_markdown, power_laws, rows_of, swept_key
+from blt.reports.run_plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
 from tests import commands, zoo
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blt
 from blt.batch import BOS
-from blt.chat.messages import messages_of
+from blt.text.chat import messages_of
 from tests import commands, llamas, zoo
 from tests.commands import read_json, refusal
 from tests.serving.test_server import official, serving

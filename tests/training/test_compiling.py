@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from blt.training import construction
-from blt.training.acceleration import checkpoint_activations, compile_layers, join_tables, use_attention
+from blt.training import model as training_model
 from blt.training.config import OptimizerConfig
+from blt.training.model import checkpoint_activations, compile_layers, join_tables, use_attention
 from blt.training.module import Module
 from blt.training.optimizer import prepare_weights
 from tests import zoo
@@ -100,7 +100,7 @@ RUN = ("stage=blt", "patcher=space", "trainer.max_steps=6", "trainer.log_every=1
 
 def _log_the_graphs():
     counter, on_end = CompileCounterWithBackend("aot_eager"), Module.on_train_batch_end
-    construction.compile_layers = partial(compile_layers, backend=counter)
+    training_model.compile_layers = partial(compile_layers, backend=counter)
     Module.on_train_batch_end = lambda self, *_: (
         self.log_exactly({"graphs": counter.frame_count}),
         on_end(self),

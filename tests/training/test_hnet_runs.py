@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import blt
-from blt.training.budget import Budget
-from blt.training.callbacks import routing
+from blt.training.callbacks import patches
+from blt.training.flops import Budget
 from tests import commands
 from tests.commands import logged, read_json, take_back, train, training, weights
-from tests.training.test_sharding import COMMON, assert_same_run, run_on
+from tests.distributed.test_sharding import COMMON, assert_same_run, run_on
 
 SMALL = ("stage=blt", "model.context=128", "trainer.log_every=1")
 TWO_STAGES = (
@@ -70,12 +70,12 @@ def test_a_limit_on_passes_holds_beside_the_budget():
     ],
 )
 def test_a_router_is_given_time_to_reach_its_target(size, progress, fault):
-    assert routing.fault_of(size, 4.5, progress) == fault
+    assert patches.fault_of(size, 4.5, progress) == fault
 
 
 @pytest.mark.slow
 def test_two_stages_are_logged_warned_of_and_shown(corpus, capsys, monkeypatch):
-    monkeypatch.setattr(routing, "_FIRST_JUDGED_STEP", 1)
+    monkeypatch.setattr(patches, "_FIRST_JUDGED_STEP", 1)
     train(corpus, *TWO_STAGES, "model.middle.patch_size=50", "watch.prompts=[def]", "watch.new_bytes=9")
     assert capsys.readouterr().err.count("the router has collapsed") == 1
     assert read_json("run/metrics.json")["train_flops"] == pytest.approx(

@@ -13,7 +13,7 @@ import blt
 from blt.distributed import ranks
 from blt.evaluation.harness import HarnessModel
 from tests import commands, llamas, zoo
-from tests.commands import edit_json, phases, read_json, refusal, take_back, train, training
+from tests.commands import edit_json, read_json, refusal, stages, take_back, train, training
 from tests.data.reading import put
 
 SPACE = ("stage=blt", "patcher=space")
@@ -150,7 +150,7 @@ def test_a_latent_model_from_a_llama_keeps_its_low_rate_in_later_runs(corpus):
     shutil.copytree("run/model", "moved")
 
     def scale(*keys):
-        return phases(*keys)[-1].optimizer.lr_scale["latent"]
+        return stages(*keys)[-1].optimizer.lr_scale["latent"]
 
     assert (scale("init_from=moved"), scale("init_from=run", "optimizer.lr_scale.latent=1")) == (0.1, 1)
 
@@ -223,7 +223,7 @@ def test_an_entropy_model_or_a_smoke_run_never_stands_in_for_the_real_thing(trai
 
 def test_the_default_rate_suits_the_model_and_a_run_keeps_its_own(trained):
     def rates(*keys):
-        return [each.optimizer.lr for each in phases(*keys)]
+        return [each.optimizer.lr for each in stages(*keys)]
 
     assert [rates(f"model=blt_{size}")[-1] for size in ("tiny", "small", "base", "8b")] == [
         3e-3,

@@ -23,8 +23,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import blt
 from blt.distributed import launch
-from blt.formats.opening import open_model
-from blt.training.runs import Run
+from blt.formats.load import open_model
+from blt.training.callbacks import model_folders
+from blt.training.run_folder import Run
 from tests import commands, zoo
 from tests.commands import (
     FIXTURES,
@@ -329,7 +330,6 @@ def test_each_source_of_a_mixture_is_measured_and_a_far_patch_size_is_named(caps
 @pytest.mark.parametrize("moment", ["last step", "final validation", "model", "metrics"])
 @pytest.mark.slow
 def test_a_signal_at_the_very_end_of_stage_one_stops_the_job_resumably(corpus, moment):
-    from blt.training.callbacks import finishing
 
     short = ("entropy.max_steps=2", "trainer.max_steps=1", "patcher.threshold=5", "entropies=live")
     with pytest.MonkeyPatch.context() as patch:
@@ -337,8 +337,8 @@ def test_a_signal_at_the_very_end_of_stage_one_stops_the_job_resumably(corpus, m
             stop_at(2, patch)
         else:
             owner, name = {
-                "final validation": (finishing, "score"),
-                "model": (finishing, "write_model_together"),
+                "final validation": (model_folders, "score"),
+                "model": (model_folders, "write_model_together"),
                 "metrics": (Run, "finish"),
             }[moment]
             original = getattr(owner, name)

@@ -17,7 +17,7 @@ from filelock import FileLock
 import blt
 from blt.batch import Document
 from blt.evaluation.bits_per_byte import score
-from blt.patching.entropy_pass import EntropyPass
+from blt.patching.entropy_model import EntropyPass
 from blt.training.corpora import build_corpora, mixture_of
 from blt.training.module import Module
 from tests import commands
@@ -348,7 +348,7 @@ def test_a_released_model_fine_tunes_and_recalibrates_on_request(corpus, capsys)
 
 def test_every_model_reads_the_same_bytes_in_the_same_order(corpus):
     def targets(model):
-        config = commands.phases(f"data.path={corpus}", f"model={model}")[-1]
+        config = commands.stages(f"data.path={corpus}", f"model={model}")[-1]
         return mixture_of(config, build_corpora(config)).batch(range(9)).targets
 
     assert all(

@@ -6,8 +6,7 @@ from typing import Any
 from warcio.archiveiterator import WARCIterator
 from warcio.exceptions import ArchiveLoadFailed
 
-from blt.data.files.compression import ARCHIVE_ERRORS
-from blt.data.files.opened import DataFile
+from blt.data.files.opened import ARCHIVE_ERRORS, DataFile
 from blt.data.records import Record, over_the_limit
 from blt.errors import BLTError, first_line, require
 

@@ -8,14 +8,12 @@ from torch import Tensor, nn
 
 from blt.batch import Batch
 from blt.models.base import Model
-from blt.models.blt import costs
 from blt.models.blt.cache import BLTCache
+from blt.models.blt.config import BLTSizes, activation_bytes, flops_per_byte, paper_flops_per_byte
 from blt.models.blt.parts import LatentTransformer, LocalDecoder, LocalEncoder
-from blt.models.blt.sizes import BLTSizes
 from blt.models.cache import Cache
-from blt.nn.config import TransformerConfig
-from blt.nn.costs import Activations
-from blt.nn.stepping import Room
+from blt.nn.cache import CacheSize
+from blt.nn.config import Activations, TransformerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +26,13 @@ class BLTConfig(BLTSizes):
         return BLT(self)
 
     def flops_per_byte(self, patch_size: float) -> float:
-        return costs.flops_per_byte(self, patch_size)
+        return flops_per_byte(self, patch_size)
 
     def activation_bytes(self, patch_size: float, kept: Activations) -> float:
-        return costs.activation_bytes(self, patch_size, kept)
+        return activation_bytes(self, patch_size, kept)
 
     def other_flops(self, patch_size: float) -> dict[str, float]:
-        return {"forward_by_the_paper": costs.paper_flops_per_byte(self, patch_size)}
+        return {"forward_by_the_paper": paper_flops_per_byte(self, patch_size)}
 
     def with_latent(self, stack: TransformerConfig) -> Self:
         return replace(self, latent=stack)
@@ -46,7 +44,7 @@ class BLTConfig(BLTSizes):
 
 class BLT(Model):
     config: BLTConfig
-    forward_takes_forks = True
+    can_share_prefixes = True
 
     def __init__(self, config: BLTConfig) -> None:
         super().__init__(config)
@@ -68,5 +66,5 @@ class BLT(Model):
             return self.config.cross_attention.k / patch_size
         return 1 / patch_size if name.startswith("latent.") or ".patch_projection" in name else 1
 
-    def new_cache(self, room: Room) -> Cache:
-        return BLTCache(self.encoder, self.latent, self.decoder, room)
+    def new_cache(self, capacity: CacheSize) -> Cache:
+        return BLTCache(self.encoder, self.latent, self.decoder, capacity)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
-from blt.models.blt.sizes import BLTSizes
-from blt.nn.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
+from blt.models.blt.config import BLTSizes
 from blt.nn.cross_attention import BytesAddPatches, BytesReadPatches, PatchesReadBytes
 from blt.nn.hash_embedding import HashEmbedding
+from blt.nn.kernels.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
 from blt.nn.layers import RMSNorm, TensorModule, embedding, linear
-from blt.nn.mixers.base import Span
+from blt.nn.mixers.base import MixContext
 from blt.nn.transformer import Transformer
 
 
@@ -68,11 +68,11 @@ class LocalEncoder(nn.Module):
             patch_states = self.pool(byte_states, layout.own, layout.slots)
         return self.cross_attend(depth, patch_states, byte_states, layout.own)
 
-    def states_to_pool(self, embedded: Tensor, span: Span) -> list[Tensor]:
+    def states_to_pool(self, embedded: Tensor, context: MixContext) -> list[Tensor]:
         """For a cache, which pools a patch only once it has ended. The last are those that the decoder reads."""
         states = [embedded]
         for layer in self.transformer.layers:
-            states.append(layer(states[-1], span))
+            states.append(layer(states[-1], context))
         return states[1 + self.first_pooled :]
 
     def patches_of(self, states: list[Tensor], own: Tensor, patches: int) -> Tensor:
@@ -135,13 +135,15 @@ class LocalDecoder(TensorModule):
     def keys_and_values(self, patch_states: Tensor) -> list[Tensor]:
         """What each cross-attention offers the bytes of each patch."""
         x = self.patch_projection(patch_states)
-        return [layer.offer(x) for layer in self.cross_attention]  # type: ignore[operator]
+        return [layer.for_bytes(x) for layer in self.cross_attention]  # type: ignore[operator]
 
-    def decode(self, x: Tensor, keys_and_values: list[Tensor], read: Tensor | None, span: Span) -> Tensor:
-        for layer, cross_attention, offered in zip_longest(
+    def decode(
+        self, x: Tensor, keys_and_values: list[Tensor], read: Tensor | None, context: MixContext
+    ) -> Tensor:
+        for layer, cross_attention, patch_values in zip_longest(
             self.transformer.layers, self.cross_attention, keys_and_values
         ):
             if cross_attention is not None:
-                x = cross_attention(x, offered, read)
-            x = layer(x, span)
+                x = cross_attention(x, patch_values, read)
+            x = layer(x, context)
         return self.head(self.norm(x))

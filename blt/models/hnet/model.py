@@ -12,15 +12,14 @@ from blt.compiling import between_graphs
 from blt.models.base import Model, Output, Term
 from blt.models.cache import Cache
 from blt.models.hnet.cache import HNetCache
-from blt.models.hnet.chunking import Chunks
-from blt.models.hnet.parts import Decoder, Encoder, Latent
-from blt.models.hnet.sizes import HNetSizes
-from blt.nn.by_patch import sum_by_patch
-from blt.nn.costs import Activations
+from blt.models.hnet.config import HNetSizes
+from blt.models.hnet.parts import Chunks, Decoder, Encoder, Latent
+from blt.nn.cache import CacheSize
+from blt.nn.config import Activations
 from blt.nn.hash_embedding import HashEmbedding
+from blt.nn.kernels.by_patch import sum_by_patch
 from blt.nn.layers import linear
-from blt.nn.mixers.base import Span
-from blt.nn.stepping import Room
+from blt.nn.mixers.base import MixContext
 from blt.nn.transformer import Transformer, stack_activations, stack_flops
 
 
@@ -86,28 +85,32 @@ class HNet(Model):
         return self._output(batch, logits, chunks)
 
     def through(
-        self, batch: Batch, span_of: Callable[[Transformer, Segments], Span]
+        self, batch: Batch, context_of: Callable[[Transformer, Segments], MixContext]
     ) -> tuple[Tensor, list[Chunks], list[Tensor]]:
         """The logits, and for each stage its chunks and the smoothed states that came back to it."""
-        x, chunks, smoothed = self._within([], self.embedding.of(batch), batch, span_of)
+        x, chunks, smoothed = self._within([], self.embedding.of(batch), batch, context_of)
         return self.head(x), chunks, smoothed
 
     def _within(
-        self, outer: list[Chunks], x: Tensor, batch: Batch, span_of: Callable[[Transformer, Segments], Span]
+        self,
+        outer: list[Chunks],
+        x: Tensor,
+        batch: Batch,
+        context_of: Callable[[Transformer, Segments], MixContext],
     ) -> tuple[Tensor, list[Chunks], list[Tensor]]:
         """All that lies within the stages which made the `outer` chunks."""
         segments = outer[-1].layout.segments if outer else batch.segments
         if len(outer) == len(self.encoder):
-            return self.latent(x, span_of(self.latent.transformer, segments)), outer, []
+            return self.latent(x, context_of(self.latent.transformer, segments)), outer, []
         encoder, decoder = self.stages[len(outer)]
-        states = encoder(x, span_of(encoder.transformer, segments))
+        states = encoder(x, context_of(encoder.transformer, segments))
         chances = encoder.chances(states, segments)
         layout = batch.patches if batch.patches is not None and not outer else _routed(chances, outer, batch)
         chunks = Chunks(states, segments, layout, chances)
         inner = encoder.widened(states.index_select(0, chunks.last))
-        inner, all_chunks, deeper = self._within([*outer, chunks], inner, batch, span_of)
+        inner, all_chunks, deeper = self._within([*outer, chunks], inner, batch, context_of)
         smoothed = chunks.smoothed(inner[:, : decoder.width])
-        x = decoder(states, chunks.spread(smoothed), span_of(decoder.transformer, segments))
+        x = decoder(states, chunks.spread(smoothed), context_of(decoder.transformer, segments))
         return x, all_chunks, [smoothed, *deeper]
 
     @between_graphs
@@ -146,8 +149,8 @@ class HNet(Model):
     def runs_per_byte(self, name: str, patch_size: float) -> float:
         return self.config.runs_per_byte(patch_size)[self._depth_of(name)]
 
-    def new_cache(self, room: Room) -> Cache:
-        return HNetCache(self, room)
+    def new_cache(self, capacity: CacheSize) -> Cache:
+        return HNetCache(self, capacity)
 
 
 @between_graphs

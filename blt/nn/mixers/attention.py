@@ -1,5 +1,6 @@
-"""Llama's self-attention as a mixer, and the keys and values that it keeps in generation."""
+"""Llama's self-attention as a mixer, with its rotary embeddings and the keys and values that it keeps in generation."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -7,15 +8,54 @@ import torch
 from torch import Tensor
 
 from blt.batch import Segments
-from blt.nn import costs
-from blt.nn.attention import Backend, attend
-from blt.nn.config import TransformerConfig
-from blt.nn.forks import Forks
-from blt.nn.fused import rms_norm
+from blt.compiling import operator
+from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
+from blt.nn.config import TransformerConfig, mean_keys
+from blt.nn.kernels.attention import Backend, attend
+from blt.nn.kernels.fused import rms_norm
 from blt.nn.layers import Bias, RMSNorm, linear
 from blt.nn.mixers.base import Mixer
-from blt.nn.rope import rotate, rotations
-from blt.nn.stepping import Array, Placement, Places, Room
+from blt.nn.shared_prefix import SharedPrefixes
+
+# MKL sets up its vector functions at their first call. If two threads make that call at once, one of them now and
+# then rounds differently, and a run no longer repeats or resumes bit for bit.
+torch.ones(1).exp()
+
+
+def rotations(config: TransformerConfig, positions: Tensor) -> Tensor:
+    """[n, 1, head_width / 2, 2]: each position's cosines and sines."""
+    pairs = torch.arange(0, config.head_width, 2, device=positions.device, dtype=torch.float32)
+    frequencies = 1.0 / config.rope_theta ** (pairs / config.head_width)
+    if scaling := config.rope_scaling:
+        kept = torch.zeros_like(frequencies)
+        if scaling.original_context:
+            turns = scaling.original_context * frequencies / (2 * math.pi)
+            low, high = scaling.low_frequency_factor, scaling.high_frequency_factor
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
+    angles: Tensor = positions[:, None, None] * frequencies
+    return _cosines_and_sines(angles)
+
+
+# Traced, they would be worked out again for each head of each layer, in both passes.
+@operator(like=lambda angles: angles.new_empty(*angles.shape, 2))
+def _cosines_and_sines(angles: Tensor) -> Tensor:
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def rotate(x: Tensor, rotation: Tensor, halves: bool = False) -> Tensor:
+    """Turn `x`, [n, heads, head_width], by `rotation`. A pair is two neighbours, or one from each of the `halves`."""
+    if halves:
+        (a, b), (cos, sin) = x.float().chunk(2, dim=-1), rotation.unbind(-1)
+        return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
+    pairs: Tensor = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        # The compiler fuses real arithmetic, and has no complex kernels.
+        signs = torch.arange(-1, 2, 2, device=x.device)
+        turned = pairs * rotation[..., :1] + pairs.flip(-1) * rotation[..., 1:] * signs
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation))
+    return turned.flatten(-2).to(x.dtype)
 
 
 class Attention(Mixer):
@@ -31,10 +71,10 @@ class Attention(Mixer):
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
         return self.attend(*self.queries_keys_values(x, self.rotation(segments)), segments)
 
-    def mix_forks(self, x: Tensor, forks: Forks) -> Tensor:
-        made_of, segments, own = forks.spread(self.config.window)
+    def mix_shared(self, x: Tensor, shared: SharedPrefixes) -> Tensor:
+        made_of, segments, own = shared.spread(self.config.window)
         q, k, v = (
-            each.index_select(0, made_of) for each in self.queries_keys_values(x, self.rotation(forks))
+            each.index_select(0, made_of) for each in self.queries_keys_values(x, self.rotation(shared))
         )
         return self.out(
             attend(q, k, v, segments, self.config.window, self.backend).index_select(0, own).flatten(1)
@@ -68,14 +108,14 @@ class Attention(Mixer):
 
     def flops(self, length: float) -> float:
         config = self.config
-        keys = costs.mean_keys(length, config.window)
+        keys = mean_keys(length, config.window)
         return 4 * config.width * (config.query_width + config.key_width) + 4 * config.query_width * keys
 
     def kept_values(self) -> float:
         return self.config.width + 2 * self.config.query_width + 2 * self.config.key_width
 
-    def state_for(self, room: Room) -> "KeysAndValues":
-        return KeysAndValues(self, room)
+    def state_for(self, capacity: CacheSize) -> "KeysAndValues":
+        return KeysAndValues(self, capacity)
 
 
 @lru_cache(maxsize=16)
@@ -86,23 +126,23 @@ def _rotations(config: TransformerConfig, entries: int, device: torch.device) ->
 class KeysAndValues:
     """Keys carry their rotation, so their order in a ring does not matter."""
 
-    def __init__(self, layer: Attention, room: Room) -> None:
+    def __init__(self, layer: Attention, capacity: CacheSize) -> None:
         config, like = layer.config, layer.attention_norm.weight
-        self.layer, self.size = layer, room.ring(config.window)
+        self.layer, self.size = layer, capacity.ring(config.window)
         self.window = min(config.window or self.size, self.size)
         self.keys, self.values = (
-            like.new_zeros(room.rows, config.key_heads, self.size, config.head_width) for _ in range(2)
+            like.new_zeros(capacity.rows, config.key_heads, self.size, config.head_width) for _ in range(2)
         )
         self.slots = torch.arange(self.size, device=like.device)
-        self.rotations = _rotations(config, room.entries, like.device)
+        self.rotations = _rotations(config, capacity.entries, like.device)
 
-    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
+    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         q, k, v = self.layer.queries_keys_values(x, self.layer.rotation(segments))
-        placement.store(self.keys.transpose(1, 2), k)
-        placement.store(self.values.transpose(1, 2), v)
+        prefill_rows.store(self.keys.transpose(1, 2), k)
+        prefill_rows.store(self.values.transpose(1, 2), v)
         return self.layer.attend(q, k, v, segments)
 
-    def sight(self, at: Places, slots: Array) -> tuple[Array, int, Array | None]:
+    def sight(self, at: StepPositions, slots: Array) -> tuple[Array, int, Array | None]:
         """Each position's slot, the slots in use, and [n, 1, 1, used]: those of them that it must not see."""
         used, hidden = min(at.used, self.size), None
         if min(at.least + 1, self.window) < used:
@@ -110,7 +150,7 @@ class KeysAndValues:
             hidden = ((age > at.positions[:, None]) | (age >= self.window))[:, None, None]
         return at.entries % self.size, used, hidden
 
-    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+    def step(self, x: Tensor, at: StepPositions, shared: dict[str, Any]) -> Tensor:
         if "attention" not in shared:
             shared["attention"] = *self.sight(at, self.slots), self.rotations[at.positions]
         slot, used, hidden, rotation = shared["attention"]

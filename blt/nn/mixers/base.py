@@ -9,16 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
-from blt.nn.config import TransformerConfig
-from blt.nn.costs import UnknownCost
-from blt.nn.forks import Forks
-from blt.nn.fused import ACTIVATIONS, added_to
+from blt.config.plugins import is_ours
+from blt.nn.cache import CacheSize, PrefillRows, StepPositions
+from blt.nn.config import TransformerConfig, UnknownCost
+from blt.nn.kernels.fused import ACTIVATIONS, added_to
 from blt.nn.layers import Layer, RMSNorm, is_stock, linear
-from blt.nn.stepping import Placement, Places, Room
-from blt.plugins import is_ours
+from blt.nn.shared_prefix import SharedPrefixes
 
 # What a pass covers: whole segments, or positions that a cache mixes with those that it holds.
-Span = Segments | Callable[["Mixer", Tensor], Tensor]
+MixContext = Segments | Callable[["Mixer", Tensor], Tensor]
 
 
 class Mixer(Layer, ABC):
@@ -44,9 +43,9 @@ class Mixer(Layer, ABC):
     def mix(self, x: Tensor, segments: Segments) -> Tensor:
         """[n, width] to [n, width]. Row i may depend only on the rows of its own segment, up to i."""
 
-    def mix_forks(self, x: Tensor, forks: Forks) -> Tensor:
+    def mix_shared(self, x: Tensor, shared: SharedPrefixes) -> Tensor:
         """As `mix`, where segments share their starts."""
-        made_of, segments, own = forks.spread(self.reach)
+        made_of, segments, own = shared.spread(self.reach)
         return self.mix(x[made_of], segments)[own]
 
     def flops(self, length: float) -> float:
@@ -57,15 +56,15 @@ class Mixer(Layer, ABC):
         """The values per position that `mix` keeps for the backward pass."""
         raise UnknownCost(f"{type(self).__name__}.kept_values")
 
-    def state_for(self, room: Room) -> "MixerState":
-        return InputHistory(self, room)
+    def state_for(self, capacity: CacheSize) -> "MixerState":
+        return InputHistory(self, capacity)
 
-    def forward(self, x: Tensor, span: Span) -> Tensor:
+    def forward(self, x: Tensor, context: MixContext) -> Tensor:
         normalised = self.attention_norm(x)
-        if isinstance(span, Forks):
-            mix_forks = type(self).mix_forks if answers_for_itself(self, "mix_forks") else Mixer.mix_forks
-            return self.add_and_feed_forward(x, mix_forks(self, normalised, span))
-        mixed = self.mix(normalised, span) if isinstance(span, Segments) else span(self, normalised)
+        if isinstance(context, SharedPrefixes):
+            mix_shared = type(self).mix_shared if answers_for_itself(self, "mix_shared") else Mixer.mix_shared
+            return self.add_and_feed_forward(x, mix_shared(self, normalised, context))
+        mixed = self.mix(normalised, context) if isinstance(context, Segments) else context(self, normalised)
         return self.add_and_feed_forward(x, mixed)
 
     def add_and_feed_forward(self, x: Tensor, mixed: Tensor) -> Tensor:
@@ -88,26 +87,26 @@ def answers_for_itself(mixer: Mixer, method: str) -> bool:
 class MixerState(Protocol):
     """What a mixer remembers in generation. Both methods return what `mix` would for their positions."""
 
-    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor: ...
+    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor: ...
 
-    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+    def step(self, x: Tensor, at: StepPositions, shared: dict[str, Any]) -> Tensor:
         """In `shared`, one layer leaves what it has worked out from `at` for the others of its stack."""
 
 
 class InputHistory:
     """Right for any mixer: keeps its inputs, and mixes those within its reach again."""
 
-    def __init__(self, mixer: Mixer, room: Room) -> None:
+    def __init__(self, mixer: Mixer, capacity: CacheSize) -> None:
         self.mixer = mixer
         self.inputs = mixer.attention_norm.weight.new_zeros(
-            room.rows, room.ring(mixer.reach), mixer.config.width
+            capacity.rows, capacity.ring(mixer.reach), mixer.config.width
         )
 
-    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
-        placement.store(self.inputs, x)
+    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+        prefill_rows.store(self.inputs, x)
         return self.mixer.mix(x, segments)
 
-    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+    def step(self, x: Tensor, at: StepPositions, shared: dict[str, Any]) -> Tensor:
         count, size = len(x), self.inputs.shape[1]
         self.inputs[at.rows, at.entries % size] = x
         # All segments are equally long. What follows the new position in a short one cannot affect it.

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
+from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import TensorModule, linear, vectors
 from blt.nn.mixers.base import Mixer
-from blt.nn.stepping import Array, Placement, Places, Room
 
 
 class Taps(TensorModule):
@@ -42,17 +42,17 @@ class Taps(TensorModule):
 class RecentValues:
     """What `Taps` reads, in generation. Its step is written in what torch and NumPy have in common."""
 
-    def __init__(self, taps: Taps, room: Room) -> None:
+    def __init__(self, taps: Taps, capacity: CacheSize) -> None:
         self.taps, like = taps, taps.kernel.weight
-        self.kept = like.new_zeros(room.rows, room.ring(taps.count), len(like))
+        self.kept = like.new_zeros(capacity.rows, capacity.ring(taps.count), len(like))
         self.ages = torch.arange(taps.count - 1, -1, -1, device=like.device)
         self.kernel = like.T
 
-    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
-        placement.store(self.kept, x)
+    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+        prefill_rows.store(self.kept, x)
         return self.taps(x, segments)
 
-    def step(self, x: Array, at: Places) -> Array:
+    def step(self, x: Array, at: StepPositions) -> Array:
         size = self.kept.shape[1]
         self.kept[at.rows, at.entries % size] = x
         seen = self.kept[at.rows[:, None], (at.entries[:, None] - self.ages) % size]
@@ -77,19 +77,19 @@ class Convolution(Mixer):
     def kept_values(self) -> float:
         return 7 * self.config.width
 
-    def state_for(self, room: Room) -> "ConvolutionState":
-        return ConvolutionState(self, room)
+    def state_for(self, capacity: CacheSize) -> "ConvolutionState":
+        return ConvolutionState(self, capacity)
 
 
 class ConvolutionState:
-    def __init__(self, layer: Convolution, room: Room) -> None:
+    def __init__(self, layer: Convolution, capacity: CacheSize) -> None:
         self.gates_and_value, self.out = layer.gates_and_value, layer.out
-        self.recent = RecentValues(layer.taps, room)
+        self.recent = RecentValues(layer.taps, capacity)
 
-    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
+    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         before, after, value = self.gates_and_value(x).chunk(3, dim=1)
-        return self.out(after * self.recent.fill(before * value, segments, placement))
+        return self.out(after * self.recent.prefill(before * value, segments, prefill_rows))
 
-    def step(self, x: Array, at: Places, shared: dict[str, Any]) -> Array:
+    def step(self, x: Array, at: StepPositions, shared: dict[str, Any]) -> Array:
         before, after, value = self.gates_and_value(x).reshape(len(x), 3, -1).swapaxes(0, 1)
         return self.out(after * self.recent.step(before * value, at))

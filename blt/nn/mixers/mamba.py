@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
-from blt.nn import scan
+from blt.nn.cache import CacheSize, PrefillRows, StepPositions
 from blt.nn.config import TransformerConfig
+from blt.nn.kernels import scan
 from blt.nn.layers import Bias, RMSNorm, linear, starting_at
 from blt.nn.mixers.base import Mixer
 from blt.nn.mixers.convolution import RecentValues, Taps
-from blt.nn.stepping import Placement, Places, Room
 
 _EXPANSION = 2
 
@@ -83,8 +83,8 @@ class Mamba2(Mixer):
             + states
         )
 
-    def state_for(self, room: Room) -> "MambaState":
-        return MambaState(self, room)
+    def state_for(self, capacity: CacheSize) -> "MambaState":
+        return MambaState(self, capacity)
 
 
 def _read_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, size: int) -> Tensor:
@@ -101,16 +101,18 @@ def _read_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, log_decays: T
 
 
 class MambaState:
-    def __init__(self, layer: Mamba2, room: Room) -> None:
-        self.layer, self.recent = layer, RecentValues(layer.taps, room)
-        self.states = scan.FadingSums(room, layer.heads, layer.config.head_width * layer.config.state_size)
+    def __init__(self, layer: Mamba2, capacity: CacheSize) -> None:
+        self.layer, self.recent = layer, RecentValues(layer.taps, capacity)
+        self.states = scan.FadingSums(
+            capacity, layer.heads, layer.config.head_width * layer.config.state_size
+        )
 
-    def fill(self, x: Tensor, segments: Segments, placement: Placement) -> Tensor:
+    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         gates, mixed, raw_steps = self.layer.projection(x).split(self.layer.sizes, dim=1)
-        mixed, start = self.recent.fill(mixed, segments, placement), 0
+        mixed, start = self.recent.prefill(mixed, segments, prefill_rows), 0
         values, keys, _, steps, log_decays = self.layer.terms(mixed, raw_steps)
         values, log_decays = values * steps[..., None], scan.restarting(log_decays, segments.starts)
-        for rows, length in zip(placement.rows, placement.lengths, strict=False):
+        for rows, length in zip(prefill_rows.rows, prefill_rows.lengths, strict=False):
             # The first step may repeat the last position, and then needs the state before it.
             for stop in range(max(length - 1, 1), length + 1):
                 own = slice(start, start + stop)
@@ -120,7 +122,7 @@ class MambaState:
             start += length
         return self.layer.over_segments(gates, mixed, raw_steps, segments)
 
-    def step(self, x: Tensor, at: Places, shared: dict[str, Any]) -> Tensor:
+    def step(self, x: Tensor, at: StepPositions, shared: dict[str, Any]) -> Tensor:
         gates, mixed, steps = self.layer.projection(x).split(self.layer.sizes, dim=1)
         values, keys, queries, steps, log_decays = self.layer.terms(self.recent.step(mixed, at), steps)
         added = (values * steps[..., None])[..., None] * keys[:, None, None]

@@ -1,1 +1,0 @@
-"""Conversations, and the templates that turn them into bytes."""

@@ -1,0 +1,1 @@
+"""Configs: their schema, the classes that they name, and a command's keys."""

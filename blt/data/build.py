@@ -1,0 +1,356 @@
+"""From a source to its stores. Finished shards are reused, so an interrupted build carries on."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from blt.data import version_2
+from blt.data.config import Source, reading_options
+from blt.data.conversations import rendered
+from blt.data.files.discovery import (
+    FileIdentity,
+    Splits,
+    file_identity,
+    find_files,
+    is_excluded,
+    named_splits,
+)
+from blt.data.files.formats import read_file, with_conversations_named
+from blt.data.hub import HubSplit, hub_version, stored_bytes
+from blt.data.report import (
+    check_patterns,
+    check_separator,
+    check_strays,
+    describe_files,
+    report_reading,
+    report_splits,
+)
+from blt.data.shard import SPLITS, FilesRecipe, Recipe, ShardOptions, in_parallel, shard_folder
+from blt.data.store import ByteStore, Copies
+from blt.distributed.ranks import progress
+from blt.errors import BLTError, first_line, require
+from blt.io.files import OUTPUTS
+from blt.text.chat import BYTE_TEMPLATE, ChatTemplate
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 256 * 2**20
+_ENOUGH_TO_VALIDATE = 4096
+_NEAR = (0.7, 1.4)
+_ENOUGH_DOCUMENTS = 5  # Held out, on average.
+_READ_BYTES = 16 * 2**20  # Of files, as they lie on disk.
+_KEPT_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Pin:
+    """What a run records of a source, so as to get the same stores again."""
+
+    # Up to 2, the source is read as in `blt/data/earlier.py`. Version 1 also shards a hub dataset otherwise, and
+    # leaves the held-out share as the hash has made it.
+    version: int = 3
+    revision: str | None = None  # A hub dataset's commit.
+
+    def applied_to(self, source: Source) -> Source:
+        return version_2.as_read_before(source) if self.version < 3 else source
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: ByteStore
+    valid: ByteStore
+    weight: float = 1.0
+    pin: Pin = Pin()
+    copies: Copies | None = None  # What training holds of `valid`, if that has been looked for.
+
+    @cached_property
+    def scored(self) -> ByteStore:
+        return self.copies.left_of(self.valid) if self.copies else self.valid
+
+
+@dataclass(frozen=True)
+class StoreBuilder:
+    cache_dir: Path
+    context: int | None = None  # The length that prompt and response pairs must fit in.
+    workers: int = 1
+    adds_checksums: bool = False  # To shards of version 1, which takes reading them whole.
+    chat_template: ChatTemplate = BYTE_TEMPLATE
+
+    def corpus(self, source: Source, pin: Pin = Pin()) -> Corpus:
+        """The source's training and validation stores, built if need be."""
+        source = pin.applied_to(source)
+        self._check_patterns(source)
+        splits = self.splits(source)
+        report_splits(source, splits)
+        check_strays(source, splits.train)
+        if not (source.names_validation or splits.valid):
+            return self._holding_out(source, pin, splits.train)
+        if source.path and source.valid_path:
+            _refuse_shared_files(splits.train, self._files(self._validation_source(source)))
+        corpus = self._read(source, 0.0, pin, splits.train, is_training=True)
+        corpus = replace(corpus, valid=self.validation(source, corpus.pin))
+        require(
+            corpus.train.digest != corpus.valid.digest,
+            "The validation data is the same as the training data.",
+        )
+        return corpus
+
+    def _holding_out(self, source: Source, pin: Pin, files: list[Path]) -> Corpus:
+        fraction, how = source.valid_fraction, "by content"
+        corpus = self._read(source, fraction, pin, files, is_training=True)
+        if is_hopeless(corpus.train, corpus.valid, fraction):
+            everything = (
+                self._read(source, 0.0, corpus.pin, files, quietly=True) if len(corpus.valid) else corpus
+            )
+            train, valid = split_off_tail(everything.train, fraction)
+            require(
+                len(train) and any(valid.documents()),
+                f"{source.label} is too small to hold out a part for validation. Add data, or data.valid_path.",
+            )
+            corpus, how = (
+                replace(corpus, train=train, valid=valid),
+                "at the end of the data, since documents are few",
+            )
+        if pin.version > 1 and (nearer := rebalanced(corpus.train, corpus.valid, fraction)):
+            corpus = replace(corpus, train=nearer[0], valid=nearer[1])
+            how = how.replace("by content", "by content and at the end of the data, since documents are few")
+        log.info(
+            f"{source.label}: {len(corpus.valid) / (len(corpus.train) + len(corpus.valid)):.2%} is held out {how}."
+        )
+        return corpus
+
+    def validation(self, source: Source, pin: Pin = Pin()) -> ByteStore:
+        source = pin.applied_to(source)
+        if source.valid_path:
+            return self.whole(self._validation_source(source), pin)
+        if source.hub_valid_split:
+            return self.whole(replace(source, hub_split=source.hub_valid_split), pin)
+        if files := self.splits(source).valid:
+            return self._read(source, 0.0, pin, files).train
+        return self.corpus(source, pin).valid
+
+    def whole(self, source: Source, pin: Pin = Pin()) -> ByteStore:
+        """All of the source, with nothing held out."""
+        return self._read(pin.applied_to(source), 0.0, pin, self._files(source)).train
+
+    def splits(self, source: Source) -> Splits:
+        files = self._files(source)
+        return named_splits(files, source) if source.path else Splits(files, [], [])
+
+    def is_built(self, source: Source) -> bool:
+        """Whether it is made of local files, and `corpus` need not read them."""
+        held_out = 0.0 if source.names_validation else source.valid_fraction
+        return not source.hub and self.stored_positions(source, held_out) is not None
+
+    def stored_positions(self, source: Source, held_out: float) -> int | None:
+        """Of local files, in both splits. None unless their store is built."""
+        splits = self.splits(source)
+        recipes = self._recipes(self._options(source, 0.0 if splits.valid else held_out), splits.train)
+        if not all(recipe.is_built() for recipe in recipes):
+            return None
+        return sum(len(recipe.shard(split)) for recipe in recipes for split in SPLITS)
+
+    def _options(self, source: Source, held_out: float) -> ShardOptions:
+        context, template = (
+            self.context if source.has_pairs else None,
+            self.chat_template if source.is_chat else None,
+        )
+        return ShardOptions(reading_options(source), held_out, context, template)
+
+    def _read(
+        self,
+        source: Source,
+        held_out: float,
+        pin: Pin,
+        files: list[Path],
+        is_training: bool = False,
+        quietly: bool = False,
+    ) -> Corpus:
+        if source.hub:
+            version = pin.revision or hub_version(source, self.cache_dir)
+            split = HubSplit(self.cache_dir, self._options(source, held_out), version, SHARD_BYTES)
+            pin = replace(pin, revision=version if isinstance(version, str) else None)
+            recipes = split.recipes(self.workers, pin.version == 1)
+            origin = f"split {source.hub_split}" + (f" at commit {pin.revision}" if pin.revision else "")
+        else:
+            recipes = self._recipes(self._options(source, held_out), files)
+            if not recipes[0].is_built() and (named := with_conversations_named(source, files[0])) != source:
+                source, recipes = named, self._recipes(self._options(named, held_out), files)
+            origin = "" if quietly else describe_files(source, files)
+            self._build_missing(source, recipes)
+            if is_training:
+                check_separator(source, files, [recipe.manifest for recipe in recipes])
+        for recipe in recipes if self.adds_checksums else ():
+            recipe.add_checksums()
+        shards = [[recipe.shard(split) for recipe in recipes] for split in SPLITS]
+        # The last shard is whole, so that a larger max_bytes can use it too.
+        if (
+            is_cut := source.max_bytes
+            and pin.version != 1
+            and (excess := sum(map(stored_bytes, recipes)) - source.max_bytes) > 0
+        ):
+            last = stored_bytes(recipes[-1])
+            for each in shards:
+                each[-1] = each[-1].first_bytes(each[-1].bytes * (last - excess) / last)
+        if not quietly:
+            cut = [each[-1] for each in shards if is_cut]
+            report_reading(source, origin, [recipe.manifest for recipe in recipes], cut)
+        return Corpus(ByteStore.of(shards[0]), ByteStore.of(shards[1]), source.weight, pin)
+
+    def _recipes(self, options: ShardOptions, files: list[Path]) -> list[Recipe]:
+        groups: list[list[FileIdentity]] = []
+        size = SHARD_BYTES
+        for file in files:
+            if size >= SHARD_BYTES:
+                groups.append([])
+                size = 0
+            groups[-1].append(identity := file_identity(file))
+            size += identity[1]
+        return [self._recipe(options, group) for group in groups]
+
+    def _recipe(self, options: ShardOptions, group: list[FileIdentity]) -> Recipe:
+        source, before = options.source, replace(options, source=version_2.as_read_before(options.source))
+        old = FilesRecipe(shard_folder(self.cache_dir, before, group), before, tuple(group))
+        if (
+            old.is_built()
+            and version_2.is_beyond_doubt(old.manifest)
+            and version_2.reads_rows_alike(source)
+            and all(version_2.reads_file_alike(Path(name), source) for name, *_ in group)
+        ):
+            return old
+        return FilesRecipe(shard_folder(self.cache_dir, options, group), options, tuple(group))
+
+    def _build_missing(self, source: Source, recipes: list[Recipe]) -> None:
+        missing = [recipe for recipe in recipes if not recipe.is_built()]
+        for _ in progress(
+            in_parallel(Recipe.build, missing, self.workers), f"Storing {source.label}", "shard", len(missing)
+        ):
+            pass
+
+    def _found(self, path: str | None) -> list[Path]:
+        return find_files(path, (self.cache_dir, OUTPUTS))
+
+    def _files(self, source: Source) -> list[Path]:
+        if source.hub:
+            return []
+        files = [
+            file
+            for file in self._found(source.path)
+            if not any(is_excluded(file, each, source.path) for each in source.exclude)
+        ]
+        require(files, f"data.exclude leaves none of the files of {source.label}.")
+        return files
+
+    def _check_patterns(self, source: Source) -> None:
+        if source.exclude and not source.hub:
+            paths = {source.path, source.valid_path or source.path}
+            check_patterns(source, [(file, path) for path in paths for file in self._found(path)])
+
+    def _validation_source(self, source: Source) -> Source:
+        """A pattern that covers all of the validation data is there to keep it out of training."""
+        path, files = source.valid_path, self._found(source.valid_path)
+        exclude = tuple(
+            each for each in source.exclude if not all(is_excluded(file, each, path) for file in files)
+        )
+        return replace(source, path=path, hub=None, max_bytes=None, exclude=exclude)
+
+
+def _refuse_shared_files(train: list[Path], valid: list[Path]) -> None:
+    if shared := {*map(Path.resolve, train)} & {*map(Path.resolve, valid)}:
+        raise BLTError(
+            f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
+            "as some training data. Move it, or keep it out of training with data.exclude."
+        )
+
+
+def is_hopeless(train: ByteStore, valid: ByteStore, fraction: float) -> bool:
+    expected = fraction * (len(train) + len(valid))
+    return len(valid) < min(expected / 10, _ENOUGH_TO_VALIDATE) or len(train) < len(valid) / 2
+
+
+def split_off_tail(store: ByteStore, fraction: float) -> tuple[ByteStore, ByteStore]:
+    cut = int(len(store) * (1 - fraction))
+    start = store.document_around(cut).start
+    return store.split_at(start if store.has_pairs or cut - start < min(len(store) * fraction, cut) else cut)
+
+
+def rebalanced(train: ByteStore, valid: ByteStore, fraction: float) -> tuple[ByteStore, ByteStore] | None:
+    """The end of one side moves to the other. None if the share is near enough, or cannot be brought nearer."""
+    wanted = round(fraction * (len(train) + len(valid)))
+    if _NEAR[0] * wanted <= len(valid) <= _NEAR[1] * wanted:
+        return None
+    # Among many documents, a split that survives new ones is worth more. One that dwarfs the rest counts as few.
+    sizes = np.diff((train + valid).document_starts()).astype(float)
+    if fraction * sizes.sum() ** 2 / np.square(sizes).sum() >= _ENOUGH_DOCUMENTS:
+        return None
+    if len(valid) < wanted:
+        kept, moved = _split_near(train, len(train) - wanted + len(valid), wanted // 4)
+        new_train, new_valid = kept, valid + moved
+    else:
+        kept, moved = _split_near(valid, wanted, wanted // 4)
+        new_train, new_valid = train + moved, kept
+    is_nearer = abs(len(new_valid) - wanted) < abs(len(valid) - wanted)
+    return (new_train, new_valid) if is_nearer and len(new_train) and any(new_valid.documents()) else None
+
+
+def _split_near(store: ByteStore, position: int, slack: int) -> tuple[ByteStore, ByteStore]:
+    """Between two documents, if that is within `slack` or they are pairs."""
+    around = store.document_around(position)
+    edge = min(around.start, around.stop, key=lambda edge: abs(edge - position))
+    return store.split_at(edge if store.has_pairs or abs(edge - position) <= slack else position)
+
+
+@dataclass(frozen=True)
+class Extent:
+    size: float | None  # In positions: a document takes one more than its bytes.
+    basis: str  # How the size is known, or why it is not.
+    text: bytes = b""  # A sample.
+
+
+def extent_of(source: Source, cache_dir: Path, template: ChatTemplate = BYTE_TEMPLATE) -> Extent:
+    held_out = 0.0 if source.names_validation else source.valid_fraction
+    if source.hub:
+        if not source.max_bytes:
+            return Extent(None, "a hub dataset is not read for a plan. Set data.max_bytes")
+        return Extent(source.max_bytes * (1 - held_out), "data.max_bytes")
+    try:
+        return _of_files(source, StoreBuilder(cache_dir, chat_template=template), held_out)
+    except BLTError as error:  # Plans are often made away from the data.
+        return Extent(None, first_line(error))
+
+
+def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
+    sizes = {file: file.stat().st_size for file in builder.splits(source).train}
+    total, step = sum(sizes.values()), -(-sum(sizes.values()) // _READ_BYTES) or 1
+    source = with_conversations_named(source, next(iter(sizes)))
+    # Small files are read whole, which shows what compression and other columns take.
+    chosen = [file for file, size in sizes.items() if size <= _READ_BYTES][::step]
+    positions, text = 0, bytearray()
+    for file in chosen or list(sizes)[:1]:
+        limit = len(text) + _KEPT_BYTES // max(len(chosen), 1)
+        for chunk, ends_document in _chunks(file, source, builder.chat_template):
+            positions += len(chunk) + ends_document
+            text += chunk[: limit - len(text)]
+            if not chosen and len(text) == limit:
+                break
+    read = sum(sizes[file] for file in chosen)
+    if len(chosen) == len(sizes):
+        size, basis = float(positions), "reading it"
+    elif stored := builder.stored_positions(source, held_out):
+        size, basis = stored, "its store"
+    elif read:
+        size, basis = positions * total / read, "a sample of its files"
+    else:
+        size, basis = total, "its size on disk; after blt prepare it is exact"
+    return Extent(size * (1 - held_out), basis, bytes(text))
+
+
+def _chunks(file: Path, source: Source, template: ChatTemplate) -> Iterator[tuple[bytes, bool]]:
+    for record in read_file(file, source):
+        turns = rendered(record.messages or (), template, None).documents
+        yield from ((chunk, False) for chunk in record.chunks or [bytes(each.data) for each in turns])
+        yield b"", not record.broken

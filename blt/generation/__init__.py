@@ -1,0 +1,1 @@
+"""The engine that generates for many requests at once. Start reading at engine.py."""

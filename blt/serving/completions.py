@@ -1,0 +1,327 @@
+"""OpenAI's completions, in and out, and the reading of any request's JSON. A token here is a byte."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic_core import from_json
+
+from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE
+from blt.errors import BLTError, require, require_positive
+from blt.generation.completion import Completion, Variants
+from blt.generation.engine import MOST_ALTERNATIVES
+from blt.generation.sampling import Sampling
+from blt.serving.worker import Piece
+
+_MOST_ITEMS = 1024  # In a list or an object. A validator would describe every bad one.
+BOS_NAME, EOS_NAME = "<|begin_of_text|>", "<|end_of_text|>"
+MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
+DEFAULT_MAX_TOKENS = 256
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    """Each field's description says what it must be. A null is the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    # Options that we lack, with the values under which they change nothing. None stands for any.
+    neutral: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {}
+    takes_anything: ClassVar[bool] = False
+
+    @classmethod
+    def may_be_long(cls, key: str, value: Any) -> bool:
+        """Only a list of ids or of messages, whose validation stops at the first bad item."""
+        is_ids = key in ("prompt", "tokens") and isinstance(value, list) and {*map(type, value)} == {int}
+        return is_ids or key == "messages"
+
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        try:
+            values = from_json(data, allow_inf_nan=False)
+        except ValueError as error:
+            raise BLTError(f"The body is not valid JSON: {error}.") from None
+        require(isinstance(values, dict), "The body must be a JSON object.")
+        own = {}
+        for key, value in values.items():
+            if value is not None and key in cls.model_fields:
+                is_long = isinstance(value, list | dict) and len(value) > _MOST_ITEMS
+                require(not is_long or cls.may_be_long(key, value), cls._expectation(key))
+                own[key] = value
+            elif value is not None and not cls.takes_anything:
+                cls._require_neutral(key, value)
+        try:
+            return cls.model_validate(own)
+        except ValidationError as error:
+            raise BLTError(cls._expectation(str(error.errors(include_input=False)[0]["loc"][0]))) from None
+
+    @classmethod
+    def _expectation(cls, key: str) -> str:
+        return f"{key} must be {cls.model_fields[key].description}."
+
+    @classmethod
+    def _require_neutral(cls, key: str, value: object) -> None:
+        require(key in cls.neutral, f"This server has no option {key!r:.80}. Leave it out.")
+        allowed = cls.neutral[key]
+        require(allowed is None or value in allowed, f"This server does not support {key}. Leave it out.")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int
+    max_prompt_bytes: int
+    max_tokens: int
+    max_queue: int
+    max_log_probs: int = 2_000_000
+    max_stall_seconds: float = 5.0
+
+    def __post_init__(self) -> None:
+        require_positive(
+            self, "max_body_bytes", "max_prompt_bytes", "max_tokens", "max_log_probs", "max_stall_seconds"
+        )
+        require(self.max_queue >= 0, "max_queue cannot be negative")
+
+
+def option(expectation: str, **bounds: Any) -> Any:
+    return Field(None, description=expectation, **bounds)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Request(Body):
+    """What both routes take. An option that would be ignored is refused."""
+
+    model: str | None = option("the model's name")
+    max_tokens: int | None = option("a whole number, 0 or more", ge=0)
+    n: int | None = option(f"1 to {MOST_CHOICES}", ge=1, le=MOST_CHOICES)
+    stop: str | Annotated[list[str], Field(max_length=MOST_STOPS)] | None = option(
+        f"a text, or a list of at most {MOST_STOPS}"
+    )
+    stream: bool | None = option("true or false")
+    stream_options: StreamOptions | None = option('an object such as {"include_usage": true}')
+    temperature: float | None = option("a number, 0 or more", ge=0)
+    top_p: float | None = option("a number from 0 to 1", ge=0, le=1)
+    seed: int | None = option("a whole number")
+    # Beyond OpenAI's.
+    top_k: int | None = option("a whole number, or 0 or -1 for no limit", ge=-1)
+    min_p: float | None = option("a number from 0 to 1", ge=0, le=1)
+    repetition_penalty: float | None = option("a number")
+    repetition_length: int | None = option("a whole number")
+    allow_eos: bool | None = option("true or false")
+
+    neutral: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {
+        **dict.fromkeys(("user", "metadata", "store", "service_tier", "safety_identifier")),
+        **dict.fromkeys(
+            ("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id", "priority")
+        ),
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
+        **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
+        **dict.fromkeys(("ignore_eos", "use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("logit_bias", "stop_token_ids", "chat_template_kwargs"), ({}, [])),
+        "skip_special_tokens": (True,),
+        "response_format": ({"type": "text"},),
+    }
+
+    def completions_of(
+        self,
+        prompts: Sequence[bytes],
+        size: int,
+        alternatives: int | None,
+        limits: Limits,
+        echoes: bool = False,
+    ) -> list[Completion[str]]:
+        """Prompt by prompt."""
+        require(
+            size <= limits.max_tokens, f"max_tokens can be at most {limits.max_tokens:,}. It counts bytes."
+        )
+        copies, given = self.n or 1, sum(map(len, prompts))
+        require(
+            given * (copies if echoes else 1) <= limits.max_prompt_bytes,
+            f"A request's prompts can hold at most {limits.max_prompt_bytes:,} bytes."
+            + " With echo, each counts n times." * echoes,
+        )
+        scored = copies * (len(prompts) * size + given * echoes)
+        require(
+            alternatives is None or scored * (alternatives + 1) <= limits.max_log_probs,
+            f"A request can ask for at most {limits.max_log_probs:,} log-probabilities. Lower n, max_tokens or logprobs.",
+        )
+        variants, sampling, completions = Variants(), self._sampling(size), []
+        for data in prompts:
+            text = data.decode(errors="surrogateescape")
+            for _ in range(copies):
+                completions.append(Completion(text, sampling, variants(data), alternatives))
+                completions[-1].prompt = data  # Held once for all its choices.
+        return completions
+
+    def _sampling(self, size: int) -> Sampling:
+        options = self.model_dump(include={*Sampling.__dataclass_fields__} - {"stop"}, exclude_none=True)
+        stops = [
+            bytes_of(each)
+            for each in ([self.stop] if isinstance(self.stop, str) else self.stop or ())
+            if each
+        ]
+        require(
+            all(len(each) <= LONGEST_STOP for each in stops), f"A stop can have at most {LONGEST_STOP} bytes."
+        )
+        options["top_k"] = max(self.top_k or 0, 0) or None
+        if self.top_p == 0:  # Only the likeliest is left.
+            options |= {"top_p": None, "temperature": 0}
+        return Sampling.of(size, options | {"stop": stops})
+
+
+class CompletionRequest(Request):
+    prompt: (
+        str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+    ) = Field(description="a text, a list of ids, or a list of either")
+    echo: bool | None = option("true or false")
+    logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
+
+    neutral = {**Request.neutral, "suffix": ("",)}
+
+    @property
+    def prompts(self) -> Sequence[str | Ids]:
+        prompt: Any = self.prompt
+        return [prompt] if isinstance(prompt, str) or (prompt and isinstance(prompt[0], int)) else prompt
+
+    def completions(self, limits: Limits) -> list[Completion[str]]:
+        require(
+            0 < len(self.prompts) * (self.n or 1) <= MOST_CHOICES,
+            f"Prompts times n must be 1 to {MOST_CHOICES}.",
+        )
+        size = min(DEFAULT_MAX_TOKENS, limits.max_tokens) if self.max_tokens is None else self.max_tokens
+        return self.completions_of(
+            [bytes_of(each) for each in self.prompts], size, self.logprobs, limits, bool(self.echo)
+        )
+
+    def has_marker(self, choice: int) -> bool:
+        return _has_marker(self.prompts[choice // (self.n or 1)])
+
+
+def _has_marker(prompt: str | Ids) -> bool:
+    """Clients that count ids put one before a document. Every document here starts with BOS anyway."""
+    return prompt[:1] in ([BOS], [EOS])
+
+
+def bytes_of(prompt: str | Ids) -> bytes:
+    if isinstance(prompt, str):
+        data = prompt.encode(errors="ignore")
+        require(
+            data.decode() == prompt,
+            "The text holds half of a surrogate pair. Send any bytes as a list of ids.",
+        )
+        return data
+    ids = prompt[_has_marker(prompt) :]
+    require(
+        all(BYTE_OFFSET <= each < VOCAB_SIZE for each in ids), f"An id is a byte's value plus {BYTE_OFFSET}."
+    )
+    return bytes(each - BYTE_OFFSET for each in ids)
+
+
+def ids_of(text: str) -> list[int]:
+    return {BOS_NAME: [BOS], EOS_NAME: [EOS]}.get(text) or [byte + BYTE_OFFSET for byte in bytes_of(text)]
+
+
+@lru_cache(maxsize=2**16)
+def name_of(spelling: bytes) -> str:
+    """As OpenAI spells a token that is no text by itself."""
+    if (text := spelling.decode(errors="ignore")).encode() == spelling:
+        return text or EOS_NAME
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+class Reply(ABC):
+    """Turns the pieces of one request into chunks, or into one answer."""
+
+    prefix: ClassVar[str]
+    kind: ClassVar[str]
+    kind_of_chunk: ClassVar[str]
+
+    def __init__(self, request: Request, completions: Sequence[Completion[str]], model: str) -> None:
+        self.request, self.completions = request, completions
+        self._head = {
+            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "object": self.kind_of_chunk if request.stream else self.kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._choices: dict[int, dict[str, Any]] = {}
+
+    @abstractmethod
+    def content(self, piece: Piece) -> dict[str, Any]:
+        """Its text and log-probabilities."""
+
+    def chunk(self, piece: Piece) -> dict[str, Any]:
+        return self._head | {"choices": [self._choice(piece)]}
+
+    def last_chunk(self) -> dict[str, Any]:
+        return self._head | {"choices": [], "usage": self._usage()}
+
+    def add(self, piece: Piece) -> None:
+        """To the whole answer."""
+        _extend(self._choices.setdefault(piece.index, {}), self._choice(piece))
+
+    def whole(self) -> dict[str, Any]:
+        return self._head | {
+            "choices": [each for _, each in sorted(self._choices.items())],
+            "usage": self._usage(),
+        }
+
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        reason = "stop" if piece.finish_reason == "eos" else piece.finish_reason
+        return {"index": piece.index, **self.content(piece), "finish_reason": reason}
+
+    def _usage(self) -> dict[str, int]:
+        prompts = sum(each.prompt_bytes for each in self.completions[:: self.request.n or 1])
+        new = sum(each.new_bytes for each in self.completions)
+        return {"prompt_tokens": prompts, "completion_tokens": new, "total_tokens": prompts + new}
+
+
+class TextReply(Reply):
+    prefix, kind, kind_of_chunk = "cmpl", "text_completion", "text_completion"
+    request: CompletionRequest
+
+    def __init__(
+        self, request: CompletionRequest, completions: Sequence[Completion[str]], model: str
+    ) -> None:
+        super().__init__(request, completions, model)
+        lengths = {
+            prompt: len(prompt.decode(errors="replace")) for prompt in {each.prompt for each in completions}
+        }
+        # The characters that have begun in each choice's prompt and text.
+        self._characters = [0 if request.echo else lengths[each.prompt] for each in completions]
+
+    def content(self, piece: Piece) -> dict[str, Any]:
+        return {
+            "text": piece.text,
+            "logprobs": None if self.request.logprobs is None else self._log_probs(piece),
+        }
+
+    def _log_probs(self, piece: Piece) -> dict[str, Any]:
+        entries: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        if piece.starts_prompt and self.request.has_marker(piece.index):
+            entries.append((BOS_NAME, None, None, 0))
+        for place, (value, top) in enumerate(zip(piece.log_probs, piece.top_log_probs, strict=True)):
+            byte = piece.data[place : place + 1]
+            self._characters[piece.index] += not b"\x80" <= byte < b"\xc0"
+            named = {name_of(byte): value} | {name_of(each): top[each] for each in top if each != byte}
+            entries.append((name_of(byte), value, named, max(self._characters[piece.index] - 1, 0)))
+        keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {key: [entry[column] for entry in entries] for column, key in enumerate(keys)}
+
+
+def _extend(whole: dict[str, Any], part: dict[str, Any]) -> None:
+    """As a client adds up a choice's chunks."""
+    for key, value in part.items():
+        if isinstance(value, dict):
+            _extend(whole.setdefault(key, {}), value)
+        elif isinstance(whole.get(key), str | list):
+            whole[key] += value
+        else:
+            whole[key] = value

@@ -1,0 +1,274 @@
+"""From a command's keys to a complete config for each of its stages, with what `init_from` or `continue_from` brings."""
+
+import logging
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from blt.config.plugins import targets_in
+from blt.config.request import Request
+from blt.config.schema import flatten, plain
+from blt.distributed.launch import Hardware
+from blt.errors import BLTError, require
+from blt.formats.llama import Llama
+from blt.formats.load import open_model
+from blt.formats.paths import locate, run_folder_of
+from blt.models.base import Provenance
+from blt.models.build import is_built_in
+from blt.objective import BUILT_IN_OBJECTIVES
+from blt.patching.kinds import parse_patcher
+from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of
+from blt.training.continue_from import check_can_continue, origin
+from blt.training.entropy_model import needs_entropy_model
+from blt.training.run_folder import Run, default_run_dir, own_run
+
+log = logging.getLogger(__name__)
+
+
+_LLAMA_LR_SCALE = 0.1
+_FINE_TUNING_RATE = 1e-4
+_OF_THE_LAST_STAGE = {
+    **dict.fromkeys(("init_from", "latent_from", "objective")),
+    **{"recalibrate": False, "callbacks": {}, "loggers": {}, "watch": {}},
+}
+_INHERITED = ("seed", "data", "model", "patcher", "optimizer", "trainer", "objective", "entropies", "smoke")
+_OF_THE_MACHINE = {field.name for field in fields(Hardware)} | {"progress_bar"}
+
+
+def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig]:
+    """All are checked before any runs. Keys that have no effect, but for `also_used`, get a warning."""
+    command = _as_written(request)
+    if "entropy" not in request.values:
+        request = _repeating_a_run(request)
+    if request.values.get("continue_from"):
+        request = with_inherited_values(request)
+    values = _with_the_typed_length(request)
+    entropy, asked = values.pop("entropy"), values["stage"]
+    if asked == "entropy_lm" and not values.get("continue_from"):
+        values |= _as_in_a_run_of_both(request)
+    values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
+    last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
+    _refuse_contradictions(request, last)
+    written, last = last, _with_inherited_model(last, request)
+    stage: Any = last.model.stage if asked == "both" else asked
+    both = asked == "both" and stage == "blt"
+    run_dir = _run_dir(values["run_dir"] or default_run_dir(stage, command), both)
+    last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
+    last = _with_its_rate(last, request) if values["optimizer"]["lr"] == "auto" else last
+    _check_model_suits_stage(last)
+    if last.continue_from:
+        check_can_continue(last)
+
+    trains_entropy_model = both and not last.entropy_model and needs_entropy_model(last)
+    unused = last.unused_keys() | _overruled_keys(written, last)
+    if not trains_entropy_model and asked != "entropy_lm":
+        own = {f"entropy.{key}" for key in entropy} - set(also_used)
+        unused |= dict.fromkeys(sorted(own), "this command does not train an entropy model")
+    request.warn_of_unused(unused)
+    if not trains_entropy_model:
+        return [last]
+    first = _entropy_stage(values | {"run_dir": run_dir / "entropy_lm"}, entropy)
+    first = _with_its_rate(first, request) if entropy["optimizer"]["lr"] == "auto" else first
+    # The code in an entropy model of this very command is the user's own.
+    trusted = last.trust_code or not is_built_in(first.model)
+    return [first, replace(last, entropy_model=str(first.run_dir), trust_code=trusted)]
+
+
+def _with_the_typed_length(request: Request) -> dict[str, Any]:
+    """A length on the command line replaces a number of passes that a file gives."""
+    values, typed = dict(request.values), request.typed
+    if typed & {"trainer.max_steps", "trainer.max_flops"} and "trainer.max_passes" not in typed:
+        values["trainer"] = values["trainer"] | {"max_passes": None}
+    return values
+
+
+def _with_its_rate(config: RunConfig, request: Request) -> RunConfig:
+    """What `auto` is, now that the model and the folder are known. A run that has begun keeps what it has."""
+    rates: dict[str, Any] = {"lr": auto_rate(config.model)}
+    if config.init_from and width_of(config.model) > SMALL_WIDTH:
+        rates = {"lr": _FINE_TUNING_RATE} | (
+            {} if request.sets("optimizer.embedding_lr_scale") else {"embedding_lr_scale": 1.0}
+        )
+    if (run := Run(config.run_dir)).is_started:
+        rates = {key: run.record["config"]["optimizer"][key] for key in rates}
+    return replace(config, optimizer=replace(config.optimizer, **rates))
+
+
+def _entropy_stage(values: dict[str, Any], entropy: dict[str, Any]) -> RunConfig:
+    lengths = {key: entropy.get(key) for key in ("max_steps", "max_flops", "max_passes", "batch_bytes")}
+    own = {
+        "model": entropy["model"],
+        "optimizer": entropy["optimizer"],
+        "trainer": values["trainer"] | lengths,
+    }
+    try:
+        first = RunConfig.from_plain(values | _OF_THE_LAST_STAGE | own | {"stage": "entropy_lm"})
+        _check_model_suits_stage(first)
+    except BLTError as error:
+        raise BLTError(f"entropy.{str(error).removeprefix('trainer: ')}") from None
+    return first
+
+
+def _as_in_a_run_of_both(request: Request) -> dict[str, Any]:
+    """Where an experiment shapes `entropy.model`, its `model` and `optimizer` are those of stage 2."""
+    if not any(key.startswith("entropy.model.") for key in request.in_files):
+        return {}
+    groups = {}
+    for group in {"model", "optimizer"} - request.typed:
+        typed = {key.split(".")[1] for key in request.typed if key.startswith(f"{group}.")}
+        own = {key: value for key, value in request.values[group].items() if key in typed}
+        groups[group] = request.values["entropy"][group] | own
+    return groups
+
+
+def _repeating_a_run(request: Request) -> Request:
+    """The config is a run's own config.yaml, which describes one stage in full."""
+    values: dict[str, Any] = {**request.values, "entropy": {}}
+    if "run_dir" not in request.typed and Run(Path(values.get("run_dir") or ".")).is_finished:
+        values["run_dir"] = None
+    return replace(request, values=values, in_own_files=frozenset())
+
+
+def _as_written(request: Request) -> object:
+    """What tells this command from others: its arguments, and what the user's own config files say."""
+    own = {key: value for key, value in flatten(request.values) if key in request.in_own_files}
+    return request.overrides, own
+
+
+def _run_dir(named: str | Path, both: bool) -> Path:
+    folder = Path(named).expanduser()
+    if not (both and Run(folder).is_started):
+        return folder
+    # A stopped run names its stage's folder, which lies in the folder of both stages.
+    require(
+        folder.name in ("entropy_lm", "blt"),
+        f"{folder} holds a run of one stage. To resume it, add its stage=…; or name another run_dir.",
+    )
+    return folder.parent
+
+
+def _with_inherited_model(config: RunConfig, request: Request) -> RunConfig:
+    """The config with the shapes and patcher that `init_from`, `latent_from` or the model itself dictates."""
+    if config.init_from:
+        begun = own_run(request.values["run_dir"], "init_from", config.init_from)
+        stored = open_model(begun.folder if begun else config.init_from, config.trust_code)
+        model = stored.config
+        model = replace(model, context=config.model.context) if request.sets("model.context") else model
+        require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
+        kept = stored.patcher[0].config if stored.patcher else None
+        patcher, seed = (
+            config.patcher if config.recalibrate else kept,
+            None if is_built_in(model) else stored.seed,
+        )
+        if not begun and (run := Run(run_folder_of(locate(config.init_from)))).is_started:
+            model = replace(model, provenance=run.provenance(model.provenance))
+        return _with_latent_rate(replace(config, model=model, patcher=patcher, inherited_seed=seed))
+    model = config.model.resolved()
+    if config.latent_from:
+        model = model.with_latent(Llama.open(config.latent_from).config)
+        scale = config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
+        model = replace(model, provenance=Provenance(latent_lr_scale=scale))
+    required = model.required_patcher()
+    patcher = parse_patcher(required) if required else config.patcher
+    return _with_latent_rate(replace(config, model=model, patcher=patcher))
+
+
+def _with_latent_rate(config: RunConfig) -> RunConfig:
+    """A latent transformer that came from another model keeps its low rate in every later run."""
+    scales, own = config.optimizer.lr_scale, config.model.provenance.latent_lr_scale
+    if own is None or scales.get("latent"):
+        return config
+    return replace(config, optimizer=replace(config.optimizer, lr_scale=scales | {"latent": own}))
+
+
+def _overruled_keys(written: RunConfig, final: RunConfig) -> dict[str, str]:
+    before, after = (
+        dict(flatten({"model": plain(each.model), "patcher": plain(each.patcher)}))
+        for each in (written, final)
+    )
+    source = "init_from" if final.init_from else "latent_from" if final.latent_from else "the model"
+    return {key: f"{source} decides it" for key, value in before.items() if after.get(key) != value}
+
+
+def _check_model_suits_stage(config: RunConfig) -> None:
+    model = config.model
+    suits = {"entropy_lm": not model.needs_patches, "blt": model.stage == "blt", "baseline": True}
+    require(
+        suits[config.stage],
+        f"model: stage={config.stage} does not train a {model.kind}. Choose another model, or stage=baseline.",
+    )
+
+
+def _refuse_contradictions(request: Request, config: RunConfig) -> None:
+    is_stage_one = config.stage == "entropy_lm"
+    for key in sorted(request.typed):
+        group = key.partition(".")[0]
+        require(
+            group != "entropy" or not is_stage_one,
+            f"{key} is for running both stages. With stage=entropy_lm, use model, optimizer and trainer.",
+        )
+        require(
+            group != "patcher" or config.model.stage == "blt" or is_stage_one,
+            f"{key} does not apply to a model of kind {config.model.kind}.",
+        )
+        if config.init_from:
+            require(
+                group != "model" or key == "model.context", f"{key} cannot change the model of init_from."
+            )
+            require(
+                group not in ("patcher", "entropy_model") or config.recalibrate,
+                f"init_from keeps its model's patcher. For {key} to apply, add recalibrate=true.",
+            )
+
+
+def with_inherited_values(request: Request) -> Request:
+    """What the command does not set is as in the run that it continues, but for the hardware."""
+    values = dict(request.values)
+    run = origin(values["continue_from"], values["run_dir"])
+    recorded = run.config_from_here()
+    recorded["trainer"] = {
+        key: value for key, value in recorded["trainer"].items() if key not in _OF_THE_MACHINE
+    }
+    if any(request.sets(f"trainer.{key}") for key in ("max_steps", "max_flops", "max_passes")):
+        recorded["trainer"] |= {"max_flops": None, "max_passes": None}
+    for key in _INHERITED:
+        is_chosen = key in request.typed and key != "trainer"
+        if not (is_chosen or request.sets(f"{key}._target_")) and recorded.get(key) is not None:
+            values[key] = _overlaid(recorded[key], request.values[key], key, request)
+    if recorded["patcher"] is None and not {"model", "patcher"} & request.typed:
+        values["patcher"] = None  # Or the default one would take the place of a model's router.
+    values["inherited_seed"] = recorded.get("inherited_seed")
+    values["trainer"] = request.values["trainer"] | values["trainer"]
+    trusted = {*targets_in(request.values), *BUILT_IN_OBJECTIVES}
+    code = {*targets_in(values), (values["patcher"] or {}).get("target")} - trusted - {None}
+    require(
+        values["trust_code"] or not code,
+        f"{run.folder} needs the code {', '.join(sorted(map(str, code)))}. If you trust it, add trust_code=true.",
+    )
+    starts = ("init_from", "latent_from", "recalibrate", "entropy_model")
+    request.warn_of_unused(dict.fromkeys(starts, "continue_from gives the weights and the patcher"))
+    stage = recorded["stage"] if values["stage"] == "both" and recorded["stage"] != "blt" else values["stage"]
+    values |= {
+        "stage": stage,
+        "init_from": None,
+        "latent_from": None,
+        "recalibrate": False,
+        "entropy_model": None,
+    }
+    return replace(request, values=values)
+
+
+def _overlaid(recorded: Any, asked: Any, key: str, request: Request) -> Any:
+    if not (isinstance(recorded, dict) and isinstance(asked, dict)):
+        is_set = any(f"{each}.".startswith(f"{key}.") for each in request.typed | request.in_files)
+        return asked if is_set else recorded
+    merged = deepcopy(recorded)
+    for name, value in asked.items():
+        inner = f"{key}.{name}"
+        if name in merged:
+            merged[name] = value if inner in request.typed else _overlaid(merged[name], value, inner, request)
+        elif request.sets(inner):
+            merged[name] = value
+    return merged
