@@ -50,9 +50,10 @@ from torch.utils.flop_counter import flop_registry  # noqa: E402
 
 from blt.batch import Batch, Segment  # noqa: E402
 from blt.compose import compose  # noqa: E402
+from blt.models.build import new_model  # noqa: E402
 from blt.nn.config import mean_keys  # noqa: E402
 from blt.training.config import RunConfig  # noqa: E402
-from blt.training.model import new_model, place_model  # noqa: E402
+from blt.training.model import place_model  # noqa: E402
 from blt.training.optimizer import Optimizer  # noqa: E402
 from blt.training.resolve import stages_of  # noqa: E402
 from tests.simulated_gpu import compiler  # noqa: E402

@@ -10,6 +10,8 @@ from blt.generation.engine import Engine
 from blt.inference.language_model import LanguageModel, load
 from blt.models.base import Model, ModelConfig, Output, Term
 from blt.models.blt.model import BLT, BLTConfig
+from blt.models.blt.self_patching import SelfPatchingBLT, SelfPatchingConfig
+from blt.nn.cache import CacheSize, PrefillRows, StepPositions
 from blt.nn.config import TransformerConfig
 from blt.nn.mixers.base import Mixer
 from blt.objective import Objective
@@ -27,6 +29,7 @@ __all__ = [
     "BLTConfig",
     "BLTError",
     "Batch",
+    "CacheSize",
     "Completion",
     "Document",
     "Engine",
@@ -39,7 +42,11 @@ __all__ = [
     "Objective",
     "Output",
     "Patcher",
+    "PrefillRows",
     "Segments",
+    "SelfPatchingBLT",
+    "SelfPatchingConfig",
+    "StepPositions",
     "Term",
     "TransformerConfig",
     "build",

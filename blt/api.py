@@ -11,12 +11,12 @@ from blt.distributed.sharding import assign
 from blt.errors import BLTError
 from blt.inference.language_model import LanguageModel
 from blt.io.console import set_up_logging
-from blt.models.build import is_built_in
+from blt.models.build import materialise, new_model
 from blt.patching.base import Patcher
 from blt.training.config import Additions, RunConfig
 from blt.training.corpora import build_corpora, mixture_of
 from blt.training.entropy_model import NoEntropyModel, find_entropy_model, needs_entropy_model
-from blt.training.model import CPU, new_model, starting_weights
+from blt.training.model import CPU, starting_weights
 from blt.training.patcher import PatchedData, RunInputs, fit_patcher, new_patcher
 from blt.training.pipeline import run_stages
 from blt.training.resolve import stages_of
@@ -35,9 +35,7 @@ def build(*overrides: str) -> LanguageModel:
     """The model that `blt train` would start from with these arguments, on the CPU."""
     *earlier, config = stages_of(compose("train", [*overrides, "run_dir=unused"]))
     config = replace(config, entropy_model=None) if earlier else config  # No stage 1 is trained here.
-    model = new_model(config)
-    if is_built_in(config.model):
-        model.to_empty(device=CPU)
+    materialise(model := new_model(config.model, config.model_seed), CPU)
     assign(model, starting_weights(config, model, CPU))
     return LanguageModel(model, _patcher(config) if config.patcher else None)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from blt.compiling import between_graphs
-from blt.errors import BLTError
+from blt.errors import BLTError, require
 
 BOS = 1
 EOS = 2
@@ -267,6 +267,12 @@ class Batch(_HoldsTensors):
                 if start >= 0:
                     targets[offset + start] = EOS
         return cls(torch.from_numpy(inputs), torch.from_numpy(targets), torch.from_numpy(scored), layout)
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[str | bytes]) -> Self:
+        """One segment for each text, whole: BOS and its bytes as inputs, and its bytes and EOS as targets."""
+        require(isinstance(texts, list | tuple) and texts, "of_texts takes a list of one text or more.")
+        return cls.pack([Segment.of(to_bytes(text)) for text in texts])
 
     @classmethod
     def of_inputs(cls, inputs: Sequence[Sequence[int]]) -> Self:

@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -207,7 +207,16 @@ def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
     )
     written = dict(_keys_in_files(command, settings.job.config_name, typed, folders)) if matters else {}
     own = frozenset(key for key, file in written.items() if not file.is_relative_to(CONFIGS))
-    return Request(values, tuple(each.replace("++", "+", 1) for each in typed), frozenset(written), own)
+    request = Request(values, tuple(each.replace("++", "+", 1) for each in typed), frozenset(written), own)
+    return replace(request, implied=frozenset(_followers(composed, request.typed)))
+
+
+def _followers(composed: DictConfig, keys: set[str]) -> Iterator[str]:
+    """The keys that interpolate one of `keys`, as a decoder's dropout does the encoder's."""
+    for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(composed))):
+        if found := re.fullmatch(r"\$\{(\.*)([\w.]+)}", str(value)):
+            folder = key.split(".")[: -len(found[1])]
+            yield from [key] if ".".join([*folder, found[2]]) in keys else ()
 
 
 def _keys_of_arm(composed: DictConfig) -> list[str]:

@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 
 from blt.compose import compose
-from blt.config.plugins import Plugin, targets_in
+from blt.config.plugins import TRUSTED_TARGETS, Plugin, targets_in
 from blt.config.request import Request
 from blt.config.schema import parse, plain
 from blt.distributed.sharding import assign
 from blt.errors import require
 from blt.inference.language_model import LanguageModel, load
-from blt.objective import BUILT_IN_OBJECTIVES, Objective
+from blt.objective import Objective
 from blt.training import data_module, module
 from blt.training.config import OptimizerConfig, RunConfig, auto_rate
 from blt.training.corpora import as_trained_on
@@ -90,7 +90,7 @@ class Module(module.Module):
         require("blt_settings" in saved, f"{checkpoint_path} is from blt.train. Use Module(blt.load(path)).")
         loaded, settings = cls.__new__(cls), saved["blt_settings"]
         named = settings.get("objective")
-        if objective is None and named and (trust_code or {*targets_in(named)} <= BUILT_IN_OBJECTIVES):
+        if objective is None and named and (trust_code or {*targets_in(named)} <= TRUSTED_TARGETS):
             vars(loaded)["_named_objective"] = plugin = Plugin.of(named)
             objective = plugin.build(Objective)
         if objective is None and saved["blt_objective"] != Objective.__name__:

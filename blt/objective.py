@@ -52,9 +52,6 @@ class Tempered(Objective):
         return super().forward(replace(output, losses=losses), batch)
 
 
-BUILT_IN_OBJECTIVES = {"blt.objective.Tempered"}
-
-
 def check_frozen(objective: Objective) -> None:
     trained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
     require(

@@ -140,7 +140,7 @@ def step_time(job: Job, flows: Sequence[Flow], device: Device, network: Network)
     # All wait for the rank with the most rows. Checkpointed layers run forward twice.
     positions = -(-config.rows_per_step // topology.ranks) * config.model.context
     flops = positions * job.training_flops_per_byte
-    again = config.trainer.activation_checkpointing * config.model.ask_cost("flops_per_byte", job.patch_size)
+    again = config.trainer.activation_checkpointing * config.model.flops_per_byte(job.patch_size)
     computing = (flops + positions * again) / device.rate(job.in_bf16, job.is_eager_gpu)
     hidden, exposed = (sending(flow for flow in flows if flow.overlaps is each) for each in (True, False))
     needs = {"computing": computing} | sending(flows)
@@ -288,7 +288,7 @@ class _Stage:
 
     def flops_per_byte(self) -> dict[str, float]:
         model, patch_size = self.job.config.model, self.job.patch_size
-        forward = model.ask_cost("flops_per_byte", patch_size)
+        forward = model.flops_per_byte(patch_size)
         return {
             "forward": forward,
             "forward_with_entropy_model": forward + self.entropy_flops,

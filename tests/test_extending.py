@@ -163,7 +163,7 @@ def test_generation_follows_a_changed_forward_pass_and_says_when_it_has_no_cache
         expected += bytes([int(lm.model(batch)[-1, 4:].argmax())])
     options = {"temperature": 0, "allow_eos": False, "draft": draft}
     assert lm.generate(prompt, 30, **options) == expected[30:] != stock.generate(prompt, 30, **options)
-    assert caplog.text.count("without a cache") == (change != "hook within a mixer")
+    assert caplog.text.count("without a cache") == (change not in ("hook within a mixer", "bias"))
 
 
 @pytest.mark.parametrize("target", ["tests.own_parts.RunningMean", "examples.mixer.GatedConvolution"])

@@ -8,14 +8,16 @@ import grimp
 import pytest
 
 import blt
-from blt.config.plugins import is_ours
+from blt.config.plugins import target_of
 from blt.models.build import MODEL_KINDS
 from blt.patching.base import PatcherConfig
 from tests.commands import ROOT
 
 
 def subclasses(cls):
-    return {each for child in cls.__subclasses__() for each in (child, *subclasses(child)) if is_ours(each)}
+    return {
+        each for child in cls.__subclasses__() for each in (child, *subclasses(child)) if not target_of(each)
+    }
 
 
 @pytest.mark.parametrize("package", ["training", "cli", "inference", "generation", "evaluation", "reports"])
@@ -39,3 +41,9 @@ def test_no_file_is_in_an_import_circle():
     graph = grimp.build_graph("blt", cache_dir=None)
     order = TopologicalSorter({name: graph.find_modules_directly_imported_by(name) for name in graph.modules})
     assert len(list(order.static_order())) == len(list((ROOT / "blt").rglob("*.py")))
+
+
+def test_only_the_naming_of_classes_asks_where_one_comes_from():
+    """Parts are told apart by what they declare. Lightning's own callbacks are told apart from a user's."""
+    asking = {file.name for file in (ROOT / "blt").rglob("*.py") if "__module__" in file.read_text()}
+    assert asking == {"plugins.py", "lightning_internals.py"}

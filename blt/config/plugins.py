@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from importlib import import_module
@@ -19,6 +19,8 @@ from blt.errors import BLTError, require
 
 T = TypeVar("T")
 TARGET = "_target_"
+# The classes that a stored config may name without `trust_code`.
+TRUSTED_TARGETS = {"blt.objective.Tempered"}
 _users_modules: set[str] = set()
 
 
@@ -90,7 +92,7 @@ def import_class(target: str, base: type[T]) -> type[T]:
 
 
 def note_users_code(cls: type) -> None:
-    if cls.__module__.partition(".")[0] not in ("blt", "lightning", "torch", "__main__"):
+    if (name := target_of(cls)) and not name.startswith(("lightning.", "torch.", "__main__.")):
         _users_modules.add(cls.__module__)
 
 
@@ -110,18 +112,25 @@ def targets_in(values: Any) -> Iterator[str]:
             yield from targets_in(value)
 
 
-def is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("blt.")
+def target_of(cls: type) -> str | None:
+    """The name by which a folder must ask for the class, and so for the user's trust. None within this package."""
+    return None if cls.__module__.startswith("blt.") else f"{cls.__module__}.{cls.__qualname__}"
 
 
-def still_applies(instance: object, method: str, to: str) -> bool:
-    """Whether `method` was written for the `to` that is in use, and not for one that a subclass replaced."""
-    classes = type(instance).__mro__
+def defining_class(cls: type, *names: str) -> type:
+    """The nearest of a class and its bases that defines any of `names`."""
+    return next(each for each in cls.__mro__ if vars(each).keys() & {*names})
 
-    def definer(name: str) -> int:
-        return next(index for index, cls in enumerate(classes) if name in vars(cls))
 
-    return definer(method) <= definer(to)
+def reset_outdated(cls: type, base: type, names: Sequence[str], by: Sequence[str]) -> None:
+    """What was written for a method does not hold for its replacement, as `__hash__` does not for a new `__eq__`.
+
+    So each of `names` goes back to what `base` has, unless it is defined again along with the methods `by`.
+    """
+    order = cls.__mro__
+    for name in names:
+        if order.index(defining_class(cls, name)) > order.index(defining_class(cls, *by)):
+            setattr(cls, name, vars(base)[name])
 
 
 def import_quickly(name: str) -> ModuleType:

@@ -15,6 +15,7 @@ class Request:
     # Dotted keys that YAML files set beyond the command's defaults: any files, and the user's own.
     in_files: frozenset[str] = field(default_factory=frozenset)
     in_own_files: frozenset[str] = field(default_factory=frozenset)
+    implied: frozenset[str] = field(default_factory=frozenset)  # Keys whose value is that of a typed one.
 
     @property
     def typed(self) -> set[str]:

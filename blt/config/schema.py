@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from blt.config.plugins import TARGET, Plugin
+from blt.config.plugins import TARGET, Plugin, target_of
 from blt.errors import BLTError
 
 T = TypeVar("T")
@@ -106,9 +106,9 @@ def _is_set(owner: Any, field: Field[Any]) -> bool:
 
 def _counts(owner: Any, field: Field[Any]) -> bool:
     released = " ".join(_VERSION_1_FIELDS.get(cls.__name__, "") for cls in type(owner).__mro__)
-    # A user's class may change its defaults at any time, so all of its fields are spelt out.
-    is_users = not type(owner).__module__.startswith("blt.") and field.name not in _ADDED_TO_BASES
-    return is_users or field.name in released.split() or _is_set(owner, field)
+    # A class that a folder imports may change its defaults at any time, so all of its fields are spelt out.
+    is_imported = target_of(type(owner)) is not None and field.name not in _ADDED_TO_BASES
+    return is_imported or field.name in released.split() or _is_set(owner, field)
 
 
 def stable(config: Any) -> Any:

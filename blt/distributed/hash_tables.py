@@ -18,7 +18,7 @@ from blt.distributed.launch import Mesh, Topology
 from blt.distributed.ranks import Group
 from blt.distributed.sharding import held_rows, local, rows_of_shard
 from blt.nn.hash_embedding import HashEmbedding, NgramConfig, ngram_hashes
-from blt.nn.layers import is_stock
+from blt.nn.layers import is_plain_table
 
 
 def checksum(recent: Tensor) -> int:
@@ -104,7 +104,7 @@ def swap(values: Tensor, sent: list[int], received: list[int], group: Group) -> 
 
 
 def with_plain_tables(model: nn.Module) -> list[HashEmbedding]:
-    """Tables that a user has changed, hooked or tied are left to be treated as any other weight."""
+    """Tables that are replaced, hooked or tied are left to be treated as any other weight."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     return [
         module
@@ -112,7 +112,9 @@ def with_plain_tables(model: nn.Module) -> list[HashEmbedding]:
         if isinstance(module, HashEmbedding)
         and type(module).forward is HashEmbedding.forward
         and module.config.tables
-        and all(is_stock(table) and uses[table.get_parameter("weight")] == 1 for table in module.hash_tables)
+        and all(
+            is_plain_table(table) and uses[table.get_parameter("weight")] == 1 for table in module.hash_tables
+        )
     ]
 
 

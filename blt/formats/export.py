@@ -13,12 +13,13 @@ from blt.formats.folder import write_tensors
 from blt.formats.foreign_names import naming
 from blt.formats.llama import FAMILIES, rewriting_of, space_as
 from blt.io.files import write_json
-from blt.models.base import Model
+from blt.models.base import Model, layers_of
 from blt.models.blt.model import BLT, BLTConfig
+from blt.models.build import skeleton
 from blt.models.byte_lm import ByteLM, ByteLMConfig
 from blt.models.token_lm import TokenLM
 from blt.nn.config import TransformerConfig
-from blt.nn.layers import is_stock
+from blt.nn.layers import has_hooks
 from blt.patching.base import Patcher
 from blt.patching.entropy import EntropyPatcher
 from blt.text import vocabulary
@@ -53,9 +54,10 @@ def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, 
     """The config and the tensors of the equivalent `BltForCausalLM`."""
     if not isinstance(model, BLT):
         raise no_equivalent(f"it is of kind {model.config.kind}, not a BLT")
-    require_stock(model, patcher)
-    if not isinstance(patcher, EntropyPatcher) or not isinstance(patcher.source, ByteLM):
+    require_unchanged(model, BLT)
+    if type(patcher) is not EntropyPatcher or has_hooks(patcher) or not isinstance(patcher.source, ByteLM):
         raise no_equivalent("its patches do not come from a transformer entropy model")
+    require_unchanged(patcher.source, ByteLM)
     _check_equivalent(model.config, patcher, patcher.source.config)
     if (window := model.config.latent.window) and window < model.config.context:
         raise no_equivalent(
@@ -71,9 +73,13 @@ def no_equivalent(reason: str) -> BLTError:
     return BLTError(f"transformers has no equivalent of this model: {reason}.")
 
 
-def require_stock(model: Model, patcher: Patcher | None) -> None:
-    if not all(is_stock(module) for each in (model, patcher) if each for module in each.modules()):
-        raise no_equivalent("it has layers, hooks or a patcher of your own")
+def require_unchanged(model: Model, cls: type[Model]) -> None:
+    if (
+        type(model) is not cls
+        or layers_of(model) != layers_of(skeleton(model.config))
+        or any(map(has_hooks, model.modules()))
+    ):
+        raise no_equivalent("it has layers or hooks of your own")
 
 
 def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: ByteLMConfig) -> None:
@@ -223,7 +229,7 @@ def _write_tokenizer(folder: Path, has_mark: bool) -> None:
 def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     if not (isinstance(model, TokenLM) and model.config.special_ids and patcher):
         raise no_equivalent("it is a token model with ids for bytes, and not a BLT or a Llama")
-    require_stock(model, patcher)
+    require_unchanged(model, TokenLM)
     config, ids = model.config, model.config.special_ids
     features = {key: True for key in ("qkv_bias", "qk_norm", "qk_gain") if getattr(config, key)}
     family = "mistral" if config.window else next(name for name, each in FAMILIES.items() if each == features)

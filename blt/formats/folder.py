@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from blt.config.plugins import is_ours, targets_in
+from blt.config.plugins import target_of, targets_in
 from blt.config.schema import stable
 from blt.distributed import ranks
 from blt.distributed.launch import Mesh
@@ -33,10 +33,11 @@ from blt.formats.weights import (
     filled,
     refuse_extra_tensors,
     stored_tensors,
+    with_heads,
 )
 from blt.io.files import atomic_folder, check_version, flush_to_disk, read_json, write_error, write_record
 from blt.models.base import Model
-from blt.models.build import is_built_in, parse_model, skeleton
+from blt.models.build import parse_model, skeleton
 from blt.patching.base import Patcher, PatcherConfig
 from blt.patching.entropy_model import EntropySource, EntropyTable
 from blt.patching.kinds import parse_patcher
@@ -59,15 +60,26 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor], **metadata: str) 
 def describe(model: Model, patcher: Patcher | None, patch_size: float | None) -> dict[str, Any]:
     """What config.json holds."""
     rebuilt = skeleton(model.config)
+    heads = {
+        name: {
+            "in_features": layer.in_features,
+            "out_features": layer.out_features,
+            "bias": layer.bias is not None,
+        }
+        for name, layer in model.named_children()
+        if type(layer) is nn.Linear and not hasattr(rebuilt, name)
+    }
     require(
-        stored_tensors(rebuilt).keys() == plain_names(stored_tensors(model)).keys()
+        stored_tensors(with_heads(rebuilt, heads)).keys() == plain_names(stored_tensors(model)).keys()
         and type(rebuilt).forward is type(model).forward,
-        f"{type(model).__name__} cannot be saved, since it differs from what its config builds, and would not "
-        "load. Make your changes in a model's constructor, and return that model from its config's build method.",
+        f"{type(model).__name__} cannot be saved, since it differs from what its config builds by more than linear "
+        "heads, and would not load. Make your changes in a model's constructor, and return that model from its "
+        "config's build method.",
     )
     description = {"format_version": FORMAT_VERSION, "model": stable(model.config), "patch_size": patch_size}
-    seed = {} if is_built_in(model.config) else {"seed": vars(model).get("build_seed", 0)}
-    return description | seed | _describe_patcher(patcher)
+    if (seed := vars(model).get("build_seed")) is not None:
+        description["seed"] = seed
+    return description | ({"heads": heads} if heads else {}) | _describe_patcher(patcher)
 
 
 def named_as_stored(weights: Mapping[str, Tensor], patcher: Patcher | None) -> dict[str, Tensor]:
@@ -108,7 +120,7 @@ def _describe_patcher(patcher: Patcher | None) -> dict[str, Any]:
         return {"patcher": None}
     require(
         type(patcher.config) is not PatcherConfig
-        and is_ours(type(patcher)) == (patcher.config.kind != "custom"),
+        and (target_of(type(patcher)) is None or hasattr(patcher.config, "target")),
         f"{type(patcher).__name__} cannot be saved, since it was not made from a config with a _target_.",
     )
     entropy = patcher.entropy_pass()
@@ -121,11 +133,18 @@ def open_model_folder(folder: Path, description: dict[str, Any], trust_code: boo
     check_trusted(description, folder, trust_code)
     config = parse_model(description.get("model"), f"{folder / 'config.json'}: model")
     files, seed = TensorFiles(folder), description.get("seed", 0)
-    weights = Weights(files, skeleton(config, seed), lambda name: [Piece(f"model.{name}")])
+    heads = description.get("heads", {})
+    weights = Weights(files, with_heads(skeleton(config, seed), heads), lambda name: [Piece(f"model.{name}")])
     patcher = open_patcher(files, description) if config.needs_patches else None
     refuse_extra_tensors(weights, *(patcher[1:] if patcher else ()))
     return StoredModel(
-        config, weights, patcher, description.get("patch_size"), seed, description.get("best", {}).get("step")
+        config,
+        weights,
+        patcher,
+        description.get("patch_size"),
+        seed,
+        description.get("best", {}).get("step"),
+        heads,
     )
 
 
@@ -179,7 +198,7 @@ def open_patcher(files: TensorFiles, description: dict[str, Any]) -> tuple[Patch
     origin = files.folder / "config.json"
     config = parse_patcher(description.get("patcher"), f"{origin}: patcher")
     patcher = config.build(_StoredInputs(files, description))
-    if config.kind == "custom":
+    if config.fits_buffers:
         _adopt_fitted_buffers(patcher, files)
     else:
         require(not config.needs_sample, f"{origin}: patcher.threshold is missing.")

@@ -4,8 +4,8 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, Self, TypeVar
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from blt.errors import BLTError, first_line, require
 from blt.io.files import read_json
 from blt.models.base import Model, ModelConfig
-from blt.models.build import skeleton
+from blt.models.build import cast, skeleton
 from blt.patching.base import Patcher
 from blt.patching.entropy_model import EntropyPass, EntropySource, entropy_source
 
@@ -205,15 +205,19 @@ class Weights:
         return {piece.name for pieces in self.pieces.values() for piece in pieces}
 
     def items(
-        self, device: torch.device, dtype: torch.dtype, rows: Mapping[str, slice] | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        rows: Mapping[str, slice] | None = None,
+        names: Iterable[str] = (),
     ) -> Iterator[tuple[str, Tensor]]:
-        """Of the weights named in `rows`, only those rows.
+        """All, or those in `names`. Of the weights named in `rows`, only those rows.
 
         If the files are replaced meanwhile, all come again, and the later values are the right ones.
         """
         self.files.was_replaced()
         while True:
-            for name in self.expected:
+            for name in names or self.expected:
                 yield name, self._read(name, (rows or {}).get(name, slice(None)), device, dtype)
             self.files.close()
             if not self.files.was_replaced():
@@ -253,6 +257,16 @@ def refuse_extra_tensors(*weights: Weights, but_for: tuple[str, ...] = ()) -> No
     )
 
 
+# By name, the arguments of the linear layers that were attached to a model after it was built.
+Heads = Mapping[str, Mapping[str, Any]]
+
+
+def with_heads(model: Model, heads: Heads) -> Model:
+    for name, arguments in heads.items():
+        model.add_module(name, nn.Linear(**arguments, device="meta"))
+    return model
+
+
 def with_tensors(module: M, tensors: Mapping[str, Tensor]) -> M:
     """Takes them as they are, with no copy. Layers that shared a tensor still do."""
     held = module.state_dict(keep_vars=True)
@@ -268,9 +282,7 @@ def with_tensors(module: M, tensors: Mapping[str, Tensor]) -> M:
 
 def filled(module: M, weights: Weights, device: torch.device, dtype: torch.dtype) -> M:
     with_tensors(module, dict(weights.items(device, dtype))).to(device)
-    # Buffers that are not saved have the values that the constructor gave them.
-    for buffer in module.buffers():
-        buffer.data = buffer.data.to(dtype) if buffer.is_floating_point() else buffer.data
+    cast(module, dtype)  # Buffers that are not saved have the values that the constructor gave them.
     return module.eval()
 
 
@@ -282,12 +294,16 @@ class StoredModel:
     patch_size: float | None = None  # In training.
     seed: int = 0  # That the model was built with.
     step: int | None = None  # Of a checkpoint, or of a run's best model.
+    heads: Heads = field(default_factory=dict)
 
     def with_context(self, context: int | None) -> Self:
         return self if context is None else replace(self, config=self.config.with_context(context))
 
     def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
-        return filled(skeleton(self.config, self.seed), self.weights, device, dtype)
+        return filled(self.skeleton(), self.weights, device, dtype)
+
+    def skeleton(self) -> Model:
+        return with_heads(skeleton(self.config, self.seed), self.heads)
 
     def load_patcher(self, device: torch.device) -> Patcher | None:
         """Always in fp32, so that the model's precision cannot move a boundary."""

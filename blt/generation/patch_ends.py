@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -11,10 +11,9 @@ import torch
 from torch import nn
 
 from blt.batch import Batch, Segments
-from blt.models.byte_lm import ByteLM
 from blt.models.cache import Cache
 from blt.nn.cache import Array, CacheSize, StepPositions, log_softmax
-from blt.nn.layers import is_stock
+from blt.nn.layers import has_hooks
 from blt.patching.base import Patcher
 from blt.patching.entropy_model import NEWLINE
 
@@ -40,12 +39,11 @@ class PatchStream:
         self.patcher, self.device, self.xp = patcher, capacity.arrays.device, capacity.arrays.xp
         self.entropy = patcher.entropy_pass()
         model = self.entropy.model if self.entropy else None
-        self.cache = (
-            model.new_cache(capacity) if isinstance(model, ByteLM) and not model.why_uncached() else None
-        )
+        cache = model.new_cache(capacity) if model and not model.why_uncached() else None
+        self.cache = cache if cache and cache.gives_entropies else None
         self.resets = bool(self.entropy and self.entropy.reset_at_newline)
         self.threshold = (
-            patcher.only_threshold() if is_stock(patcher) and not patcher.config.max_length else None
+            patcher.only_threshold() if not (has_hooks(patcher) or patcher.config.max_length) else None
         )
         self.rule = (
             patcher
@@ -60,8 +58,7 @@ class PatchStream:
         lengths = batch.segments.lengths
         contexts = self.entropy.segments(batch) if self.entropy else batch.segments
         if self.cache:
-            model, within = self.cache.model, replace(batch, segments=contexts)
-            logits = model.logits_of(model.embed(within), self.cache.prefilling(rows, batch, contexts))
+            logits = self.cache.prefill_logits(rows, batch, contexts)
             batch = batch.with_entropies(_entropy(logits, torch).float())
         batch = self.patcher.patch(batch)
         entropies = torch.empty(len(batch), 0) if batch.entropies is None else batch.entropies

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
@@ -22,9 +22,9 @@ from blt.formats.weights import stored_tensors
 from blt.generation.completion import Completion, Text, Variants
 from blt.generation.engine import Engine, wanted_alternatives
 from blt.generation.sampling import Sampling
-from blt.inference.scoring import States, scores, split_into_patches, states_of
+from blt.inference.scoring import States, entropies_of, scores, split_into_patches, states_of
 from blt.models.base import Model
-from blt.models.build import is_built_in
+from blt.models.build import cast
 from blt.patching.base import Patcher, cuts_of
 from blt.text.chat import ChatTemplate, Message, messages_of
 
@@ -62,18 +62,39 @@ class LanguageModel:
             torch.stack([(self.model.losses(batch) * batch.scored).sum() for batch in batches]).sum() / size
         )
 
-    def states(self, text: str | bytes) -> States:
-        """The model's state after each byte, and after each of `patches(text)`."""
-        return states_of(self.model, self.prepare, [Document(to_bytes(text))])[0]
+    @overload
+    def entropies(self, text: str | bytes) -> Tensor: ...
+    @overload
+    def entropies(self, text: list[str] | list[bytes] | list[str | bytes]) -> list[Tensor]: ...
 
-    def embed(self, texts: str | bytes | Sequence[str | bytes]) -> Tensor:
+    def entropies(self, text: Any) -> Any:
+        """[bytes]: in nats, of the prediction of each byte; the entropy model's if there is one. A list gives a list."""
+        values = entropies_of(self.model, self.patcher, _documents(text))
+        return values if isinstance(text, list | tuple) else values[0]
+
+    @overload
+    def states(self, text: str | bytes, *, grad: bool = ...) -> States: ...
+    @overload
+    def states(
+        self, text: list[str] | list[bytes] | list[str | bytes], *, grad: bool = ...
+    ) -> list[States]: ...
+
+    def states(self, text: Any, *, grad: bool = False) -> Any:
+        """The model's state after each byte, and after each of `patches(text)`. A list gives a list.
+
+        With `grad` they have gradients, stay on the model's device, and have dropout if the model is in training mode.
+        """
+        states = states_of(self.model, self.prepare, _documents(text), grad)
+        return states if isinstance(text, list | tuple) else states[0]
+
+    def embed(self, texts: str | bytes | Sequence[str | bytes], *, grad: bool = False) -> Tensor:
         """[texts, width]: the mean of each text's byte states; zero for an empty one. One text gives [width]."""
         documents = _documents(texts)
         require(documents, "There are no texts to embed.")
         means = [
             each.bytes.float().sum(0) / max(len(each.bytes), 1)
             for start in range(0, len(documents), 64)
-            for each in states_of(self.model, self.prepare, documents[start : start + 64])
+            for each in states_of(self.model, self.prepare, documents[start : start + 64], grad)
         ]
         return torch.stack(means) if isinstance(texts, list | tuple) else means[0]
 
@@ -87,8 +108,12 @@ class LanguageModel:
     def patches(self, text: str | bytes) -> list[bytes]:
         """The text's patches. Joined, they are its bytes."""
         model = self.model
-        # A user's model may cut otherwise than its patcher.
-        ends = self.patcher if self.patcher and is_built_in(model.config) else cuts_of(model, self.prepare)
+        # A model that is not static may cut otherwise than its patcher.
+        ends = (
+            self.patcher
+            if self.patcher and model.config.declares("is_static")
+            else cuts_of(model, self.prepare)
+        )
         return split_into_patches(to_bytes(text), ends, model.config.context, model.device)
 
     @overload
@@ -170,9 +195,21 @@ class LanguageModel:
 
     def with_threshold(self, threshold: float) -> "LanguageModel":
         """The same weights under another entropy threshold. A lower one spends more compute per byte."""
+        threshold = parse(float, threshold, "threshold")
         if self.patcher is None:
-            raise BLTError("This model does not patch by entropy, so it has no threshold.")
-        return replace(self, patcher=self.patcher.with_threshold(parse(float, threshold, "threshold")))
+            return replace(self, model=self.model.with_threshold(threshold))
+        return replace(self, patcher=self.patcher.with_threshold(threshold))
+
+    def to(self, device: str | torch.device | None = None, dtype: str | torch.dtype | None = None) -> Self:
+        """Moves or casts the model in place, as torch does. The patcher follows it, and stays in fp32."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device  # type: ignore[unreachable, unused-ignore]
+        place = self.model.device if device is None else usable_device(device)
+        if dtype is not None:
+            cast(self.model, floating_type(dtype))
+        for part in (self.model, *([self.patcher] if self.patcher else [])):
+            part.to(place)
+        return self
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder. The adapters of `optimizer.lora_rank` are merged in it."""

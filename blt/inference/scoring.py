@@ -1,6 +1,7 @@
 """What a model makes of given text: its log-probabilities, entropies, patches and states."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from blt.errors import BLTError, require
 from blt.generation.sampling import BYTES, by_spelling
 from blt.models.base import Model, evaluating
 from blt.patching.base import Patcher
+from blt.patching.threshold import entropy_of
 
 _NAN = "The model gives NaN: its weights are damaged or have diverged."
 _MOST_SHARERS = 8  # Attention still holds each segment whole, so a batch may be only so much longer.
@@ -127,27 +129,47 @@ def split_into_patches(
 
 
 @torch.no_grad()
-def states_of(model: Model, prepare: Callable[[Batch], Batch], documents: Sequence[Document]) -> list[States]:
-    context = model.config.context
+def entropies_of(model: Model, patcher: Patcher | None, documents: Sequence[Document]) -> list[Tensor]:
+    require(
+        not (patcher and patcher.token_vocabulary()),
+        "A token model predicts whole tokens, so it has no entropy for each byte.",
+    )
+    entropy, found = patcher.entropy_pass() if patcher else None, [torch.empty(0)]
+    for batch in window_batches(documents, model.config.context, BATCH_BYTES):
+        batch = batch.to(model.device)
+        with evaluating(model):
+            values = (
+                entropy(batch)
+                if entropy
+                else entropy_of(model.run(patcher.patch(batch) if patcher else batch).logits)
+            )
+        found.append(values[batch.scored].cpu())
+    return list(torch.cat(found).split([len(document.data) for document in documents]))
+
+
+def states_of(
+    model: Model, prepare: Callable[[Batch], Batch], documents: Sequence[Document], grad: bool = False
+) -> list[States]:
+    context, device = model.config.context, model.device if grad else torch.device("cpu")
     segments = (each for document in documents for each in windows(document, context, with_eos=True))
     by_byte, by_patch, is_end = [], [], []
     for group in grouped(segments, BATCH_BYTES):
-        batch = prepare(replace(Batch.pack(group), closes_patches=True))
-        with evaluating(model):
+        with torch.set_grad_enabled(grad), nullcontext() if grad else evaluating(model):
+            batch = prepare(replace(Batch.pack(group), closes_patches=True))
             output = model.run(batch, with_states=True)
         require(
             "bytes" in output.states,
             f"{type(model).__name__} gives no states. Name their layers in its state_layers method.",
         )
         wanted = batch.scored & ~batch.segments.starts
-        by_byte.append(output.states["bytes"][wanted].cpu())
+        by_byte.append(output.states["bytes"][wanted].to(device))
         if output.layouts and "patches" in output.states:
             layout = output.layouts[0]
             ends = wanted & (layout.ends | (batch.targets == EOS))
-            by_patch.append(output.states["patches"][layout.own[ends]].cpu())
+            by_patch.append(output.states["patches"][layout.own[ends]].to(device))
             is_end.append(ends[wanted].cpu())
     sizes = [len(document.data) for document in documents]
-    byte_states = torch.cat(by_byte).split(sizes)
+    byte_states = torch.cat(by_byte).split(sizes) if documents else ()
     if not by_patch:
         return [States(each, None) for each in byte_states]
     counts = [int(part.sum()) for part in torch.cat(is_end).split(sizes)]

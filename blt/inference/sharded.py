@@ -15,7 +15,7 @@ from blt.distributed.launch import Mesh
 from blt.distributed.sharding import assign, whole
 from blt.formats.load import open_model
 from blt.inference.language_model import LanguageModel, floating_type
-from blt.models.build import is_built_in, skeleton
+from blt.models.build import cast, materialise
 
 CPU = torch.device("cpu")
 
@@ -27,12 +27,10 @@ def load_sharded(
     device, values = mesh.device, floating_type(dtype)
     while True:
         stored = open_model(name, trust_code).with_context(context)
-        is_empty = is_built_in(stored.config)
-        # A user's constructor may keep values that are not saved.
-        model = skeleton(stored.config).to(values) if is_empty else stored.load_model(CPU, values)
+        cast(model := stored.skeleton(), values)
         shard_tables(model.requires_grad_(False), mesh)
         fsdp.shard(model, model.shard_units(), mesh, None)
-        model.to_empty(device=device) if is_empty else model.to(device)
+        materialise(model, device)
         # A run that is still training may save between one rank's reading and another's.
         if ranks.agree(assign(model, stored.weights.items(CPU, values, table_rows(model)))):
             return LanguageModel(model.eval(), stored.load_patcher(device), stored.patch_size, stored.step)

@@ -1,24 +1,26 @@
 """What the trainer, the scorer and the generator need from any model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout
-from blt.config.plugins import is_ours, still_applies
+from blt.config.plugins import defining_class, reset_outdated, target_of
 from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
 from blt.nn.cache import CacheSize
 from blt.nn.config import Activations, TransformerConfig, UnknownCost
 from blt.nn.kernels.fused import cross_entropy
-from blt.nn.layers import is_stock
+from blt.nn.layers import has_hooks, unfilled, unknown_in_steps, weights_from
 from blt.nn.mixers.base import Mixer
 from blt.nn.shared_prefix import share_prefixes
+from blt.nn.transformer import mixer_class
 from blt.text.chat import BYTE_TEMPLATE, ChatTemplate
 
 
@@ -39,6 +41,22 @@ class ModelConfig(ABC):
 
     # Whether batches must arrive patched. A model that chooses its own patches does not need that.
     needs_patches: ClassVar[bool] = False
+
+    # Three facts that a config may declare of its model. One that replaces `build` must declare them again.
+    # The constructor neither reads nor changes the weights of `blt.nn`'s layers, so they get memory only once sharded.
+    builds_on_meta: ClassVar[bool] = False
+    # No position reads later ones or other segments, so training need not try that first.
+    is_causal: ClassVar[bool] = False
+    # Each pass takes its batch as it is, and uses every weight, in the order in which they were made.
+    is_static: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        outdated = ("builds_on_meta", "is_causal", "is_static", "activation_bytes")
+        reset_outdated(cls, ModelConfig, outdated, by=("build",))
+        counted = defining_class(cls, "flops_per_byte")
+        if counted is not ModelConfig and counted is not defining_class(cls, "flops_per_byte", "build"):
+            cls.flops_per_byte = _with_added_layers(counted)  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         require(
@@ -62,11 +80,12 @@ class ModelConfig(ABC):
         """Other ways of counting a forward pass, by name, for `blt plan`."""
         return {}
 
-    def ask_cost(self, method: str, *arguments: Any) -> float:
-        """Calls one of the methods above, unless it was written for another model than `build` makes."""
-        if not still_applies(self, method, to="build"):
-            raise UnknownCost(f"{type(self).__name__}.{method}")
-        return float(getattr(self, method)(*arguments))
+    def declares(self, fact: str) -> bool:
+        return bool(getattr(self, fact)) and self.mixers_declare(fact)
+
+    def mixers_declare(self, fact: str) -> bool:
+        choices = (stack.mixer_of(layer) for stack in stacks_in(self) for layer in range(stack.layers))
+        return all(getattr(mixer_class(each), fact) for each in choices)
 
     def resolved(self) -> Self:
         """With the sizes that follow from files which it names."""
@@ -118,8 +137,60 @@ class ModelConfig(ABC):
 
     @property
     def _target_(self) -> str | None:
-        cls = type(self)
-        return None if is_ours(cls) else f"{cls.__module__}.{cls.__qualname__}"
+        return target_of(type(self))
+
+
+def stacks_in(config: object) -> Iterator[TransformerConfig]:
+    if isinstance(config, TransformerConfig):
+        yield config
+    for value in vars(config).values() if is_dataclass(config) else ():
+        yield from stacks_in(value)
+
+
+def _with_added_layers(parent: type[ModelConfig]) -> Callable[..., float]:
+    """`flops_per_byte` for a config that builds another model than `parent`, which has the formula."""
+
+    def flops_per_byte(config: ModelConfig, patch_size: float, *inner_sizes: float) -> float:
+        if (key := f"_added_to_{parent.__qualname__}") not in vars(config):
+            vars(config)[key] = _added_flops(config, parent)
+        per_byte, per_patch = vars(config)[key]
+        return float(
+            parent.flops_per_byte(config, patch_size, *inner_sizes) + per_byte + per_patch / patch_size
+        )
+
+    return flops_per_byte
+
+
+def _added_flops(config: ModelConfig, parent: type[ModelConfig]) -> tuple[float, float]:
+    """Per byte and per patch. They are known if the model keeps its forward pass, and adds only linear layers."""
+    with weights_from(unfilled), torch.random.fork_rng(devices=[]):
+        model, plain = config.build(), parent.build(config)
+    now, before = layers_of(model), layers_of(plain) if plain else {}
+    added = {name: model.get_submodule(name) for name in now.keys() - before.keys()}
+    others = [each for each in added.values() if not isinstance(each, nn.Linear | nn.Embedding)]
+    if (
+        not plain
+        or type(model).forward is not type(plain).forward
+        or not before.items() <= now.items()
+        or any(weight.ndim > 1 for each in others for weight in each.parameters(recurse=False))
+    ):
+        raise UnknownCost(f"{type(config).__name__}.flops_per_byte")
+    sizes = {name: each.weight.numel() for name, each in added.items() if isinstance(each, nn.Linear)}
+
+    def flops(patch_size: float) -> float:
+        runs = {name: model.runs_per_byte(name, patch_size) for name in sizes}
+        return math.fsum(2 * sizes[name] * (1 if each is None else each) for name, each in runs.items())
+
+    return flops(math.inf), flops(1) - flops(math.inf)
+
+
+def layers_of(model: nn.Module) -> dict[str, object]:
+    """By name, each layer's class and the shapes of its own weights."""
+    return {
+        name: (type(layer), [weight.shape for weight in layer.parameters(recurse=False)])
+        for name, layer in model.named_modules()
+        if name
+    }
 
 
 @dataclass(frozen=True)
@@ -138,7 +209,7 @@ class Output:
     logits: Tensor  # [n, vocab]
     terms: Mapping[str, Term] = field(default_factory=dict)  # Added to the loss, never to bits per byte.
     layouts: tuple[PatchLayout, ...] = ()  # The patches that it used, finest first. By default the batch's.
-    # "bytes": [n, width]; "patches": [slots, width]
+    # "bytes" and "encoder": [n, width]; "patches": [slots, width]; "patch_scores": [n]
     states: Mapping[str, Tensor] = field(default_factory=dict)
     losses: Tensor = field(default_factory=lambda: torch.empty(0))  # [n], in nats. `Model.run` fills it in.
 
@@ -150,6 +221,12 @@ class Model(nn.Module, ABC):
     config: ModelConfig
     # Whether `forward` mixes positions only through mixers, `recent` and the patch layout.
     can_share_prefixes: ClassVar[bool] = False
+    layers_in_steps: ClassVar[tuple[str, ...]] = ()  # Those that its cache calls.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reset_outdated(cls, Model, ("new_cache",), by=("forward",))
+        reset_outdated(cls, Model, ("can_share_prefixes",), by=("forward", "run"))
 
     def __init__(self, config: ModelConfig | None = None) -> None:
         super().__init__()
@@ -180,6 +257,20 @@ class Model(nn.Module, ABC):
             losses=self._cross_entropy(output.logits, batch.targets),
         )
 
+    def extra_terms(self, output: Output, batch: Batch) -> Mapping[str, Term]:
+        """The losses of added heads, which read `output.states`. Only training calls this."""
+        return {}
+
+    def run_with_terms(self, batch: Batch, with_states: bool = False) -> Output:
+        output = self.run(batch, with_states or type(self).extra_terms is not Model.extra_terms)
+        return replace(output, terms={**output.terms, **self.extra_terms(output, batch)})
+
+    def calibrate(self, scores: Tensor) -> None:
+        """Called after each step with its "patch_scores", if the forward pass gives that state."""
+
+    def with_threshold(self, threshold: float) -> Self:
+        raise BLTError("This model does not patch by entropy, so it has no threshold.")
+
     # These two are what `trainer.compile` replaces.
     def _call_forward(self, batch: Batch) -> Any:
         return self(batch)
@@ -206,15 +297,10 @@ class Model(nn.Module, ABC):
 
     @property
     def shares_prefixes(self) -> bool:
-        """A user's forward pass may rely on each segment being whole."""
-        cls = type(self)
-        is_known = still_applies(self, "can_share_prefixes", to="forward") and cls.run.__module__.startswith(
-            "blt."
-        )
-        return self.can_share_prefixes and is_known and not self.why_uncached()
+        return self.can_share_prefixes and not self.why_uncached()
 
     def state_layers(self) -> dict[str, nn.Module]:
-        """The layers whose outputs are the states called "bytes" and "patches"."""
+        """The layers whose outputs are the states of these names."""
         return {}
 
     def parts_of(self, name: str) -> list[str]:
@@ -240,24 +326,17 @@ class Model(nn.Module, ABC):
 
     def why_uncached(self) -> str | None:
         """Why `new_cache` is not known to match the forward pass. None if it is."""
-        cls = type(self)
-        if cls.new_cache is Model.new_cache:
-            return f"{cls.__name__} has no new_cache"
-        if not still_applies(self, "new_cache", to="forward"):
-            return f"{cls.__name__} changes forward and not new_cache"
+        if type(self).new_cache is Model.new_cache:
+            return f"{type(self).__name__} has no new_cache for its forward pass"
         if hasattr(self, "unshard"):  # FSDP gathers weights around `forward`, which a cache does not call.
             return "the model is sharded"
-        if self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self):
+        if has_hooks(self):
             return "the model has a hook"
-        if not cls.new_cache.__module__.startswith("blt."):
-            return None  # Its author answers for it.
-        mixers = [
-            module for _, module in self.named_modules(remove_duplicate=False) if isinstance(module, Mixer)
-        ]
-        if len(set(mixers)) < len(mixers):
+        mixers = [each for _, each in self.named_modules(remove_duplicate=False) if isinstance(each, Mixer)]
+        if self.layers_in_steps and len(set(mixers)) < len(mixers):
             return "one layer serves at several depths"
-        changed = next(_changed_layers(self), None)
-        return changed and f"the cache does not know the layer {changed}, or its hook"
+        unknown = next(unknown_in_steps(self, self.layers_in_steps), None)
+        return unknown and f"the cache does not know the layer {unknown}, or its hook"
 
     @property
     def device(self) -> torch.device:
@@ -266,21 +345,6 @@ class Model(nn.Module, ABC):
 
 def _noting(states: dict[str, Tensor], name: str) -> Callable[..., None]:
     return lambda layer, inputs, output: states.update({name: output})
-
-
-def _changed_layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    for name, child in module.named_children():
-        if isinstance(child, Mixer) and type(child).forward is Mixer.forward and not child._forward_hooks:
-            # Whatever its `mix` does, a cache can run it again. The layers around that must be ours.
-            around = (
-                getattr(child, each, None) for each in ("attention_norm", "ffn_norm", "gate_up", "down")
-            )
-            if child._forward_pre_hooks or not all(is_stock(each) for each in around if each is not None):
-                yield prefix + name
-        elif is_stock(child):
-            yield from _changed_layers(child, f"{prefix}{name}.")
-        else:
-            yield prefix + name
 
 
 @contextmanager

@@ -20,6 +20,8 @@ class ByteCNNConfig(ModelConfig):
     layers: int
     width: int
 
+    builds_on_meta = is_causal = is_static = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "layers", "width")
@@ -39,6 +41,7 @@ class ByteCNN(Model):
     """One convolution of width 2, then residual ones of width 1."""
 
     config: ByteCNNConfig
+    layers_in_steps = ("embedding", "convolution", "pointwise", "norm", "head")
 
     def __init__(self, config: ByteCNNConfig) -> None:
         super().__init__(config)

@@ -1,7 +1,7 @@
 """A transformer over bytes: the entropy model with a window, and a baseline without."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -22,6 +22,8 @@ class ByteLMConfig(ModelConfig, TransformerConfig):
     tie_embeddings: bool = False  # The head uses the embedding's weights.
     ngrams: NgramConfig = NO_NGRAMS
 
+    builds_on_meta = is_causal = is_static = True
+
     def __post_init__(self) -> None:
         ModelConfig.__post_init__(self)
         TransformerConfig.__post_init__(self)
@@ -40,6 +42,7 @@ class ByteLM(Model):
     config: ByteLMConfig
     can_share_prefixes = True
     layers_in_steps = ("embedding", "transformer", "norm", "head")
+    runs_on_numpy = True
 
     def __init__(self, config: ByteLMConfig) -> None:
         super().__init__(config)
@@ -77,6 +80,8 @@ class ByteLM(Model):
 
 
 class ByteLMCache(Cache):
+    gives_entropies = True
+
     def __init__(self, model: ByteLM, capacity: CacheSize) -> None:
         super().__init__(capacity, model.config.ngrams.ids_for_a_step(capacity.entries))
         self.model, self.twin = model, capacity.arrays.twin(model)
@@ -84,12 +89,13 @@ class ByteLMCache(Cache):
 
     def prefill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         # Without the head, whose logits would be the largest tensor by far with a vocabulary of tokens.
-        self.model.transformer(self.model.embed(batch), self.prefilling(rows, batch, batch.segments))
-
-    def prefilling(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> MixContext:
-        """For a pass in which a row holds several `contexts`."""
         super().prefill(rows, batch)
-        return self.stack.prefilling(rows, contexts, batch.segments.lengths)
+        self.model.transformer(self.model.embed(batch), self.stack.prefilling(rows, batch.segments))
+
+    def prefill_logits(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> Tensor:
+        super().prefill(rows, batch)
+        embedded = self.model.embed(replace(batch, segments=contexts))
+        return self.model.logits_of(embedded, self.stack.prefilling(rows, contexts, batch.segments.lengths))
 
     def predict(self, at: StepPositions) -> Array:
         if self.model.config.ngrams.are_used:

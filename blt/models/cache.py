@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blt.batch import Batch
+from blt.batch import Batch, Segments
 from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
 
 
@@ -28,6 +28,7 @@ class Cache(ABC):
 
     # The weights that `close` reads, over those that the other two do. With 0, it is never called.
     patch_cost: float = 0.0
+    gives_entropies = False  # If so, it has `prefill_logits`, and can serve a patcher.
     finds_patches = False  # If so, `ends_in` and `ends_at` take the place of a patcher.
 
     def __init__(self, capacity: CacheSize, ids_seen: int = 1) -> None:
@@ -39,6 +40,10 @@ class Cache(ABC):
     def prefill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         """Start the rows of each segment afresh, in one parallel pass."""
         PrefillRows(rows, batch.segments.lengths).store(self._ids, batch.inputs)
+
+    def prefill_logits(self, rows: Sequence[Sequence[int]], batch: Batch, contexts: Segments) -> Tensor:
+        """As `prefill`, where the model starts afresh at each of a row's `contexts`."""
+        raise NotImplementedError
 
     def read(self, ids: Array, at: StepPositions) -> None:
         self.ids[at.rows, at.entries] = ids

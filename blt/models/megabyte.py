@@ -27,6 +27,7 @@ class MegabyteConfig(ModelConfig):
     decoder: TransformerConfig
 
     needs_patches: ClassVar[bool] = True
+    builds_on_meta = is_causal = is_static = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,6 +63,7 @@ class MegabyteConfig(ModelConfig):
 
 class Megabyte(Model):
     config: MegabyteConfig
+    layers_in_steps = ("patch_embedding", "latent", "projection", "embedding", "decoder", "norm", "head")
 
     def __init__(self, config: MegabyteConfig) -> None:
         super().__init__(config)

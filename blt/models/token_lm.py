@@ -30,6 +30,7 @@ class TokenLMConfig(ByteLMConfig):
     )
 
     needs_patches: ClassVar[bool] = True  # Its patcher is the tokenizer.
+    builds_on_meta = is_causal = is_static = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +86,7 @@ class TokenLM(ByteLM):
     """`forward` takes a batch of tokens. A token's loss goes to its last byte, and the others get none."""
 
     config: TokenLMConfig
+    can_share_prefixes = True
 
     def run(self, batch: Batch, with_states: bool = False) -> Output:
         if batch.tokens is None:

@@ -11,6 +11,8 @@ from blt.nn.kernels.by_patch import dots, max_by_patch, mixed, pooled, sum_by_pa
 from blt.nn.kernels.fused import added_to
 from blt.nn.layers import Layer, RMSNorm, TensorModule, linear
 
+_LAYERS = ("query_norm", "key_norm", "q", "kv", "out")
+
 
 class CrossAttention(Layer):
     """The weights of either direction. The result is `residual_scale · x + attention`."""
@@ -42,6 +44,8 @@ class CrossAttention(Layer):
 class PatchesReadBytes(CrossAttention):
     """The encoder's direction: a softmax within each patch's run of bytes."""
 
+    layers_in_steps = _LAYERS
+
     def forward(self, patch_states: Tensor, byte_states: Tensor, own: Tensor) -> Tensor:
         """[patches, k, width], [n, width] and each byte's patch, to [patches, k, width]."""
         patches = patch_states.shape[0]
@@ -54,6 +58,8 @@ class PatchesReadBytes(CrossAttention):
 
 class BytesReadPatches(CrossAttention):
     """The decoder's direction: each byte weighs the k keys of one patch."""
+
+    layers_in_steps = _LAYERS
 
     def for_bytes(self, patch_states: Tensor) -> Tensor:
         """[patches, k · width] to the [patches, k, 2, heads, head_width] keys and values that bytes read."""
@@ -79,7 +85,7 @@ def _scores(queries: Tensor, keys: Tensor, read: Tensor) -> Tensor:
 class BytesAddPatches(TensorModule):
     """Takes the place of `BytesReadPatches` in a decoder without cross-attention."""
 
-    layers_in_steps = ()
+    layers_in_steps, runs_on_numpy = (), True
 
     def for_bytes(self, patch_states: Tensor) -> Tensor:
         return patch_states

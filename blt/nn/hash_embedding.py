@@ -7,6 +7,7 @@ this up, and here it costs no FLOPs. A new n-gram recalls 0, and so does an inpu
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from blt.compiling import between_graphs
 from blt.errors import require, require_at_most, require_positive
 from blt.nn.cache import Array
 from blt.nn.kernels import table_lookup
-from blt.nn.layers import TensorModule, embedding, is_stock
+from blt.nn.layers import TensorModule, embedding, is_plain_table
 
 PRIMES = (1000000007, 5915587277, 1500450271, 3267000013)
 LONGEST_NGRAM = 64
@@ -90,6 +91,8 @@ def ngram_hashes(recent: Tensor, config: NgramConfig) -> Tensor:
 class Recall(TensorModule):
     """Embeds recalled ids, those of each size in rows of its own."""
 
+    layers_in_steps = ("table",)
+
     def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
         super().__init__()
         self.config, self.vocab_size = config, vocab_size
@@ -105,6 +108,8 @@ class Recall(TensorModule):
 
 class HashEmbedding(TensorModule):
     """The embedding of each id, plus those of the n-grams that end with it, and of the ids that it recalls."""
+
+    layers_in_steps = ("ids", "hash_tables", "recall")
 
     def __init__(self, config: NgramConfig, vocab_size: int, width: int) -> None:
         super().__init__()
@@ -174,17 +179,24 @@ class HashEmbedding(TensorModule):
         """Frozen tables may be in bf16, and their sum must not be."""
         return rows.to(torch.promote_types(rows.dtype, self.ids.weight.dtype))
 
+    def ngrams_by_weight(self) -> dict[str, object]:
+        """What each table is for, which its shape does not tell."""
+        tables = enumerate(product(range(self.config.functions), self.config.sizes))
+        return {f"hash_tables.{index}.weight": each for index, each in tables} | {
+            "recall.table.weight": self.config.recall
+        }
+
     @property
     def is_sparse(self) -> bool:
         return getattr(self.hash_tables[0], "sparse", False)
 
     def plain_weights(self) -> list[Tensor]:
-        """The tables' weights, unless a user has changed, hooked or tied a table, or they are kept in less precision."""
+        """The tables' weights, unless a table is replaced, hooked or tied, or they are kept in less precision."""
         weights: list[Tensor] = [*self.hash_tables.parameters()]
         is_alike = all(each.dtype == self.ids.weight.dtype for each in weights)
         return (
             weights
-            if is_alike and len(weights) == self.config.tables and all(map(is_stock, self.hash_tables))
+            if is_alike and len(weights) == self.config.tables and all(map(is_plain_table, self.hash_tables))
             else []
         )
 

@@ -1,15 +1,15 @@
 """Layers with weights: torch's own linear and embedding layers, with the paper's first values."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from blt.config.plugins import is_ours
+from blt.config.plugins import reset_outdated
 from blt.nn.kernels.fused import rms_norm
 
 M = TypeVar("M", bound=nn.Module)
@@ -29,12 +29,23 @@ else:
     Linear, Embedding = nn.Linear, nn.Embedding
 
 
-class TensorModule(nn.Module):
+class StepModule(nn.Module):
+    """A module that says whether a step of cached generation can call it."""
+
+    # The layers that its forward pass calls, if that mixes positions only through a cache. None if this is unknown.
+    layers_in_steps: ClassVar[tuple[str, ...] | None] = None
+    # Whether it only connects those layers, in code that also runs on their NumPy twins.
+    runs_on_numpy: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reset_outdated(cls, StepModule, ("layers_in_steps", "runs_on_numpy"), by=("forward",))
+
+
+class TensorModule(StepModule):
     """A module that returns one tensor, and says so to the type checker."""
 
     __call__: Callable[..., Tensor]
-    # Set by a module whose steps of generation only connect these layers, and so can run on their NumPy twins.
-    layers_in_steps: ClassVar[tuple[str, ...] | None] = None
 
 
 class Layer(TensorModule):
@@ -57,8 +68,10 @@ def identity(width: int) -> Linear:
     return _created(Linear(width, width, bias=False, device="meta"), None, torch.eye)
 
 
-class Weight(nn.Module):
+class Weight(StepModule):
     """A weight that its owner applies."""
+
+    layers_in_steps = ()
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
@@ -74,6 +87,8 @@ def starting_at(values: Callable[[int], Tensor], width: int) -> Weight:
 
 
 class RMSNorm(TensorModule):
+    layers_in_steps = ()
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width, device="meta"))
@@ -85,6 +100,8 @@ class RMSNorm(TensorModule):
 
 
 class Bias(TensorModule):
+    layers_in_steps = ()
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width, device="meta"))
@@ -98,6 +115,7 @@ class TiedHead(TensorModule):
     """Holds no weight of its own, so that moving, sharding or loading the model cannot untie it."""
 
     table: Embedding
+    layers_in_steps = ()
 
     def __init__(self, table: Embedding) -> None:
         super().__init__()
@@ -111,14 +129,27 @@ class TiedHead(TensorModule):
         return nn.functional.linear(x, self.weight)
 
 
-def is_stock(module: nn.Module) -> bool:
-    """Whether the module itself, its children aside, is as this package made it."""
-    made_here = is_ours(type(module)) or hasattr(module, "init_std") or type(module) is nn.ModuleList
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    altered = hasattr(module, "init_std") and not (
-        type(module) in (Linear, Embedding) or is_ours(type(module))
-    )
-    return made_here and not (hooked or altered) and getattr(module, "bias", None) is None
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def is_plain_table(layer: nn.Module) -> bool:
+    """Whether indexing its weight does all that calling it would."""
+    return type(layer) is Embedding and layer.max_norm is layer.padding_idx is None and not has_hooks(layer)
+
+
+def unknown_in_steps(module: nn.Module, names: Iterable[str], prefix: str = "") -> Iterator[str]:
+    """Those of its layers `names`, and of theirs, that may give other results in a cached step than in a full pass."""
+    for name in names:
+        if not isinstance(layer := getattr(module, name, None), nn.Module):
+            continue
+        inner = getattr(layer, "layers_in_steps", None)
+        if type(layer) in (Linear, nn.ModuleList) or is_plain_table(layer):
+            inner = layer._modules
+        if inner is None or has_hooks(layer):
+            yield prefix + name
+        else:
+            yield from unknown_in_steps(layer, inner, f"{prefix}{name}.")
 
 
 def first_weight(
@@ -143,13 +174,17 @@ def first_weight(
 
 
 def first_weights(
-    model: nn.Module, seed: int, rows: Mapping[str, slice] | None = None
+    model: nn.Module, seed: int, rows: Mapping[str, slice], but_for: Container[str] = ()
 ) -> Iterator[tuple[str, Tensor]]:
     """Of the weights named in `rows`, only those rows."""
     for name, module in model.named_modules():
-        if hasattr(module, "init_std"):
-            key = f"{name}.weight"
-            yield key, first_weight(module, seed, name, (rows or {}).get(key, slice(None)))
+        if hasattr(module, "init_std") and (key := f"{name}.weight") not in but_for:
+            yield key, first_weight(module, seed, name, rows.get(key, slice(None)))
+
+
+def unfilled(layer: nn.Module) -> Tensor:
+    """A weight that a constructor can read, unlike one on the meta device, and that has no pages yet."""
+    return torch.empty_like(layer.get_parameter("weight"), device="cpu")
 
 
 def _at_random(layer: nn.Module) -> Tensor | None:

@@ -18,7 +18,7 @@ from blt.nn.cache import ArrayBackend, StepPositions
 from blt.nn.cross_attention import BytesReadPatches, CrossAttention, PatchesReadBytes
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients, recalled_by_the_last
 from blt.nn.kernels.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
-from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead, is_stock
+from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead
 from blt.nn.mixers.attention import KeysAndValues
 from blt.nn.mixers.base import Mixer
 from blt.nn.mixers.convolution import ConvolutionState
@@ -40,8 +40,6 @@ class NumpyBackend(ArrayBackend):
         if isinstance(part, nn.Module):
             for weight in part.parameters():
                 _twin(weight)
-            if not all(map(is_stock, part.modules())):
-                raise NoTwin
         return cast(T, _twin(part))
 
     def of(self, values: Array) -> Array:
@@ -69,10 +67,10 @@ def _(module: nn.Module) -> Any:
     """A module that only connects its layers runs its own code, on their twins."""
     if isinstance(module, nn.ModuleList):
         return [*map(_twin, module)]
-    if (names := getattr(module, "layers_in_steps", None)) is None:
+    if not getattr(module, "runs_on_numpy", False):
         raise NoTwin
     twin = copy(module)
-    layers = {name: getattr(module, name, None) for name in names}
+    layers = {name: getattr(module, name, None) for name in getattr(module, "layers_in_steps", ())}
     vars(twin).update({name: _twin(layer) for name, layer in layers.items() if layer is not None})
     return twin
 
@@ -88,6 +86,8 @@ class _Embedding:
 
 @_twin.register
 def _(layer: Linear | TiedHead) -> Callable[[Array], Array]:
+    if getattr(layer, "bias", None) is not None:
+        raise NoTwin
     (outputs, inputs), matrix = layer.weight.shape, _twin(layer.weight).T
     # BLAS may leave a thin product to one thread, which gets half of the memory's rate. So each takes a block of rows.
     blocks = layer.weight.detach().view(_divisor(outputs, torch.get_num_threads()), -1, inputs)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from blt.batch import Batch
+from blt.config.plugins import reset_outdated
 from blt.errors import BLTError, require, require_positive
 from blt.models.base import Model, evaluating
 from blt.nn.layers import TensorModule
@@ -41,6 +42,10 @@ class TokenVocabulary(Protocol):
 class PatcherConfig:
     kind: str = "custom"
     max_length: int | None = None
+
+    fits_buffers: ClassVar[bool] = (
+        False  # Whether what `fit` learns is in the patcher's buffers, and not in here.
+    )
 
     def __post_init__(self) -> None:
         require_positive(self, "max_length")
@@ -85,6 +90,10 @@ class Patcher(TensorModule):
     # it only that much, instead of the whole window at every byte.
     forgets_finished_patches: ClassVar[bool] = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reset_outdated(cls, Patcher, ("only_threshold",), by=("cut", "forward"))
+
     def cut(self, batch: Batch) -> Tensor:
         """[n] booleans. Entry i may depend only on the inputs of its segment up to i."""
         raise NotImplementedError
@@ -104,7 +113,7 @@ class Patcher(TensorModule):
         return None
 
     def only_threshold(self) -> float | None:
-        """For built-in patchers: if `cut` only compares each entropy with a number, generation does that itself."""
+        """If `cut` only compares each entropy with a number, generation does that itself."""
         return None
 
     def with_threshold(self, threshold: float) -> "Patcher":

@@ -81,4 +81,4 @@ class EntropyPass:
             return entropy_of(getattr(output, "logits", output))
 
     def flops_per_byte(self) -> float:
-        return self.model.config.ask_cost("flops_per_byte", 1.0) if self.model else 0.0
+        return self.model.config.flops_per_byte(1.0) if self.model else 0.0

@@ -28,6 +28,8 @@ class CustomConfig(PatcherConfig):
     target: str  # The dotted name of a Patcher subclass.
     options: dict[str, Any] = field(default_factory=dict)
 
+    fits_buffers = True
+
     def build(self, inputs: PatcherInputs) -> Patcher:
         patcher = Plugin(self.target, self.options).build(Patcher)
         patcher.config = self

@@ -11,9 +11,8 @@ from blt.distributed import launch, ranks
 from blt.distributed.launch import Topology
 from blt.errors import first_line
 from blt.formats.checkpoint import checkpoints_in
-from blt.models.build import is_built_in
 from blt.nn.config import UnknownCost
-from blt.objective import BUILT_IN_OBJECTIVES
+from blt.objective import Objective
 from blt.training.config import UNPLANNED_MICRO_BATCH, RunConfig
 from blt.training.corpora import mixture_of
 from blt.training.flops import steps_of_run
@@ -43,9 +42,9 @@ def with_defaults(job: Job, device: Device, steps: Callable[[], int]) -> Job:
 def micro_batch_bytes(job: Job, device: Device) -> int:
     """It fits even if every byte is a patch, so that no text can make a run fail."""
     config, context = job.config, job.config.model.context
-    # A user's objective may hold a teacher, whose memory is unknown.
-    is_known = not config.objective or config.objective.target in BUILT_IN_OBJECTIVES
-    most = _LARGEST_MICRO_BATCH if is_known else UNPLANNED_MICRO_BATCH
+    # The memory that an objective's teacher takes is unknown.
+    has_teacher = config.objective and config.objective.build(Objective).state_dict()
+    most = UNPLANNED_MICRO_BATCH if has_teacher else _LARGEST_MICRO_BATCH
     try:
         rows = rows_that_fit(job, 1.0, device.memory_gb * 1e9 * USABLE_MEMORY, max(most // context, 1))
     except UnknownCost:
@@ -55,8 +54,8 @@ def micro_batch_bytes(job: Job, device: Device) -> int:
 
 def _repays_compiling(job: Job, device: Device, steps: Callable[[], int]) -> bool:
     config = job.config
-    # The compiler picks kernels by timing them, so not always the same. A user's code may compile again and again.
-    if job.on_cpu or config.trainer.deterministic or not is_built_in(config.model):
+    # The compiler picks kernels by timing them, so not always the same. Code that is not static may compile often.
+    if job.on_cpu or config.trainer.deterministic or not config.model.declares("is_static"):
         return False
     flops = job.rows_per_pass * config.model.context * job.training_flops_per_byte
     seconds = max(flops / device.rate(job.in_bf16, is_eager_gpu=True), _SECONDS_TO_LAUNCH_A_PASS)

@@ -140,6 +140,6 @@ def planned_entropy_flops(config: RunConfig, entropy_model: dict[str, Any] | Non
         model = (
             stored.config if stored and not stored.patcher else parse_model(entropy_model, "entropy.model")
         )
-        return 0.0 if fits_a_table(model) else model.ask_cost("flops_per_byte", 1.0)
+        return 0.0 if fits_a_table(model) else model.flops_per_byte(1.0)
     except UnknownCost as missing:
         raise BLTError(f"The entropy model's FLOPs are unknown. For a plan, define {missing}.") from None

@@ -29,7 +29,7 @@ from blt.distributed.table_prefetch import TablePrefetcher
 from blt.errors import require
 from blt.evaluation.tasks import TaskChoice, Tasks
 from blt.inference.language_model import LanguageModel
-from blt.models.build import is_built_in, seeded
+from blt.models.build import new_model, seeded
 from blt.objective import Objective
 from blt.training.auto_settings import fitted_to_devices
 from blt.training.callbacks.checkpointing import PeriodicCheckpoint, StopOnSignal
@@ -49,9 +49,9 @@ from blt.training.cpu_tuning import keep_freed_memory, sharing_busy_cores
 from blt.training.data_module import DataModule
 from blt.training.entropy_model import stage_one_flops
 from blt.training.flops import budget_of_run, steps_of_run
-from blt.training.lightning_internals import UntimedDDP, tables_served
-from blt.training.loggers import check_installed, failures_survived, open_loggers
-from blt.training.model import check_causal, new_model, place_model, starting_weights
+from blt.training.lightning_internals import UntimedDDP, failures_survived, tables_served
+from blt.training.loggers import check_installed, open_loggers
+from blt.training.model import check_causal, place_model, starting_weights
 from blt.training.module import Module
 from blt.training.optimizer import Optimizer
 from blt.training.patcher import PatchedData, set_up_patching
@@ -98,10 +98,13 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
 def _assemble(
     config: RunConfig, corpora: Mapping[str, Corpus], patched: PatchedData | None, device: torch.device
 ) -> tuple[Module, DataModule]:
-    model, mixture = new_model(config), patched.mixture if patched else mixture_of(config, corpora)
+    model, mixture = (
+        new_model(config.model, config.model_seed),
+        patched.mixture if patched else mixture_of(config, corpora),
+    )
     lm = LanguageModel(model, patched.on_device if patched else None)
     patch_size = config.expected_patch_size
-    if not is_built_in(config.model):
+    if not config.model.declares("is_causal"):
         found = check_causal(lm, mixture.first_rows(range(2)), device)
         patch_size = patch_size if config.model.patch_targets else found
     size, charged = (patched.patch_size, patched.charged_flops) if patched else (patch_size, lambda _: 0.0)
@@ -117,7 +120,7 @@ def _assemble(
     )
     log.info(
         f"{'About ' * bool(budget)}{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}: "
-        f"{', '.join(f'{count:.3g} passes over {name}' for count, name in over)}."
+        f"{', '.join(f'{count:.3g} epochs of {name}' for count, name in over)}."
     )
     mesh = Mesh.joined(config.trainer, device)
     place_model(model, config, device, mesh)
@@ -169,8 +172,8 @@ def _fit(
     stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)
     finishing = FinalModel(data, stop, dtype, patched.flops if patched else lambda _: 0.0)
     added = [*(each.build(Callback) for each in config.callbacks.values() if each), *additions.callbacks]
-    runs_users_code = bool(added or config.objective) or not is_built_in(config.model)
-    data.prefetcher = TablePrefetcher(module.model, module.mesh, device, checks=runs_users_code)
+    may_change_batches = bool(added or config.objective) or not config.model.declares("is_static")
+    data.prefetcher = TablePrefetcher(module.model, module.mesh, device, checks=may_change_batches)
     has_bar = any(isinstance(each, ProgressBar) for each in added)
     bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
     callbacks = [
@@ -261,7 +264,7 @@ def new_trainer(
     if world > 1 and settings.strategy == "fsdp":
         strategy = ModelParallelStrategy(data_parallel_size=world, tensor_parallel_size=1)
     elif world > 1:
-        may_skip_weights = config.objective is not None or not is_built_in(config.model)
+        may_skip_weights = config.objective is not None or not config.model.declares("is_static")
         # The search for unused weights also keeps DDP from regrouping gradients after a process's first step,
         # which from three ranks on changes the order of their sums, and so the last bits after a resume.
         must_repeat = world > 2 and (device.type == "cpu" or settings.deterministic)

@@ -10,7 +10,7 @@ from torch import nn
 from blt.data.rows import Mixture
 from blt.errors import BLTError, require
 from blt.models.base import Model, ModelConfig
-from blt.models.build import is_built_in, skeleton
+from blt.models.build import skeleton
 from blt.nn.config import UnknownCost
 from blt.nn.layers import TiedHead
 from blt.nn.mixers.base import Mixer
@@ -33,9 +33,7 @@ def flops_of_run(config: RunConfig, objective: Objective | None = None) -> Train
 
 def _in_full(config: ModelConfig, objective: Objective | None) -> TrainingFlops:
     """Each product comes again for the gradients of both of its factors."""
-    return lambda *sizes: (
-        3 * config.ask_cost("flops_per_byte", *sizes) + (objective.flops_per_byte() if objective else 0)
-    )
+    return lambda *sizes: 3 * config.flops_per_byte(*sizes) + (objective.flops_per_byte() if objective else 0)
 
 
 def flops_of(model: Model, objective: Objective | None = None) -> TrainingFlops:
@@ -66,8 +64,8 @@ def _spared_between_positions(mixer: Mixer, length: float) -> float:
 def _changes(model: Model) -> Iterator[tuple[str, Callable[[float], float]]]:
     """By layer: what each of its runs costs beyond `_in_full`, in segments of some length."""
     added = dict(adapters(model))
-    # No gradient flows into the layers before the first that trains. Built-in models list them in their order of use.
-    is_reached = not is_built_in(model.config)
+    # No gradient flows into the layers before the first that trains. A static model lists them in their order of use.
+    is_reached = not model.config.declares("is_static")
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear | TiedHead):
             products = 1 + layer.weight.requires_grad + is_reached - (0 if name in added else 3)

@@ -7,8 +7,7 @@ import netrc
 import os
 import textwrap
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -17,13 +16,13 @@ from typing import Any
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from blt.config.plugins import arose_in_users_code
 from blt.distributed import ranks
 from blt.errors import BLTError, first_line, require
 from blt.io.console import printable
 from blt.io.files import atomic_file, require_locks
 from blt.reports.metrics_file import read_rows
 from blt.training.config import RunConfig
+from blt.training.lightning_internals import WandbRun, survived
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +88,6 @@ class CSVLog(Logger):
         self._written = self._version()
 
 
-class WandbRun(WandbLogger):
-    def finalize(self, status: str) -> None:
-        """Lightning leaves the run open, and the next job of a sweep would land in it."""
-        super().finalize(status)
-        if self._experiment is not None:
-            self._experiment.finish(exit_code=int(status != "success"))
-
-
 def open_loggers(config: RunConfig, run_id: str, step: int) -> list[Logger]:
     loggers: list[Logger] = [CSVLog(config.run_dir / "metrics.csv", step)]
     if config.logger.name == "wandb":
@@ -122,7 +113,7 @@ def open_loggers(config: RunConfig, run_id: str, step: int) -> list[Logger]:
 
 def log_sample(logger: Logger, index: int, text: str, picture: Path | None, step: int) -> None:
     """Lightning has no common interface for text and pictures."""
-    with _survived(logger):
+    with survived(logger):
         if isinstance(logger, WandbLogger):
             logger.log_text(f"sample/{index}", ["text"], [[text]], step=step)
             if picture:
@@ -136,36 +127,6 @@ def log_sample(logger: Logger, index: int, text: str, picture: Path | None, step
             )
             if picture:
                 logger.experiment.add_image(f"patches/{index}", imread(picture), step, dataformats="HWC")
-
-
-@contextmanager
-def failures_survived(loggers: Sequence[Logger]) -> Iterator[None]:
-    """A lost connection or a killed helper process must not cost a run its next checkpoint."""
-    methods = [
-        (logger, name)
-        for logger in loggers
-        for name in ("log_metrics", "log_hyperparams", "save", "finalize")
-    ]
-    for logger, name in methods:
-        setattr(logger, name, _survived(logger)(getattr(logger, name)))
-    try:
-        yield
-    finally:
-        for logger, name in methods:
-            delattr(logger, name)
-
-
-@contextmanager
-def _survived(logger: Logger) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not vars(logger).get("has_failed"):
-            vars(logger)["has_failed"] = True
-            log.warning(
-                f"Warning: {type(logger).__name__} failed, and training goes on: {first_line(error)}",
-                exc_info=arose_in_users_code(error),
-            )
 
 
 def check_installed(config: RunConfig) -> None:

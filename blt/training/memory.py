@@ -154,7 +154,7 @@ def _row_bytes(job: Job, patch_size: float) -> float:
     # Table rows lie in three buffers on their way, but only before and after all other activations.
     moving = sum(3 * 4 * each.config.tables * each.width for each in shardable(job.model, job.topology))
     model = job.config.model
-    return model.context * max(model.ask_cost("activation_bytes", patch_size, kept), moving)
+    return model.context * max(model.activation_bytes(patch_size, kept), moving)
 
 
 def _fixed_bytes(job: Job) -> int:

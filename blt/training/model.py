@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import psutil
@@ -23,13 +24,14 @@ from blt.formats.checkpoint import checkpoints_in
 from blt.formats.llama import Llama
 from blt.formats.load import open_model
 from blt.formats.lora_merge import plain_names
+from blt.formats.weights import StoredModel, stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Model, evaluating
-from blt.models.build import initialised, is_built_in, skeleton
+from blt.models.build import deferred_weights, initialised, materialise, skeleton
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.kernels import table_lookup
 from blt.nn.kernels.attention import Backend, choose_backend
-from blt.nn.layers import Layer, first_weight, first_weights
+from blt.nn.layers import Layer, first_weight
 from blt.nn.mixers.attention import Attention
 from blt.objective import Objective
 from blt.training.config import RunConfig
@@ -94,14 +96,9 @@ def _check_attention(config: RunConfig, model: Model, device: torch.device) -> N
         choose_backend(config.trainer.attention, device, dtype, width)
 
 
-def new_model(config: RunConfig) -> Model:
-    """A built-in model is shapes alone. A user's constructor may do anything, so it runs on real weights."""
-    return (skeleton if is_built_in(config.model) else initialised)(config.model, config.model_seed)
-
-
 def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mesh | None) -> None:
     """Shard it and give it memory. `starting_weights` then has the values that it lacks."""
-    hardware, is_empty = config.trainer, is_built_in(config.model)
+    hardware = config.trainer
     dtype = launch.compute_dtype(hardware, device)
     _prepare(model, config, device)
     use_attention(model, hardware.attention)
@@ -113,7 +110,7 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
         shard_tables(model, mesh)
     if mesh and hardware.strategy == "fsdp":
         fsdp.shard(model, model.shard_units(), mesh, dtype)
-        if not is_empty:
+        if not config.model.declares("is_static"):
             fsdp.allow_unused_weights(model)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     log.info(
@@ -122,8 +119,9 @@ def place_model(model: Model, config: RunConfig, device: torch.device, mesh: Mes
         + f" {trained:,} of them train."
         * any(not weight.requires_grad for weight in model.parameters())
     )
-    model.to_empty(device=device) if is_empty else model.to(device)
-    join_tables(model, keep_values=not is_empty)
+    has_values = not any(weight.is_meta for weight in model.parameters())
+    materialise(model, device)
+    join_tables(model, keep_values=has_values)
 
 
 def starting_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -134,14 +132,48 @@ def starting_weights(config: RunConfig, model: Model, device: torch.device) -> I
 
 
 def _plain_weights(config: RunConfig, model: Model, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    rows = table_rows(model)
-    if config.init_from:
-        yield from open_model(config.init_from, config.trust_code).weights.items(device, torch.float32, rows)
-        return
-    if is_built_in(config.model):
-        yield from ((name, value.to(device)) for name, value in first_weights(model, config.seed, rows))
+    rows, held = table_rows(model), plain_names(stored_tensors(model))
+    stored = open_model(config.init_from, config.trust_code) if config.init_from else None
+    inherited = _inherited(config, stored) if stored else []
+    new = deferred_weights(model, config.seed, rows, but_for={held[name] for name in inherited})
+    yield from ((name, value.to(device)) for name, value in new)
+    if stored:
+        yield from stored.weights.items(device, torch.float32, rows, inherited)
     if config.latent_from:
         yield from Llama.open(config.latent_from).latent_weights(device)
+
+
+def _inherited(config: RunConfig, stored: StoredModel) -> list[str]:
+    """The tensors of `init_from` that mean the same in the run's model. The log names the others."""
+    old, new = _meanings(stored.skeleton()), _meanings(skeleton(config.model))
+    kept = [name for name in new if old.get(name) == new[name]]
+    require(kept, f"No weight of {config.init_from} fits this model. Leave out init_from, or the model keys.")
+    for names, label in ((new, "New weights, which start afresh"), (old, f"Left out of {config.init_from}")):
+        # A layer stands for its weights if none of them is kept.
+        used = {prefix for name in kept for prefix in _prefixes(name)}
+        others = (
+            next(each for each in _prefixes(name) if each not in used) for name in names if name not in used
+        )
+        if listed := ", ".join(dict.fromkeys(others)):
+            log.info(f"{label}: {listed}.")
+    return kept
+
+
+def _meanings(model: Model) -> dict[str, object]:
+    """Each tensor's shape, and for a table which n-grams it is for."""
+    meanings: dict[str, object] = {name: value.shape for name, value in stored_tensors(model).items()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, HashEmbedding):
+            meanings |= {
+                f"{name}.{key}": (meanings[f"{name}.{key}"], ngrams)
+                for key, ngrams in layer.ngrams_by_weight().items()
+                if f"{name}.{key}" in meanings
+            }
+    return meanings
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    return accumulate(name.split("."), "{}.{}".format)
 
 
 def use_attention(model: nn.Module, backend: Backend) -> None:
@@ -194,6 +226,8 @@ def check_causal(lm: LanguageModel, sample: Batch, device: torch.device) -> floa
     Returns the size of the patches that it uses, which is 1 if it has none.
     """
     model, name = lm.model, type(lm.model).__name__
+    if any(weight.is_meta for weight in model.parameters()):
+        lm = LanguageModel(model := initialised(model.config, 0), lm.patcher)
     size = sum(weight.nbytes for weight in model.parameters())
     if device.type == "cuda" and size > torch.cuda.get_device_properties(device).total_memory / 3:
         device = torch.device("cpu")  # Where it has been built.

@@ -37,6 +37,8 @@ from blt.training.optimizer import Optimizer, lr_factor
 
 log = logging.getLogger(__name__)
 
+_MOST_SCORES = 2**18  # Of a step, for calibration.
+
 
 class Module(LightningModule):
     def __init__(self, lm: LanguageModel, optimizer: Optimizer, objective: Objective, seed: int) -> None:
@@ -63,6 +65,7 @@ class Module(LightningModule):
         # DDP reads this. Sharded tables see to their own gradients.
         self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name in table_rows(self.model)]
         self._has_run = False
+        self._patch_scores: list[Tensor] = []  # Of the step under way.
         self._step_counts: Sums | None = None
         self._validation: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -143,6 +146,8 @@ class Module(LightningModule):
             )
         self.metrics.add_pass(batch, output, terms)
         self.has_patches = bool(output.layouts)
+        if "patch_scores" in output.states:
+            self._patch_scores.append(self._sample_of(output.states["patch_scores"], batch))
         if any(term.count is not None for term in terms.values()) and (turn == 0 or not self.data):
             self._step_counts = self._count_ahead(counts_of(terms, batch))
         # Each term is put on the footing of the targets, and the gradient is divided by their number at the end.
@@ -156,13 +161,19 @@ class Module(LightningModule):
     def _terms(self, batch: Batch, turn: int) -> tuple[Output, Mapping[str, Term]]:
         # Random numbers, as for dropout, follow from the pass's place in the run. So a resume repeats them.
         with seeded(int(digest(self.seed, self.global_step, turn, self.global_rank)[:15], 16), self.device):
-            output = self.model.run(batch, self.objective.reads_states)
+            output = self.model.run_with_terms(batch, self.objective.reads_states)
             terms = self.objective(output, batch)
         require(
             terms and all(isinstance(term, Term) and term.total.ndim == 0 for term in terms.values()),
             "Each loss term must be a blt.Term whose total is one number: a sum over the batch.",
         )
         return output, terms
+
+    def _sample_of(self, scores: Tensor, batch: Batch) -> Tensor:
+        """By position, so that how a step is divided does not change which are taken."""
+        stride, segments = min(self._full_step // _MOST_SCORES + 1, 64), batch.segments
+        taken = (segments.positions % stride == stride // 2) & (not batch.is_filler)
+        return scores.detach().float().masked_fill(segments.starts, torch.inf)[taken].cpu()
 
     @torch.no_grad()
     def _count_ahead(self, first: Sums) -> Sums:
@@ -193,6 +204,9 @@ class Module(LightningModule):
         # Only now is the number of real targets known.
         norm = self.optimizer.scale_and_clip((self._full_step / sums["targets"].clamp(min=1)).float())
         self.metrics.add_step(self.global_step + 1, sums, norm)
+        if scores := self._patch_scores:
+            self._patch_scores = []
+            self.model.calibrate(torch.cat(ranks.gathered(torch.cat(scores))))
         ranks.take_from_first(self.model.buffers())
         self.has_stepped = True
         metrics = self.metrics.means()

@@ -182,7 +182,7 @@ def set_up_patching(config: RunConfig, corpora: Mapping[str, Corpus], device: to
         data.use(load_patcher_folder(folder, config.trusts_kept_patcher))
         if data.in_bf16 and ranks.rank() == 0:
             log.info(
-                f"The entropy pass is in bf16, which moves {data.moved_share():.2%} of fp32's patch ends."
+                f"Entropies are computed in bf16, which moves {data.moved_share():.2%} of fp32's patch ends."
             )
     log.info(data.on_host.log_line(data.patch_size))
     if len(corpora) > 1:

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from blt.config.plugins import targets_in
+from blt.config.plugins import TARGET, TRUSTED_TARGETS, import_class, targets_in
 from blt.config.request import Request
 from blt.config.schema import flatten, plain
 from blt.distributed.launch import Hardware
@@ -15,9 +16,9 @@ from blt.errors import BLTError, require
 from blt.formats.llama import Llama
 from blt.formats.load import open_model
 from blt.formats.paths import locate, run_folder_of
-from blt.models.base import Provenance
-from blt.models.build import is_built_in
-from blt.objective import BUILT_IN_OBJECTIVES
+from blt.models.base import ModelConfig, Provenance
+from blt.models.build import parse_model
+from blt.patching.base import PatcherConfig
 from blt.patching.kinds import parse_patcher
 from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of
 from blt.training.continue_from import check_can_continue, origin
@@ -49,9 +50,12 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     if asked == "entropy_lm" and not values.get("continue_from"):
         values |= _as_in_a_run_of_both(request)
     values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
+    start = _start(request) if values["init_from"] else None
+    if start and start.is_changed:
+        values["model"] = plain(start.model)
     last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
     _refuse_contradictions(request, last)
-    written, last = last, _with_inherited_model(last, request)
+    written, last = last, _with_latent_rate(_from_start(last, start) if start else _with_its_parts(last))
     stage: Any = last.model.stage if asked == "both" else asked
     both = asked == "both" and stage == "blt"
     run_dir = _run_dir(values["run_dir"] or default_run_dir(stage, command), both)
@@ -72,7 +76,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     first = _entropy_stage(values | {"run_dir": run_dir / "entropy_lm"}, entropy)
     first = _with_its_rate(first, request) if entropy["optimizer"]["lr"] == "auto" else first
     # The code in an entropy model of this very command is the user's own.
-    trusted = last.trust_code or not is_built_in(first.model)
+    trusted = last.trust_code or any(targets_in(plain(first.model)))
     return [first, replace(last, entropy_model=str(first.run_dir), trust_code=trusted)]
 
 
@@ -128,7 +132,12 @@ def _repeating_a_run(request: Request) -> Request:
     values: dict[str, Any] = {**request.values, "entropy": {}}
     if "run_dir" not in request.typed and Run(Path(values.get("run_dir") or ".")).is_finished:
         values["run_dir"] = None
-    return replace(request, values=values, in_own_files=frozenset())
+    return replace(
+        request,
+        values=values,
+        in_own_files=frozenset(),
+        implied=frozenset(dict(flatten(values["model"], "model."))),
+    )
 
 
 def _as_written(request: Request) -> object:
@@ -149,30 +158,80 @@ def _run_dir(named: str | Path, both: bool) -> Path:
     return folder.parent
 
 
-def _with_inherited_model(config: RunConfig, request: Request) -> RunConfig:
-    """The config with the shapes and patcher that `init_from`, `latent_from` or the model itself dictates."""
-    if config.init_from:
-        begun = own_run(request.values["run_dir"], "init_from", config.init_from)
-        stored = open_model(begun.folder if begun else config.init_from, config.trust_code)
-        model = stored.config
-        model = replace(model, context=config.model.context) if request.sets("model.context") else model
-        require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
-        kept = stored.patcher[0].config if stored.patcher else None
-        patcher, seed = (
-            config.patcher if config.recalibrate else kept,
-            None if is_built_in(model) else stored.seed,
+@dataclass(frozen=True)
+class _Start:
+    """What `init_from` gives a run."""
+
+    model: ModelConfig
+    is_changed: bool
+    patcher: PatcherConfig | None
+    seed: int | None
+
+
+def _start(request: Request) -> _Start:
+    name, trusted = request.values["init_from"], request.values["trust_code"]
+    if begun := own_run(request.values["run_dir"], "init_from", name):
+        trusted = trusted or {*targets_in(begun.record["config"]["model"])} <= {*targets_in(request.values)}
+    stored = open_model(begun.folder if begun else name, trusted)
+    model, changes = stored.config, _model_changes(request)
+    if not begun and (run := Run(run_folder_of(locate(name)))).is_started:
+        model = replace(model, provenance=run.provenance(model.provenance))
+    if changes:
+        values = plain(model)
+        if TARGET in changes:  # The new class may lack some of the old one's fields.
+            known = {field.name for field in fields(import_class(changes[TARGET], ModelConfig))}  # type: ignore[type-abstract]
+            values = {key: value for key, value in values.items() if key in known}
+        model = parse_model(reduce(_with_key, changes.items(), values))
+        require(
+            model.required_patcher() == stored.config.required_patcher(),
+            f"These model keys change how text is cut, and {name} has learnt its own way. Leave them out.",
         )
-        if not begun and (run := Run(run_folder_of(locate(config.init_from)))).is_started:
-            model = replace(model, provenance=run.provenance(model.provenance))
-        return _with_latent_rate(replace(config, model=model, patcher=patcher, inherited_seed=seed))
+    seed = stored.seed if vars(stored.skeleton())["build_seed"] is not None else None
+    if begun:
+        seed = begun.record["config"].get("inherited_seed")
+    return _Start(model, bool(changes), stored.patcher[0].config if stored.patcher else None, seed)
+
+
+def _model_changes(request: Request) -> dict[str, Any]:
+    """The model keys that the command asks for. Those of a preset do not count, but for its context."""
+    keys = request.typed | request.implied | ({"model.context"} & request.in_files)
+    own = {key for key in request.in_own_files if key.startswith("model.")}
+    if "model" in keys or f"model.{TARGET}" in own:
+        require(own, "A model= preset cannot replace the model of init_from. Change its keys one by one.")
+        keys |= own
+    prefixes = tuple(f"{key}." for key in keys - {"model"})
+    return {
+        key: value for key, value in flatten(request.values["model"]) if f"model.{key}.".startswith(prefixes)
+    }
+
+
+def _with_key(values: Any, change: tuple[str, Any]) -> dict[str, Any]:
+    (first, _, rest), values = change[0].partition("."), values if isinstance(values, dict) else {}
+    return {**values, first: _with_key(values.get(first), (rest, change[1])) if rest else change[1]}
+
+
+def _from_start(config: RunConfig, start: _Start) -> RunConfig:
+    model = start.model
+    require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
+    patcher = config.patcher if config.recalibrate else start.patcher
+    require(
+        patcher or not model.needs_patches,
+        f"This model needs a patcher, and {config.init_from} has none. Add recalibrate=true.",
+    )
+    return replace(
+        config, model=model, patcher=patcher if model.needs_patches else None, inherited_seed=start.seed
+    )
+
+
+def _with_its_parts(config: RunConfig) -> RunConfig:
+    """With the shapes and the patcher that `latent_from` or the model itself dictates."""
     model = config.model.resolved()
     if config.latent_from:
         model = model.with_latent(Llama.open(config.latent_from).config)
         scale = config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
         model = replace(model, provenance=Provenance(latent_lr_scale=scale))
     required = model.required_patcher()
-    patcher = parse_patcher(required) if required else config.patcher
-    return _with_latent_rate(replace(config, model=model, patcher=patcher))
+    return replace(config, model=model, patcher=parse_patcher(required) if required else config.patcher)
 
 
 def _with_latent_rate(config: RunConfig) -> RunConfig:
@@ -215,9 +274,6 @@ def _refuse_contradictions(request: Request, config: RunConfig) -> None:
         )
         if config.init_from:
             require(
-                group != "model" or key == "model.context", f"{key} cannot change the model of init_from."
-            )
-            require(
                 group not in ("patcher", "entropy_model") or config.recalibrate,
                 f"init_from keeps its model's patcher. For {key} to apply, add recalibrate=true.",
             )
@@ -241,7 +297,7 @@ def with_inherited_values(request: Request) -> Request:
         values["patcher"] = None  # Or the default one would take the place of a model's router.
     values["inherited_seed"] = recorded.get("inherited_seed")
     values["trainer"] = request.values["trainer"] | values["trainer"]
-    trusted = {*targets_in(request.values), *BUILT_IN_OBJECTIVES}
+    trusted = {*targets_in(request.values), *TRUSTED_TARGETS}
     code = {*targets_in(values), (values["patcher"] or {}).get("target")} - trusted - {None}
     require(
         values["trust_code"] or not code,

@@ -1,3 +1,6 @@
+from copy import deepcopy
+from itertools import accumulate
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -69,3 +72,45 @@ def test_no_text_has_no_loss():
     assert zoo.lm("space").log_probs([]) == []
     with pytest.raises(blt.BLTError, match="at least one byte"):
         zoo.lm("space").loss([""])
+
+
+@pytest.mark.parametrize("name", ["global", "token_lm", "hnet"])
+def test_states_have_gradients_on_request(name):
+    lm, texts = deepcopy(zoo.lm(name)), [zoo.PROSE[:70], b"", b"short"]
+    plain, live = lm.states(texts), lm.states(texts, grad=True)
+    torch.testing.assert_close(live, plain)
+    torch.testing.assert_close(plain[2], lm.states(b"short"))
+    assert not lm.embed(texts).requires_grad
+    lm.embed(texts, grad=True).square().sum().backward()
+    assert next(lm.model.parameters()).grad.any()
+
+
+def test_entropies_are_those_that_cut_the_patches():
+    lm = zoo.lm("global")
+    entropies, (empty, again) = lm.entropies(zoo.PROSE), lm.entropies([b"", zoo.PROSE])
+    starts = [0, *accumulate(map(len, lm.patches(zoo.PROSE)))][:-1]
+    # A window's first position ends a patch too, but only the text's own first is scored.
+    assert [0, *(1 + (entropies[1:] > lm.patcher.config.threshold).nonzero()[:, 0]).tolist()] == starts
+    assert (len(entropies), len(empty)) == (len(zoo.PROSE), 0)
+    torch.testing.assert_close(again, entropies)
+
+
+@pytest.mark.parametrize("name", ["space", "byte_lm", "hnet"])
+def test_without_an_entropy_model_they_are_the_models_own(name):
+    lm, text = zoo.lm(name), zoo.PROSE[:40]
+    logits = lm.model.run(lm.prepare(blt.Batch.of_texts([text]))).logits[:-1]
+    torch.testing.assert_close(lm.entropies(text), torch.distributions.Categorical(logits=logits).entropy())
+    with pytest.raises(blt.BLTError, match="token"):
+        zoo.lm("token_lm").entropies(text)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_to_moves_the_patcher_too_and_leaves_it_in_fp32(device):
+    lm = deepcopy(zoo.lm("global"))
+    assert lm.to(device).to(torch.bfloat16) is lm
+    model, patcher = (next(each.parameters()) for each in (lm.model, lm.patcher))
+    assert (model.device.type, patcher.device.type) == (device, device)
+    assert (model.dtype, patcher.dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(
+        lm.log_probs(zoo.PROSE), zoo.lm("global").log_probs(zoo.PROSE), atol=0.2, rtol=0
+    )

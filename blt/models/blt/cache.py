@@ -43,10 +43,8 @@ class BLTCache(Cache):
     def prefill(self, rows: Sequence[Sequence[int]], batch: Batch) -> None:
         super().prefill(rows, batch)
         (encoder, latent, decoder), layout, segments = self.parts, batch.layout, batch.segments
-        states = encoder.states_to_pool(
-            encoder.embedding.of(batch), self.encoder_cache.prefilling(rows, segments)
-        )
-        patches = latent.project(encoder.patches_of(states, layout.own, layout.slots))
+        states = encoder.byte_states(encoder.embed(batch), self.encoder_cache.prefilling(rows, segments))
+        patches = latent.project(encoder.patch_states(states, layout.own, layout.slots))
         patch_values = decoder.keys_and_values(
             latent.transformer(patches, self.latent_cache.prefilling(rows, layout.segments))
         )
@@ -60,14 +58,14 @@ class BLTCache(Cache):
     def read(self, ids: Array, at: StepPositions) -> None:
         super().read(ids, at)
         embedded = self.encoder.embedding(self.recent_ids(at.rows, at.entries))
-        states = self.encoder.states_to_pool(embedded, self.encoder_cache.at(at))
+        states = self.encoder.byte_states(embedded, self.encoder_cache.at(at))
         for kept, new in zip(self.byte_states, states, strict=True):
             kept[at.rows, at.entries] = new
 
     def close(self, at: StepPositions, patch_bytes: PatchBytes) -> None:
         states = [kept[patch_bytes.rows, patch_bytes.entries] for kept in self.byte_states]
         patches = self.latent.project(
-            self.encoder.patches_of(states, patch_bytes.own, patch_bytes.slots)[: len(at.rows)]
+            self.encoder.patch_states(states, patch_bytes.own, patch_bytes.slots)[: len(at.rows)]
         )
         patch_values = self.decoder.keys_and_values(
             self.latent.transformer(patches, self.latent_cache.at(at))

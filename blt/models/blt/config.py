@@ -50,13 +50,6 @@ class BLTSizes(ModelConfig):
         )
 
     @property
-    def has_bf16_streams(self) -> bool:
-        """Whether the residual streams are in bf16 when the products are. Mamba-2 and a user's mixers get fp32."""
-        stacks = (self.encoder, self.latent, self.decoder)
-        mixers = [stack.mixer_of(layer) for stack in stacks for layer in range(stack.layers)]
-        return all(each in ("attention", "convolution") for each in mixers)
-
-    @property
     def cross_heads(self) -> int:
         return self.cross_attention.heads or self.encoder.heads
 

@@ -21,6 +21,7 @@ class BLTConfig(BLTSizes):
     kind: str = "blt"
 
     needs_patches: ClassVar[bool] = True
+    builds_on_meta = is_causal = is_static = True
 
     def build(self) -> "BLT":
         return BLT(self)
@@ -45,6 +46,7 @@ class BLTConfig(BLTSizes):
 class BLT(Model):
     config: BLTConfig
     can_share_prefixes = True
+    layers_in_steps = ("encoder", "latent", "decoder")
 
     def __init__(self, config: BLTConfig) -> None:
         super().__init__(config)
@@ -59,7 +61,11 @@ class BLT(Model):
         return self.decoder(byte_states, patch_states, batch)
 
     def state_layers(self) -> dict[str, nn.Module]:
-        return {"bytes": self.decoder.norm, "patches": self.latent}
+        return {
+            "encoder": self.encoder.transformer.layers[-1],
+            "patches": self.latent,
+            "bytes": self.decoder.norm,
+        }
 
     def runs_per_byte(self, name: str, patch_size: float) -> float:
         if re.match(r"encoder\.cross_attention\.\d+\.(q|out)\b|decoder\.cross_attention\.\d+\.kv\b", name):

@@ -10,7 +10,7 @@ from blt.models.blt.config import BLTSizes
 from blt.nn.cross_attention import BytesAddPatches, BytesReadPatches, PatchesReadBytes
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.kernels.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
-from blt.nn.layers import RMSNorm, TensorModule, embedding, linear
+from blt.nn.layers import RMSNorm, StepModule, TensorModule, embedding, linear
 from blt.nn.mixers.base import MixContext
 from blt.nn.transformer import Transformer
 
@@ -20,7 +20,8 @@ def _as_precise_as(stream: Tensor, x: Tensor) -> Tensor:
     return x if x.dtype == stream.dtype else x.to(stream.dtype)
 
 
-class LocalEncoder(nn.Module):
+class LocalEncoder(StepModule):
+    runs_on_numpy = True
     layers_in_steps = (
         "embedding",
         "transformer",
@@ -49,41 +50,35 @@ class LocalEncoder(nn.Module):
         )
         # Patches are made from the last layer's byte states, or from every layer's.
         self.first_pooled = 0 if config.cross_attention.encoder == "all" else config.encoder.layers - 1
+        self.has_bf16_streams = config.mixers_declare("takes_bf16")
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Byte states, [n, width], and patch states, [slots, encoded_width]."""
+        states = self.byte_states(self.embed(batch), batch.segments)
+        return states[-1], self.patch_states(states, batch.layout.own, batch.layout.slots)
+
+    def embed(self, batch: Batch) -> Tensor:
         x = self.embedding.of(batch)
-        if self.config.has_bf16_streams and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        patch_states = x.new_empty(0)  # None have been made yet.
-        for depth, layer in enumerate(self.transformer.layers, -self.first_pooled):
-            x = layer(x, batch.segments)
-            if depth >= 0:
-                patch_states = self._updated(depth, patch_states, x, batch.layout)
-        return x, patch_states
+        if self.has_bf16_streams and torch.is_autocast_enabled(x.device.type):
+            return x.to(torch.get_autocast_dtype(x.device.type))
+        return x
 
-    def _updated(self, depth: int, patch_states: Tensor, byte_states: Tensor, layout: PatchLayout) -> Tensor:
-        """Under FSDP this is a graph of its own, which a count of slots among its arguments would tie to that count."""
-        if depth == 0:
-            patch_states = self.pool(byte_states, layout.own, layout.slots)
-        return self.cross_attend(depth, patch_states, byte_states, layout.own)
-
-    def states_to_pool(self, embedded: Tensor, context: MixContext) -> list[Tensor]:
-        """For a cache, which pools a patch only once it has ended. The last are those that the decoder reads."""
+    def byte_states(self, embedded: Tensor, context: MixContext) -> list[Tensor]:
+        """After each layer that patches are made from. The decoder reads the last."""
         states = [embedded]
         for layer in self.transformer.layers:
             states.append(layer(states[-1], context))
         return states[1 + self.first_pooled :]
 
-    def patches_of(self, states: list[Tensor], own: Tensor, patches: int) -> Tensor:
-        """From what `states_to_pool` gave."""
-        patch_states = self.pool(states[0], own, patches)
-        for index, byte_states in enumerate(states):
-            patch_states = self.cross_attend(index, patch_states, byte_states, own)
+    def patch_states(self, byte_states: list[Tensor], own: Tensor, patches: int) -> Tensor:
+        """`own` is the patch of each byte."""
+        patch_states = self.pool(byte_states[0], own, patches)
+        for index, states in enumerate(byte_states):
+            patch_states = self.cross_attend(index, patch_states, states, own)
         return patch_states
 
     def pool(self, byte_states: Tensor, own: Tensor, patches: int) -> Tensor:
-        """Each patch's first state. `own` is the patch of each byte."""
+        """Each patch's first state."""
         if self.config.pooling == "learned":
             return self.by_patch(self.queries.weight.reshape(-1), own, patches)
         return _as_precise_as(byte_states, self.patch_projection(self.by_patch(byte_states, own, patches)))
@@ -99,7 +94,7 @@ class LocalEncoder(nn.Module):
 class LatentTransformer(TensorModule):
     """Causal over the patches of one segment."""
 
-    layers_in_steps = ("projection", "transformer")
+    layers_in_steps, runs_on_numpy = ("projection", "transformer"), True
 
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
@@ -116,6 +111,7 @@ class LatentTransformer(TensorModule):
 
 class LocalDecoder(TensorModule):
     layers_in_steps = ("patch_projection", "cross_attention", "transformer", "norm", "head")
+    runs_on_numpy = True
 
     def __init__(self, config: BLTSizes) -> None:
         super().__init__()
@@ -133,7 +129,7 @@ class LocalDecoder(TensorModule):
         return self.decode(byte_states, self.keys_and_values(patch_states), batch.layout.read, batch.segments)
 
     def keys_and_values(self, patch_states: Tensor) -> list[Tensor]:
-        """What each cross-attention offers the bytes of each patch."""
+        """For each cross-attention, what the bytes read of each patch."""
         x = self.patch_projection(patch_states)
         return [layer.for_bytes(x) for layer in self.cross_attention]  # type: ignore[operator]
 

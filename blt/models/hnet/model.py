@@ -27,6 +27,8 @@ from blt.nn.transformer import Transformer, stack_activations, stack_flops
 class HNetConfig(HNetSizes):
     kind: str = "hnet"
 
+    builds_on_meta = is_causal = is_static = True
+
     def build(self) -> "HNet":
         return HNet(self)
 
@@ -65,6 +67,7 @@ class HNetConfig(HNetSizes):
 
 class HNet(Model):
     config: HNetConfig
+    layers_in_steps = ("embedding", "encoder", "latent", "decoder", "head")
 
     def __init__(self, config: HNetConfig) -> None:
         super().__init__(config)
@@ -135,7 +138,8 @@ class HNet(Model):
         return terms
 
     def state_layers(self) -> dict[str, nn.Module]:
-        return {"bytes": self.decoder[-1], "patches": self.decoder[0] if self.config.middle else self.latent}
+        patches = self.decoder[0] if self.config.middle else self.latent
+        return {"encoder": self.encoder[0], "patches": patches, "bytes": self.decoder[-1]}
 
     def _depth_of(self, name: str) -> int:
         part, index, *_ = *name.split("."), ""

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from blt.batch import PatchLayout, Segments
 from blt.models.hnet.config import StageConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.kernels import scan
 from blt.nn.kernels.by_patch import max_by_patch, sum_by_patch
-from blt.nn.layers import Bias, RMSNorm, TensorModule, identity, linear, starting_at
+from blt.nn.layers import Bias, RMSNorm, StepModule, TensorModule, identity, linear, starting_at
 from blt.nn.mixers.base import MixContext
 from blt.nn.transformer import Transformer
 
@@ -20,6 +20,8 @@ _LEAST_SHARE = 1e-4
 
 class Router(TensorModule):
     """The less a state resembles the one before it, the likelier a patch is to end there."""
+
+    layers_in_steps = ("previous", "current")
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -75,7 +77,9 @@ def blend(chances: Tensor, inner: Tensor) -> tuple[Tensor, Tensor]:
     return torch.log1p(-shares), (shares * inner)[:, None]
 
 
-class Encoder(nn.Module):
+class Encoder(StepModule):
+    layers_in_steps = ("transformer", "norm", "router", "widening")
+
     def __init__(self, config: StageConfig, inner_width: int, has_router: bool) -> None:
         super().__init__()
         self.transformer = Transformer(config.encoder)
@@ -97,7 +101,9 @@ class Encoder(nn.Module):
         return torch.cat([states, self.widening.weight.expand(states.shape[0], -1)], dim=1)
 
 
-class Decoder(nn.Module):
+class Decoder(StepModule):
+    layers_in_steps = ("residual", "residual_bias", "transformer", "norm")
+
     def __init__(self, config: StageConfig) -> None:
         super().__init__()
         self.width = config.width
@@ -114,7 +120,9 @@ class Decoder(nn.Module):
         return self.norm(self.transformer(self.input(states, read), context))
 
 
-class Latent(nn.Module):
+class Latent(StepModule):
+    layers_in_steps = ("transformer", "norm")
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.transformer, self.norm = Transformer(config), RMSNorm(config.width, config.norm_eps)

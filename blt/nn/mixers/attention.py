@@ -59,6 +59,9 @@ def rotate(x: Tensor, rotation: Tensor, halves: bool = False) -> Tensor:
 
 
 class Attention(Mixer):
+    layers_in_state = ("qkv", "qkv_bias", "query_gain", "key_gain", "out")
+    builds_on_meta = is_causal = is_static = takes_bf16 = True
+
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__(config, layer)
         self.backend: Backend = "auto"
@@ -136,7 +139,7 @@ class KeysAndValues:
         self.slots = torch.arange(self.size, device=like.device)
         self.rotations = _rotations(config, capacity.entries, like.device)
 
-    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+    def fill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         q, k, v = self.layer.queries_keys_values(x, self.layer.rotation(segments))
         prefill_rows.store(self.keys.transpose(1, 2), k)
         prefill_rows.store(self.values.transpose(1, 2), v)

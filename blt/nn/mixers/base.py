@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blt.batch import Segments
-from blt.config.plugins import is_ours
+from blt.config.plugins import reset_outdated
 from blt.nn.cache import CacheSize, PrefillRows, StepPositions
 from blt.nn.config import TransformerConfig, UnknownCost
 from blt.nn.kernels.fused import ACTIVATIONS, added_to
-from blt.nn.layers import Layer, RMSNorm, is_stock, linear
+from blt.nn.layers import Layer, RMSNorm, linear, unknown_in_steps
 from blt.nn.shared_prefix import SharedPrefixes
 
 # What a pass covers: whole segments, or positions that a cache mixes with those that it holds.
@@ -26,6 +26,20 @@ class Mixer(Layer, ABC):
     # The positions that an output depends on, its own included. None stands for the whole segment so far.
     reach: int | None = None
     has_feed_forward: ClassVar[bool] = True
+    layers_in_steps = ("attention_norm", "ffn_norm", "gate_up", "down")
+    # The layers that `state_for` and `mix_shared` call in a way of their own, and so need to be known.
+    layers_in_state: ClassVar[tuple[str, ...]] = ()
+    # As on `ModelConfig`. A model has each only if all of its mixers do.
+    builds_on_meta: ClassVar[bool] = False
+    is_causal: ClassVar[bool] = False
+    is_static: ClassVar[bool] = False
+    takes_bf16: ClassVar[bool] = False  # Whether its residual stream may be in bf16 when the products are.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reset_outdated(cls, Mixer, ("flops", "kept_values", "state_for", "mix_shared"), by=("mix",))
+        facts = ("builds_on_meta", "is_causal", "is_static", "takes_bf16")
+        reset_outdated(cls, Mixer, facts, by=("__init__", "mix", "forward"))
 
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
@@ -59,10 +73,14 @@ class Mixer(Layer, ABC):
     def state_for(self, capacity: CacheSize) -> "MixerState":
         return InputHistory(self, capacity)
 
+    @property
+    def knows_its_layers(self) -> bool:
+        return not any(unknown_in_steps(self, self.layers_in_state))
+
     def forward(self, x: Tensor, context: MixContext) -> Tensor:
         normalised = self.attention_norm(x)
         if isinstance(context, SharedPrefixes):
-            mix_shared = type(self).mix_shared if answers_for_itself(self, "mix_shared") else Mixer.mix_shared
+            mix_shared = (type(self) if self.knows_its_layers else Mixer).mix_shared
             return self.add_and_feed_forward(x, mix_shared(self, normalised, context))
         mixed = self.mix(normalised, context) if isinstance(context, Segments) else context(self, normalised)
         return self.add_and_feed_forward(x, mixed)
@@ -78,16 +96,10 @@ class Mixer(Layer, ABC):
         return F.dropout(update, self.config.dropout) if self.training and self.config.dropout else update
 
 
-def answers_for_itself(mixer: Mixer, method: str) -> bool:
-    """Whether `method` still restates `mix`. A built-in one is not trusted once a user has changed the mixer."""
-    is_its_own = not is_ours(type(mixer)) and method in vars(type(mixer))
-    return is_its_own or all(map(is_stock, mixer.modules()))
-
-
 class MixerState(Protocol):
     """What a mixer remembers in generation. Both methods return what `mix` would for their positions."""
 
-    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor: ...
+    def fill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor: ...
 
     def step(self, x: Tensor, at: StepPositions, shared: dict[str, Any]) -> Tensor:
         """In `shared`, one layer leaves what it has worked out from `at` for the others of its stack."""
@@ -102,7 +114,7 @@ class InputHistory:
             capacity.rows, capacity.ring(mixer.reach), mixer.config.width
         )
 
-    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+    def fill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         prefill_rows.store(self.inputs, x)
         return self.mixer.mix(x, segments)
 

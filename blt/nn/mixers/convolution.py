@@ -16,6 +16,8 @@ from blt.nn.mixers.base import Mixer
 class Taps(TensorModule):
     """Each channel's weighted sum over its last few values within the segment."""
 
+    layers_in_steps = ("kernel",)
+
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         self.count, self.kernel = count, vectors(width, count, std=count**-0.5)  # Oldest first.
@@ -48,7 +50,7 @@ class RecentValues:
         self.ages = torch.arange(taps.count - 1, -1, -1, device=like.device)
         self.kernel = like.T
 
-    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+    def fill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         prefill_rows.store(self.kept, x)
         return self.taps(x, segments)
 
@@ -60,6 +62,9 @@ class RecentValues:
 
 
 class Convolution(Mixer):
+    layers_in_state = ("gates_and_value", "taps", "out")
+    builds_on_meta = is_causal = is_static = takes_bf16 = True
+
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__(config, layer)
         self.reach = config.taps
@@ -86,9 +91,9 @@ class ConvolutionState:
         self.gates_and_value, self.out = layer.gates_and_value, layer.out
         self.recent = RecentValues(layer.taps, capacity)
 
-    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+    def fill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         before, after, value = self.gates_and_value(x).chunk(3, dim=1)
-        return self.out(after * self.recent.prefill(before * value, segments, prefill_rows))
+        return self.out(after * self.recent.fill(before * value, segments, prefill_rows))
 
     def step(self, x: Array, at: StepPositions, shared: dict[str, Any]) -> Array:
         before, after, value = self.gates_and_value(x).reshape(len(x), 3, -1).swapaxes(0, 1)

@@ -29,6 +29,8 @@ def _first_step_biases(heads: int) -> Tensor:
 
 class Mamba2(Mixer):
     has_feed_forward = False
+    layers_in_state = ("projection", "taps", "taps_bias", "norm", "out")
+    builds_on_meta = is_causal = is_static = True
 
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__(config, layer)
@@ -107,9 +109,9 @@ class MambaState:
             capacity, layer.heads, layer.config.head_width * layer.config.state_size
         )
 
-    def prefill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
+    def fill(self, x: Tensor, segments: Segments, prefill_rows: PrefillRows) -> Tensor:
         gates, mixed, raw_steps = self.layer.projection(x).split(self.layer.sizes, dim=1)
-        mixed, start = self.recent.prefill(mixed, segments, prefill_rows), 0
+        mixed, start = self.recent.fill(mixed, segments, prefill_rows), 0
         values, keys, _, steps, log_decays = self.layer.terms(mixed, raw_steps)
         values, log_decays = values * steps[..., None], scan.restarting(log_decays, segments.starts)
         for rows, length in zip(prefill_rows.rows, prefill_rows.lengths, strict=False):

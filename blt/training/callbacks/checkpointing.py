@@ -15,6 +15,7 @@ from blt.distributed.sharding import local
 from blt.distributed.signals import keep_exit_status, on_stop_signals
 from blt.io.files import require_locks
 from blt.training.checkpoints import Checkpoints, Progress
+from blt.training.lightning_internals import leave_signals_alone, set_step
 from blt.training.metrics import Totals, require_finite
 from blt.training.module import Module
 
@@ -30,15 +31,7 @@ class PeriodicCheckpoint(Callback):
         self.saved_step = resumed.step
 
     def restore(self, trainer: Trainer, module: Module) -> None:
-        """Lightning's own restoring needs a checkpoint of its format, which cannot change its number of ranks."""
-        loop, step = trainer.fit_loop.epoch_loop, self.resumed.step
-        loop._batches_that_stepped = step
-        steps, batches = (
-            loop.automatic_optimization.optim_progress.optimizer.step.total,
-            loop.batch_progress.total,
-        )
-        steps.ready = steps.completed = step
-        batches.ready = batches.completed = step * trainer.accumulate_grad_batches
+        set_step(trainer, self.resumed.step)
         module.metrics.totals = Totals(**self.resumed.totals)
 
     def on_fit_start(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
@@ -120,10 +113,7 @@ class StopOnSignal(Callback):
         self.received = self.agreed = 0
 
     def listen(self, trainer: Trainer) -> None:
-        # Lightning's own handler would exit with status 0 and save nothing, or upset the ranks' collectives.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-        # Before each pass it would also broadcast that handler's flag, and wait for the GPU to read it.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        leave_signals_alone(trainer)
 
         def note(number: int, _: Any) -> None:
             self.received = self.received or number

@@ -138,9 +138,7 @@ class FinalModel(Callback):
     def _flops(self, module: Module) -> dict[str, Any]:
         figures: dict[str, Any] = dict.fromkeys(("train_flops", "total_flops", "flops_per_byte"))
         try:
-            figures["flops_per_byte"] = module.model.config.ask_cost(
-                "flops_per_byte", *module.metrics.totals.sizes
-            )
+            figures["flops_per_byte"] = module.model.config.flops_per_byte(*module.metrics.totals.sizes)
             if module.metrics.flops_per_byte:
                 figures["train_flops"] = module.metrics.totals.flops
                 figures["total_flops"] = module.metrics.totals.flops + self.patching_flops(module.global_step)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from blt.errors import require
 from blt.patching.base import Patcher
+from blt.training.lightning_internals import set_max_steps
 from blt.training.module import Module
 from blt.training.patcher import PatchedData
 
@@ -23,7 +24,7 @@ class StopAtBudget(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         if module.budget and module.has_stepped:
             steps = module.budget.steps(trainer.global_step, module.metrics.read().flops)
-            trainer.fit_loop.epoch_loop.max_steps = steps
+            set_max_steps(trainer, steps)
 
 
 class RouterWatch(Callback):

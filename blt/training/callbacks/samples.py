@@ -37,7 +37,7 @@ class _Watcher(Callback, ABC):
             module.metrics.read()  # A run that has diverged says so first.
             # A model of its own, since the one in training may be sharded or compiled, and has dropout on.
             lm = self.lm = self.lm or LanguageModel(
-                skeleton(module.model.config, vars(module.model)["build_seed"]), module.lm.patcher
+                skeleton(module.model.config, vars(module.model)["build_seed"] or 0), module.lm.patcher
             )
             tables = table_rows(module.model)  # These stay where they are.
             tensors = {
