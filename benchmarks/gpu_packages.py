@@ -25,7 +25,7 @@ OF_THE_MACHINE = (
     *("tqdm", "pytest", "pytest-xdist", "hypothesis"),
 )
 # These are fetched, with what they need in turn.
-AS_WHEELS = ("hydra-core", "pydantic", "filelock", "zstandard")
+AS_WHEELS = ("hydra-core", "pydantic", "filelock", "backports.zstd")
 
 
 def fetch(python_version: str) -> None:

@@ -13,7 +13,7 @@ from blt import BLTError
 from blt.data import build, hub, shard
 from blt.data.config import Source
 from tests import commands
-from tests.data.reading import BUILDER, contents, written
+from tests.data.reading import BUILDER, COMPRESSORS, contents, written
 from tests.data.stand_in_hub import NAME, Hub
 
 SOURCE = Source(hub=NAME)
@@ -170,3 +170,8 @@ def test_a_local_dataset_folder_is_streamed_up_to_max_bytes():
     assert len(contents(corpus.valid)) == 5
     with pytest.raises(BLTError, match="Cannot open the dataset"):
         BUILDER.corpus(replace(source, hub_split="nowhere"))
+
+
+def test_a_dataset_of_zstd_files_streams(server):
+    server.commit({f"{name}.zst": COMPRESSORS[".zst"](data) for name, data in files(ROWS).items()})
+    assert contents(BUILDER.whole(SOURCE)) == ROWS

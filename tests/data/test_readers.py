@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 from blt import BLTError
 from blt.data.files import opened
@@ -176,3 +177,11 @@ def test_the_built_in_corpus_is_the_standard_library():
 def test_what_is_not_the_text_is_never_taken_for_it(name, content, options, key):
     with pytest.raises(BLTError, match=key):
         read(name, content, **options)
+
+
+def test_zstd_with_the_largest_window_is_read():
+    options = zstandard.ZstdCompressionParameters(window_log=31, enable_ldm=True)
+    packer = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    packed = packer.compress(text := b"far apart " * 2**18) + packer.flush()
+    assert zstandard.get_frame_parameters(packed).window_size == 2**31
+    assert b"".join(read("a.txt.zst", packed * 2)) == text * 2

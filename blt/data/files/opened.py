@@ -11,45 +11,20 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-import zstandard
+from backports import zstd
 
 from blt.data.config import Source
 from blt.data.records import Findings, RowReader, over_the_limit
 from blt.errors import BLTError, first_line, require
 
-ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _MOST_AT_ONCE = 2**20
 CHUNK = 2**20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1"
-
-
-class _Zstd:
-    """With the interface of the standard library's decompressors."""
-
-    def __init__(self) -> None:
-        self.frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-        self.unread = memoryview(b"")
-
-    def decompress(self, data: bytes, _: int) -> bytes:
-        # It takes no limit on its output, so small inputs must bound that.
-        unread = memoryview(data) if data else self.unread
-        self.unread = unread[2048:]
-        return self.frame.decompress(unread[:2048])
-
-    @property
-    def needs_input(self) -> bool:
-        return not self.unread
-
-    @property
-    def eof(self) -> bool:
-        return self.frame.eof
-
-    @property
-    def unused_data(self) -> bytes:
-        return self.frame.unused_data + self.unread
 
 
 class _Streams(io.RawIOBase):
@@ -87,6 +62,8 @@ class _Streams(io.RawIOBase):
         super().close()
 
 
+# `zstd --long=31` writes windows of 2 GiB, which the default limit would refuse.
+_Zstd = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31})
 _OPENERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": lambda path: io.BufferedReader(_Streams(path, bz2.BZ2Decompressor)),
