@@ -11,10 +11,10 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import cloudpickle
 import torch
@@ -60,6 +60,17 @@ def packed(value: object) -> bytes:
         ) from None
 
 
+@contextmanager
+def environment_with(**values: str) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
 def _spawn(job: bytes, count: int) -> None:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -75,7 +86,7 @@ def _spawn(job: bytes, count: int) -> None:
     passed_on = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
     with (
         tempfile.TemporaryDirectory() as name,
-        mock.patch.dict(os.environ, environment),
+        environment_with(**environment),
         handlers_restored(*passed_on),
     ):
         folder = Path(name)
