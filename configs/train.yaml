@@ -30,7 +30,7 @@ control: null # the keys of a sweep that follows a study's own
 entropy:
   max_steps: 300
   max_flops: null
-  max_passes: null
+  max_passes: null # epochs
   batch_bytes: 4096
 
 hydra:

@@ -50,7 +50,7 @@ _KEPT_BYTES = 2**20
 class Pin:
     """What a run records of a source, so as to get the same stores again."""
 
-    # Up to 2, the source is read as in `blt/data/earlier.py`. Version 1 also shards a hub dataset otherwise, and
+    # Up to 2, the source is read as in `blt/data/version_2.py`. Version 1 also shards a hub dataset otherwise, and
     # leaves the held-out share as the hash has made it.
     version: int = 3
     revision: str | None = None  # A hub dataset's commit.

@@ -72,7 +72,7 @@ class Source:
     named_splits: bool = True  # Keeps files such as test.jsonl out of training.
     score_copies: bool = False  # Scores held-out text even if training holds it too.
 
-    # Whether it is read as releases up to 0.2.0 read it. See `blt/data/earlier.py`.
+    # Whether it is read as releases up to 0.2.0 read it. See `blt/data/version_2.py`.
     as_before: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -121,7 +121,7 @@ class Source:
         if self.names_validation:
             unused["valid_fraction"] = "the validation data is named"
         if self.column or (self.has_pairs and not self.is_chat):
-            unused["long_conversations"] = "the rows are not conversations"
+            unused["long_conversations"] = "the records are not conversations"
         of_pairs = dict.fromkeys(("skip_long_pairs", "chat"), "data.prompt_column is not set")
         return unused | ({} if self.response_column else of_pairs)
 

@@ -1,7 +1,7 @@
 """Streams a dataset from the hub, or from a local dataset folder, through `datasets`.
 
 Each of its files becomes a chain of shards of fixed sizes, so the shards do not depend on `max_bytes`, on the
-number of workers or on interruptions. A stream is resumed by counting rows: the library's own state is wrong
+number of workers or on interruptions. A stream is resumed by counting records: the library's own state is wrong
 in some versions.
 """
 
@@ -184,7 +184,7 @@ class HubSplit:
     def _read(self, file: int | None) -> Iterator[Record]:
         dataset, number = self.dataset(), 0
         name = self.name if file is None else f"{self.name}, file {file + 1} of {dataset.num_shards}"
-        rows = RowReader(self.options.source, name, "row", self.findings)
+        rows = RowReader(self.options.source, name, "record", self.findings)
         try:
             for number, row in enumerate(
                 dataset if file is None else dataset.shard(dataset.num_shards, file), 1
@@ -194,7 +194,7 @@ class HubSplit:
             raise
         except Exception as error:
             raise BLTError(
-                f"Reading {name} failed after row {number}: {first_line(error)}\n"
+                f"Reading {name} failed after record {number}: {first_line(error)}\n"
                 "Run the command again to carry on from the last finished shard."
             ) from None
 

@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
     chunks: Iterable[bytes] = ()
     prompt_bytes: int = 0
-    place: int = 0  # The line or row, for messages.
+    place: int = 0  # The line or record, for messages.
     broken: str = ""  # Why it cannot be read. The records around it can.
     messages: Sequence[Message] | None = None  # A conversation has no bytes until a template writes it.
 

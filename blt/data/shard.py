@@ -335,7 +335,7 @@ class FilesRecipe(Recipe):
             for record in read_file(file, self.options.source, writer.findings):
                 writer.add(record, str(file))
             if writer.records + writer.broken == seen:
-                writer.findings.warnings.setdefault("no rows", f"{file} holds no rows.")
+                writer.findings.warnings.setdefault("no rows", f"{file} holds no records.")
             require(file_identity(file) == identity, f"{file} changed while it was being read.")
         writer.finish()
 

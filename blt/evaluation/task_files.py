@@ -198,7 +198,7 @@ def _cute_task(path: Path) -> TaskFile:
     names = [cell.strip().lower() for cell in rows[0][1]] if rows else []
     require(
         len(rows) > 1 and all(names.count(column) == 1 for column in header),
-        f"{path}: expected the tab-separated header {' '.join(header)}, and rows below it.",
+        f"{path}: expected the tab-separated header {' '.join(header)}, and records below it.",
     )
     for place, row in rows:
         require(len(row) == len(names), f"{place}: {len(row)} cells, but the header has {len(names)}.")

@@ -1,4 +1,4 @@
-# Rows of instruction, input and output, as conversations. Name them with data.path or data.hub.
+# Records of instruction, input and output, as conversations. Name them with data.path or data.hub.
 defaults:
   - default
 

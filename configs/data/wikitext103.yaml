@@ -1,4 +1,4 @@
-# Wikipedia articles (CC BY-SA). Each row, a paragraph or a heading, is a document.
+# Wikipedia articles (CC BY-SA). Each record, a paragraph or a heading, is a document.
 defaults:
   - default
 

@@ -20,5 +20,5 @@ optimizer:
   final_lr_fraction: 0.2
   average_steps: 200
 trainer:
-  max_passes: 9
+  max_passes: 9 # epochs
   checkpoint_every: 500

@@ -1,4 +1,4 @@
-# For a model that is mostly hash tables. A row is seldom touched, so it takes large steps with little momentum.
+# For a model that is mostly hash tables. An entry is seldom touched, so it takes large steps with little momentum.
 defaults:
   - muon
 

@@ -262,7 +262,7 @@ def test_a_space_after_each_delimiter_is_no_text_and_a_file_with_no_rows_is_name
     put("d/a.csv", 'id, text\n1, a\n2, "b, c"\n')
     put("d/b.csv", "")
     assert read("d") == [b"a", b"b, c"]
-    assert "b.csv holds no rows" in caplog.text
+    assert "b.csv holds no records" in caplog.text
 
 
 def test_a_carriage_return_ends_a_line():

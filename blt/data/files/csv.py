@@ -44,19 +44,19 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
     if has_header and len(columns[0].name) >= 40:
         is_named = file.source.column or file.source.has_pairs
         (file.warn if is_named else file.doubt)(
-            "header", f"{place} is taken for a header. If it is a row of data, set data.header=false."
+            "header", f"{place} is taken for a header. If it is a record, set data.header=false."
         )
     for row in chain(first, rows):
         if len(row) < len(names) or any(row[len(names) :]):
             yield Record(
-                broken=f"{file.place}: {len(row)} cells, but the {'header' if has_header else 'first row'} has "
+                broken=f"{file.place}: {len(row)} cells, but the {'header' if has_header else 'first record'} has "
                 f"{len(names)}. A cell that holds {delimiter!r} needs quotes.\n{_HINT}"
             )
             continue
         if any(("\n" in cell or "\r" in cell) and _holds_rows(cell, delimiter, len(names)) for cell in row):
             file.doubt(
                 "quotes",
-                f"{file.place}: a quoted cell ends here that looks like several rows. "
+                f"{file.place}: a quoted cell ends here that looks like several records. "
                 "If quotes are plain text in this file, set data.quoted=false.",
             )
         yield reader.of_cells([row[index] for index in indices], file.line)

@@ -155,7 +155,7 @@ class _Parser:
                 )
                 require(
                     not cut_off or len(self.buffer) - self.at <= file.source.max_record_bytes,
-                    f"{over_the_limit(file.place, file.source)} If it holds many rows, name their key with data.rows.",
+                    f"{over_the_limit(file.place, file.source)} If it holds many records, name their key with data.rows.",
                 )
                 lines = self.buffer.count("\n", self.at, getattr(error, "pos", self.at))
                 if cut_off and self._read_more():

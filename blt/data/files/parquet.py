@@ -1,4 +1,4 @@
-"""Parquet and Arrow, a few rows at a time."""
+"""Parquet and Arrow, a few records at a time."""
 
 import shutil
 import tempfile
@@ -27,7 +27,7 @@ def read_arrow(file: DataFile) -> Iterator[Record]:
 
 
 def _records(file: DataFile, batches: Callable[[IO[bytes], _Choose], Iterator[Any]]) -> Iterator[Record]:
-    rows, number = file.rows("row"), 0
+    rows, number = file.rows("record"), 0
 
     def choose(schema: Any) -> list[str]:
         textual = [each.name for each in schema if _may_hold_text(each.type)]
@@ -44,11 +44,11 @@ def _records(file: DataFile, batches: Callable[[IO[bytes], _Choose], Iterator[An
                     yield rows.of_cells([cell.as_py(maps_as_pydicts="lossy") for cell in cells], number)
     except OverflowError as error:
         raise BLTError(
-            f"{file.path}, row {number}: a field beside the text cannot be read: {error}"
+            f"{file.path}, record {number}: a field beside the text cannot be read: {error}"
         ) from None
     except (pa.ArrowException, UnicodeError, *ARCHIVE_ERRORS) as error:
         raise BLTError(
-            f"{file.path} is truncated or damaged after row {number}: {first_line(error)}"
+            f"{file.path} is truncated or damaged after record {number}: {first_line(error)}"
         ) from None
 
 
@@ -79,7 +79,7 @@ def _parquet_batches(stream: IO[bytes], choose: _Choose) -> Iterator[Any]:
             count += len(batch)
             yield batch
     if count != table.metadata.num_rows:
-        raise EOFError(f"its footer counts {table.metadata.num_rows:,} rows")
+        raise EOFError(f"its footer counts {table.metadata.num_rows:,} records")
 
 
 def _rows_at_once(group: Any) -> int:
