@@ -4,6 +4,7 @@ lists such a class's fields, and YAML presets build on it.
 
 import argparse
 import difflib
+import os
 import re
 import sys
 import warnings
@@ -37,12 +38,16 @@ from blt.training.run_folder import default_run_dir
 
 # Inside the package when installed from a wheel, and beside it in a clone.
 CONFIGS = next(path for parent in Path(__file__).parents[:2] if (path := parent / "configs").is_dir())
+_QUOTES = ("'", '"')
 # Paths may hold spaces, brackets and any script, which Hydra's grammar would want quoted.
 _PATH_KEY = re.compile(
     r"([\w.]+\.)?(path|valid_path|run_dir|cache_dir|checkpoint|output|file|entropy_model|tokenizer|hub|\w+_from)"
     r"|sets\.\w+"
 )
 _PATH_OR_LIST_KEY = re.compile(r"runs|(watch\.)?tasks|watch\.prompts|data\.(.+\.)?exclude")
+_DATA_PATH_KEY = re.compile(r"data\.(.+\.)?(valid_)?path|sets\.\w+")
+# One path of a list: in quotes, or up to a comma outside a glob's brackets and an interpolation's braces.
+_LISTED_PATH = re.compile(r"""'[^']*'|"[^"]*"|(?!\s)(\[[^][]*\]|\$\{[^}]*\}|[^][,])+""")
 # Their values are taken as typed, commas included.
 _TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)|target_delimiter")
 # Mappings whose keys are the user's to choose.
@@ -261,10 +266,15 @@ def _for_hydra(argument: str) -> str:
     is_mapping = "." in key or value.startswith("{")
     if "@" not in key and is_mapping and _OPEN_KEY.fullmatch(key):
         written = f"++{key}"
+    exists, inner = os.path.lexists(value), value[1:-1]
+    is_list = value == f"[{inner}]" and not {"[", "]"} & set(_LISTED_PATH.sub("", inner))
+    if _DATA_PATH_KEY.fullmatch(key) and is_list and not exists:
+        paths = (found[0].rstrip() for found in _LISTED_PATH.finditer(inner))
+        return f"{written}=[{','.join(each if each[0] in _QUOTES else _quoted(each) for each in paths)}]"
     is_path = _PATH_KEY.fullmatch(key) or (_PATH_OR_LIST_KEY.fullmatch(key) and not value.startswith("["))
-    is_single = "," not in value or Path(value).exists()  # A comma may also be a sweep.
+    is_single = "," not in value or exists  # A comma may also be a sweep.
     is_text = _TEXT_KEY.fullmatch(key) and not re.fullmatch(r"\\\W", value)  # Hydra's own escape stays.
-    if (is_text or (is_path and is_single)) and value != "null" and not value.startswith(("'", '"', "${")):
+    if (is_text or (is_path and is_single)) and value != "null" and not value.startswith((*_QUOTES, "${")):
         value = _quoted(value)
     return f"{written}={value}"
 

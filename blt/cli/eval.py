@@ -17,7 +17,7 @@ from blt.cli.model_keys import ModelKeys, run_of
 from blt.config.request import Request
 from blt.config.schema import Texts, parse
 from blt.data.build import StoreBuilder
-from blt.data.config import DataConfig
+from blt.data.config import DataConfig, Paths
 from blt.data.store import ByteStore
 from blt.distributed import launch, ranks
 from blt.distributed.launch import Hardware, Mesh
@@ -46,7 +46,7 @@ Result = dict[str, Any]
 class EvalConfig(ModelKeys):
     data: DataConfig
     split: Literal["auto", "valid"]
-    sets: dict[str, str] | None
+    sets: dict[str, Paths] | None
     max_bytes: int | None
     batch_bytes: int
     tasks: list[str | TaskChoice]

@@ -8,7 +8,7 @@ from pathlib import Path
 from blt.cli.model_keys import run_of, training_data
 from blt.config.schema import parse
 from blt.data.build import Pin, StoreBuilder
-from blt.data.config import DataConfig, Source
+from blt.data.config import DataConfig, Paths, Source, label_of, listed
 from blt.data.overlap import share_in, without_copies
 from blt.data.store import ByteStore
 from blt.errors import BLTError, require
@@ -19,7 +19,7 @@ from blt.training.run_folder import Run
 log = logging.getLogger(__name__)
 
 
-def named_sets(builder: StoreBuilder, data: DataConfig, paths: Mapping[str, str]) -> dict[str, ByteStore]:
+def named_sets(builder: StoreBuilder, data: DataConfig, paths: Mapping[str, Paths]) -> dict[str, ByteStore]:
     """Each is read with the options of `data`."""
     return {
         name: builder.whole(replace(data, path=path, hub=None, max_bytes=None, sources=None))
@@ -44,7 +44,7 @@ class DataSets:
         stores, pins = {}, self.run.pins(data) if self.run else {}
         for name, source in data.named_sources().items():
             place = source.valid_path or source.path or source.hub or "built-in corpus"
-            label = name if data.sources else Path(place).name
+            label = name if data.sources else label_of([Path(each).name for each in listed(place)])
             # Any length can be scored, but pairs that training skipped are not its held-out data.
             context = (
                 open_model(self.model, self.trust_code).config.context if source.drops_long_records else None
@@ -56,8 +56,9 @@ class DataSets:
             store, is_the_runs = self._validation(builder, source, pins.get(name, Pin()))
             require(
                 is_the_runs or not must_be_the_runs,
-                f"The data is not the run's: {source.valid_path or source.label} has changed since, so the model may "
-                "have been trained on what would now be held out.\nRestore it, or name the text to score with data.path.",
+                f"The data is not the run's: {label_of(source.valid_path) or source.label} has changed since, so the "
+                "model may have been trained on what would now be held out.\n"
+                "Restore it, or name the text to score with data.path.",
             )
             if is_the_runs:
                 store = self._without_copies(builder, store, label)

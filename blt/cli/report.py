@@ -10,6 +10,7 @@ from blt.cli.jobs import single_request
 from blt.compose import generated
 from blt.config.request import Request
 from blt.config.schema import flatten, parse
+from blt.data.config import label_of
 from blt.errors import require
 from blt.formats.paths import run_folder_of
 from blt.io.console import legible
@@ -110,7 +111,8 @@ def _validation_names(record: dict[str, Any]) -> list[str]:
     data = record["config"]["data"]
     sources = [data | own for own in (data["sources"] or {"": {}}).values()]
     return [
-        each["valid_path"] or f"a part of {each['path'] or each['hub'] or 'the built-in corpus'}"
+        label_of(each["valid_path"])
+        or f"a part of {label_of(each['path']) or each['hub'] or 'the built-in corpus'}"
         for each in sources
     ]
 

@@ -1,7 +1,7 @@
 """From a source to its stores. Finished shards are reused, so an interrupted build carries on."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from blt.data import version_2
-from blt.data.config import Source, reading_options
+from blt.data.config import Paths, Source, listed, reading_options
 from blt.data.conversations import rendered
 from blt.data.files.discovery import (
     FileIdentity,
@@ -17,6 +17,7 @@ from blt.data.files.discovery import (
     file_identity,
     find_files,
     is_excluded,
+    joined,
     named_splits,
 )
 from blt.data.files.formats import read_file, with_conversations_named
@@ -84,13 +85,15 @@ class StoreBuilder:
         """The source's training and validation stores, built if need be."""
         source = pin.applied_to(source)
         self._check_patterns(source)
-        splits = self.splits(source)
+        splits = joined(parts := self._splits_by_path(source))
         report_splits(source, splits)
-        check_strays(source, splits.train)
+        for part in parts:
+            check_strays(source, part.train)
         if not (source.names_validation or splits.valid):
             return self._holding_out(source, pin, splits.train)
         if source.path and source.valid_path:
-            _refuse_shared_files(splits.train, self._files(self._validation_source(source)))
+            valid = self._files(replace(source, path=source.valid_path), is_validation=True)
+            _refuse_shared_files(splits.train, valid)
         corpus = self._read(source, 0.0, pin, splits.train, is_training=True)
         corpus = replace(corpus, valid=self.validation(source, corpus.pin))
         require(
@@ -126,7 +129,8 @@ class StoreBuilder:
     def validation(self, source: Source, pin: Pin = Pin()) -> ByteStore:
         source = pin.applied_to(source)
         if source.valid_path:
-            return self.whole(self._validation_source(source), pin)
+            source = replace(source, path=source.valid_path, hub=None, max_bytes=None)
+            return self._read(source, 0.0, pin, self._files(source, is_validation=True)).train
         if source.hub_valid_split:
             return self.whole(replace(source, hub_split=source.hub_valid_split), pin)
         if files := self.splits(source).valid:
@@ -138,8 +142,7 @@ class StoreBuilder:
         return self._read(pin.applied_to(source), 0.0, pin, self._files(source)).train
 
     def splits(self, source: Source) -> Splits:
-        files = self._files(source)
-        return named_splits(files, source) if source.path else Splits(files, [], [])
+        return joined(self._splits_by_path(source))
 
     def is_built(self, source: Source) -> bool:
         """Whether it is made of local files, and `corpus` need not read them."""
@@ -231,32 +234,32 @@ class StoreBuilder:
         ):
             pass
 
-    def _found(self, path: str | None) -> list[Path]:
-        return find_files(path, (self.cache_dir, OUTPUTS))
+    def _found(self, paths: Paths | None) -> dict[str | None, list[Path]]:
+        names: Sequence[str | None] = listed(paths) or [None]
+        return {path: find_files(path, (self.cache_dir, OUTPUTS)) for path in names}
 
-    def _files(self, source: Source) -> list[Path]:
-        if source.hub:
-            return []
-        files = [
-            file
-            for file in self._found(source.path)
-            if not any(is_excluded(file, each, source.path) for each in source.exclude)
-        ]
-        require(files, f"data.exclude leaves none of the files of {source.label}.")
-        return files
+    def _splits_by_path(self, source: Source, is_validation: bool = False) -> list[Splits]:
+        """Each path of a list means what it means alone."""
+        parts = []
+        for path, found in () if source.hub else self._found(source.path).items():
+            files = found
+            for pattern in source.exclude:
+                matches = {file for file in found if is_excluded(file, pattern, path)}
+                # A pattern that covers all of a validation path is there to keep it out of training.
+                if not (is_validation and len(matches) == len(found)):
+                    files = [file for file in files if file not in matches]
+            parts.append(named_splits(files, source) if path else Splits(files, [], []))
+        has_files = source.hub or any(map(any, parts))
+        require(has_files, f"data.exclude leaves none of the files of {source.label}.")
+        return parts
+
+    def _files(self, source: Source, is_validation: bool = False) -> list[Path]:
+        return joined(self._splits_by_path(replace(source, named_splits=False), is_validation)).train
 
     def _check_patterns(self, source: Source) -> None:
         if source.exclude and not source.hub:
-            paths = {source.path, source.valid_path or source.path}
-            check_patterns(source, [(file, path) for path in paths for file in self._found(path)])
-
-    def _validation_source(self, source: Source) -> Source:
-        """A pattern that covers all of the validation data is there to keep it out of training."""
-        path, files = source.valid_path, self._found(source.valid_path)
-        exclude = tuple(
-            each for each in source.exclude if not all(is_excluded(file, each, path) for file in files)
-        )
-        return replace(source, path=path, hub=None, max_bytes=None, exclude=exclude)
+            found = self._found(source.path) | self._found(source.valid_path or source.path)
+            check_patterns(source, [(file, path) for path in found for file in found[path]])
 
 
 def _refuse_shared_files(train: list[Path], valid: list[Path]) -> None:

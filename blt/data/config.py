@@ -1,5 +1,6 @@
 """Where data comes from, and how it is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from string import Formatter
 from typing import Annotated, Any, ClassVar, Literal
@@ -30,10 +31,33 @@ FORMATS_OF_KEY = {
 }
 
 
+def _checked_paths(value: Any) -> Any:
+    """Pydantic's own error would name one side of the union. YAML reads a folder called 2024 as a number."""
+    names = value if (is_list := isinstance(value, list | tuple)) else [value]
+    require(
+        all(type(each) in (str, int) for each in names),
+        f"name a file, a folder, a glob or a list of them, not {value!r:.60}",
+    )
+    return tuple(map(str, names)) if is_list else str(value)
+
+
+# One path stays a string, as stores and runs have recorded it.
+Paths = Annotated[str | tuple[str, ...], BeforeValidator(_checked_paths)]
+
+
+def listed(paths: str | Sequence[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else list(paths or ())
+
+
+def label_of(paths: str | Sequence[str] | None) -> str:
+    names = listed(paths)
+    return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+
+
 @dataclass(frozen=True)
 class Source:
-    path: str | None = None  # With neither a path nor a hub name: the built-in corpus.
-    valid_path: str | None = None
+    path: Paths | None = None  # With neither a path nor a hub name: the built-in corpus.
+    valid_path: Paths | None = None
     valid_fraction: float = 0.05
     weight: float = 1.0
 
@@ -77,7 +101,8 @@ class Source:
 
     def __post_init__(self) -> None:
         require_positive(self, "weight", "max_record_bytes", "max_bytes")
-        require(self.path != "" and self.valid_path != "", "path is empty: name a file, a folder or a glob")
+        for paths in (self.path, self.valid_path):
+            require(paths != () and all(listed(paths)), "path is empty: name a file, a folder or a glob")
         require(not (self.path and self.hub), "give path or hub, not both")
         require(self.hub or not self.max_bytes, "max_bytes applies to hub datasets only")
         require(0 < self.valid_fraction <= 0.5, "valid_fraction must be above 0 and at most 0.5")
@@ -127,7 +152,7 @@ class Source:
 
     @property
     def label(self) -> str:
-        return self.path or self.hub or "the built-in corpus"
+        return label_of(self.path) or self.hub or "the built-in corpus"
 
     @property
     def names_validation(self) -> bool:
@@ -198,13 +223,5 @@ class DataConfig(Source):
 
 def reading_options(source: Source) -> Source:
     """The source without what cannot change the documents read from a given file."""
-    chosen_later = (
-        "path",
-        "valid_path",
-        "exclude",
-        "weight",
-        "valid_fraction",
-        "named_splits",
-        "score_copies",
-    )
-    return replace(source, **{key: getattr(Source, key) for key in chosen_later})
+    chosen_later = "path valid_path exclude weight valid_fraction named_splits score_copies"
+    return replace(source, **{key: getattr(Source, key) for key in chosen_later.split()})

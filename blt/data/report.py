@@ -8,7 +8,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
-from blt.data.config import FORMATS_OF_KEY, Source
+from blt.data.config import FORMATS_OF_KEY, Source, label_of
 from blt.data.files.discovery import Splits, is_excluded
 from blt.data.files.formats import format_of
 from blt.data.files.opened import content_suffix
@@ -33,11 +33,8 @@ _COUNTS_OF_CHAT = _COUNTS | {
 
 def report_splits(source: Source, splits: Splits) -> None:
     def named(files: list[Path]) -> str:
-        names = (
-            str(file.relative_to(commonpath([file, *splits.train[:1], *splits.train[-1:]])))
-            for file in files[:3]
-        )
-        return ", ".join(names) + f" and {len(files) - 3:,} more" * (len(files) > 3)
+        ends = [*splits.train[:1], *splits.train[-1:]]
+        return label_of([str(file.relative_to(commonpath([file, *ends]))) for file in files])
 
     valid = [] if source.names_validation else splits.valid
     unused = sorted({*splits.valid, *splits.unused} - {*valid})
@@ -57,7 +54,7 @@ def check_patterns(source: Source, found: Sequence[tuple[Path, str | None]]) -> 
             if close := get_close_matches(Path(pattern).name, names, 1, 0.8):
                 Findings().doubt(source, "pattern", f"{fact} Did you mean {close[0]!r}?")
             log.warning(f"Warning: {fact}")
-    count = sum(any(is_excluded(file, each, path) for each in source.exclude) for file, path in found)
+    count = len({file for file, path in found for each in source.exclude if is_excluded(file, each, path)})
     log.info(f"{source.label}: data.exclude leaves out {count:,} file{'s' * (count != 1)}.")
 
 

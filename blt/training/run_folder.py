@@ -15,7 +15,7 @@ import yaml
 
 from blt.config.schema import changes, parse, plain
 from blt.data.build import Corpus, Pin
-from blt.data.config import DataConfig
+from blt.data.config import DataConfig, listed
 from blt.data.rows import Start
 from blt.data.store import ByteStore, Copies
 from blt.distributed import launch, slurm
@@ -201,7 +201,8 @@ class Run:
         for source in (data, *(data["sources"] or {}).values()):
             for key in ("path", "valid_path"):
                 if source.get(key) and home != Path.cwd() and home.exists():
-                    source[key] = str(home / Path(source[key]).expanduser())
+                    paths = [str(home / Path(each).expanduser()) for each in listed(source[key])]
+                    source[key] = paths if isinstance(source[key], list) else paths[0]
         return config
 
     def start(self, config: RunConfig, corpora: Mapping[str, Corpus], stage_one_flops: float | None) -> None:

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from itertools import chain
 from os.path import commonpath
 from pathlib import Path
 from typing import NamedTuple
@@ -156,6 +157,19 @@ class Splits(NamedTuple):
     train: list[Path]
     valid: list[Path]
     unused: list[Path]  # The test split, and notes on the data.
+
+
+def joined(parts: Sequence[Splits]) -> Splits:
+    """Of a list's paths, in their order and each file once. What one path trains on, no other keeps out."""
+    if len(parts) == 1:
+        return parts[0]
+    splits, seen = Splits([], [], []), set()
+    for files, *own in zip(splits, *parts, strict=True):
+        for file in chain(*own):
+            if (real := os.path.realpath(file)) not in seen:
+                seen.add(real)
+                files.append(file)
+    return splits
 
 
 def named_splits(files: Sequence[Path], source: Source) -> Splits:
