@@ -1,4 +1,4 @@
-# blt prepare takes the keys of blt train (see `blt train --help`), and builds the stores that they need.
+# blt prepare takes the keys of blt train, and builds the stores that they need.
 # With stage=blt or entropy_model=DIR, that includes the entropies.
 defaults:
   - train

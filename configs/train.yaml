@@ -1,5 +1,6 @@
-# docs/reference.md explains every key. A NAME_defaults config is made from a dataclass (see blt/compose.py).
+# blt train [key=value …]    Add -m to sweep over key=a,b,c. docs/reference.md links each key to the manual.
 defaults:
+  # A NAME_defaults config is made from a dataclass (see blt/compose.py).
   - run_defaults
   - _self_
   - data: default
@@ -17,7 +18,6 @@ defaults:
   - stage: both
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
-  - override hydra/help: blt
 
 run_dir: null # outputs/<stage>/<time>; an unfinished run's folder resumes it
 cache_dir: ${oc.env:BLT_CACHE_DIR,.cache/blt}

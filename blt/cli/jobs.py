@@ -1,13 +1,18 @@
 """Hands a command its request: once, or once for each job of a sweep, which SLURM may requeue."""
 
+import json
 import math
 import os
+import re
 import signal
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
+from textwrap import fill, indent
 from typing import Any
 
 import hydra
@@ -27,8 +32,10 @@ from blt.compose import (
     hydra_errors_explained,
     register_presets,
     request_of,
+    value_of,
 )
 from blt.config.request import Request
+from blt.config.schema import flatten
 from blt.distributed import launch
 from blt.distributed.spawn import environment_with
 from blt.errors import BLTError, require
@@ -49,13 +56,18 @@ _SECONDS_TO_REQUEUE = 60
 
 def single_request(name: str, arguments: Sequence[str], verbatim: Sequence[str] = ()) -> Request:
     """For the commands that cannot be swept. The values of `verbatim` keys bypass Hydra's grammar."""
-    if {"-h", "--help"} & set(arguments):
-        print(_help(name))
-        sys.exit(0)
+    _help_if_asked(name, arguments)
     pairs = [argument.partition("=") for argument in arguments]
     request = compose(name, ["".join(pair) for pair in pairs if pair[0] not in verbatim])
     request.values.update({key: value for key, _, value in pairs if key in verbatim})
     return request
+
+
+def _help_if_asked(name: str, arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        typed = [each for each in arguments if each not in ("-h", "--help", "-m", "--multirun", "--resolve")]
+        print(_keys_explained(name, typed) if name in ("train", "plan", "prepare", "eval") else _help(name))
+        sys.exit(0)
 
 
 def _help(name: str) -> str:
@@ -67,8 +79,45 @@ def _help(name: str) -> str:
     return "\n".join([text, *(_help(each) for each in included if each not in ("_self_", "train"))])
 
 
+def _meanings(name: str) -> dict[str, str]:
+    """By dotted key: its row in the reference, or for a command's own key, its comment in the YAML."""
+    page, meanings = (CONFIGS.parent / "docs/reference.md").read_text("utf-8"), {}
+    page = re.sub(r"\[([^][]*)\]\([^)]*\)", r"\1", page.partition("\n## Keys of ")[2].partition("\n## ")[0])
+    for section in page.split("\n### "):
+        group = section.split("`")[1].replace("blt train", "")
+        for keys, meaning in re.findall(r"^\| (`.*?) \| (.*) \|$", section, re.MULTILINE):
+            meanings |= {f"{group}.{key}".lstrip("."): meaning for key in re.findall("`(.*?)`", keys)}
+    own = re.findall(r"^(?:  - )?(\w+):.*? # (.*)", _help(name), re.MULTILINE)
+    return meanings | dict(own if name != "train" else ())
+
+
+def _keys_explained(name: str, typed: Sequence[str]) -> str:
+    study = () if name == "eval" else ("arm", "arms", "control")  # A request no longer holds them.
+    values = compose(name, typed).values | {
+        key: value_of(key, name, typed, ("experiment", key)) for key in study
+    }
+    meanings, lines = _meanings(name) | {"": ""}, defaultdict(list)
+    for key, value in flatten(values):
+        # Stage 1 has the keys of stage 2, and every stack the same ones.
+        general = re.sub(r"^entropy\.(?=\w+\.)|(?<=model\.)(middle\.)?(encoder|latent|decoder)\.", "", key)
+        known = max((each for each in meanings if f"{general}.".startswith(f"{each}.")), key=len, default="")
+        shown = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict)
+        lines[known].append(f"{key}=" + re.sub(r'^"([\w./-]+)"$', r"\1", shown))
+    text = re.findall(r"^# (.*)", _help(name).partition("defaults:")[0], re.MULTILINE)
+    for meaning, keys in groupby(filter(lines.get, meanings), meanings.__getitem__):
+        text += [*(line for key in keys for line in lines[key]), indent(fill(meaning, 106), "    ")]
+    text.append("\nChoose from a group as group=option:")
+    for folder in filter(None, ((given := Arguments(typed)).primary_folder, given.extra_folder)):
+        for group in sorted(values.keys() | {"suite" if name == "eval" else "experiment"}):
+            if options := sorted((folder / group).rglob("*.yaml")):
+                names = ", ".join(str(each.relative_to(folder / group).with_suffix("")) for each in options)
+                text.append(fill(f"{group}: {names}", 110, subsequent_indent="    "))
+    return "\n".join(text)
+
+
 def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
     """For the commands that can be swept."""
+    _help_if_asked(name, arguments)
     given = Arguments(arguments)
     results: list[Any] = []  # Of the jobs that ran in this process.
     flags = [f"--config-dir={given.extra_folder}"] if given.extra_folder else []

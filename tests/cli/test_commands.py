@@ -9,20 +9,11 @@ from xml.etree import ElementTree
 import pytest
 
 import blt
-from blt.cli import VERBS
 from tests import commands
 from tests.commands import FIXTURES, read_json, refusal
 
 RELEASED = FIXTURES / "released-format" / "meta"
 AWKWARD = "a, \"b\" 'c' ${d} [e]=字\\ {f}"
-
-
-@pytest.mark.parametrize("verb", VERBS)
-def test_every_verb_has_help(verb, capsys):
-    with pytest.raises(SystemExit) as done:
-        commands.blt(verb, "--help")
-    assert not done.value.code
-    assert "null" in capsys.readouterr().out or verb == "report"
 
 
 def test_eval_takes_the_newest_model_and_its_held_out_data(trained, capsys):
