@@ -1,7 +1,8 @@
 """A run's data: its stores, and the rows that it reads from them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,20 +24,27 @@ log = logging.getLogger(__name__)
 
 def build_corpora(config: RunConfig, workers: int | None = None) -> dict[str, Corpus]:
     """As the run has had them, if it has begun. `workers` is for preparing ahead of a run."""
-    builder = StoreBuilder(
-        config.cache_dir,
-        config.model.context,
-        workers or 1,
-        bool(workers),
-        config.model.template_for_training,
-    )
-    sources = config.data.named_sources()
-    if config.data.sources:
-        total = sum(source.weight for source in sources.values())
-        shares = (f"{name} ({each.label}) {each.weight / total:.1%}" for name, each in sources.items())
-        log.info(f"Sources and their weights: {', '.join(shares)}.")
-    pins = _earlier_run(config).pins(config.data)
-    return {name: builder.corpus(source, pins[name]) for name, source in sources.items()}
+    sources, template = config.data.named_sources(), config.model.template_for_training
+    builder = StoreBuilder(config.cache_dir, config.model.context, workers or 1, bool(workers), template)
+    total, pins = sum(source.weight for source in sources.values()), _earlier_run(config).pins(config.data)
+    with _told_once(config):
+        if config.data.sources:
+            shares = (f"{name} ({each.label}) {each.weight / total:.1%}" for name, each in sources.items())
+            log.info(f"Sources and their weights: {', '.join(shares)}.")
+        return {name: builder.corpus(source, pins[name]) for name, source in sources.items()}
+
+
+@contextmanager
+def _told_once(config: RunConfig) -> Iterator[None]:
+    """Stage 2 logs only warnings about its data if the same command's stage 1 has described that."""
+    first, logger = Run(Path(str(config.entropy_model).removesuffix("/model"))), logging.getLogger("blt")
+    level, follows = logger.level, first.is_started and not Run(config.run_dir).is_started
+    if config.entropy_model and follows and first.record["config"]["overrides"] == list(config.overrides):
+        logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _earlier_run(config: RunConfig) -> Run:
@@ -72,7 +80,8 @@ def with_copies_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> dict[
     def find() -> list[Copies | None]:
         if checkpoints_in(config.run_dir):
             return [Run(config.run_dir).copies_in(each.valid) for each in corpora.values()]
-        return [each.copies for each in without_copies(corpora, config.data, config.cache_dir).values()]
+        with _told_once(config):
+            return [each.copies for each in without_copies(corpora, config.data, config.cache_dir).values()]
 
     found = zip(corpora.items(), ranks.on_first(find), strict=True)
     return {name: replace(corpus, copies=copies) for (name, corpus), copies in found}
