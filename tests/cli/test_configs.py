@@ -2,7 +2,10 @@
 
 import re
 import shlex
-from dataclasses import replace
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -11,8 +14,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from blt import BLTError
 from blt.cli.train import control_of
 from blt.compose import CONFIGS, compose
-from blt.training.resolve import stages_of
-from tests.commands import ROOT, stages
+from tests import commands, llamas
+from tests.commands import FIXTURES, ROOT, stages
 
 
 def options(group):
@@ -29,44 +32,35 @@ def sweep_of(option):
     return content.get("hydra", {}).get("sweeper", {}).get("params", {})
 
 
-def check(arguments, config="train", own_keys=()):
-    """The first and the last value of each swept key."""
-    values = [[each] for each in arguments if each.startswith("--")]
-    for override in OverridesParser.create().parse_overrides(
-        [each for each in arguments if [each] not in values]
-    ):
+def check(arguments):
+    """Each value of each swept key, though not every combination."""
+    values = []
+    for override in OverridesParser.create().parse_overrides(arguments):
         choices = list(override.sweep_string_iterator()) if override.is_choice_sweep() else []
         if not override.key_or_group.startswith("hydra") and (choices or not override.is_sweep_override()):
             values.append(
                 [f"{override.get_key_element()}={each}" for each in choices] or [override.input_line]
             )
-    for arguments in {
-        tuple(each[index % len(each)] for each in values) for index in range(max(map(len, values), default=1))
-    }:
-        composed = compose(config, arguments)
-        if config != "eval":
-            assert stages_of(
-                replace(
-                    composed,
-                    values={key: value for key, value in composed.values.items() if key not in own_keys},
-                )
-            )
+    for index in range(max(map(len, values))):
+        assert stages(*(each[index % len(each)] for each in values))
 
 
 @pytest.mark.parametrize(
     "option",
     [
-        each if number % 4 == 0 else pytest.param(each, marks=pytest.mark.slow)
+        each
         for group in ("model", "patcher", "data", "optimizer", "trainer", "logger")
-        for number, each in enumerate(options(group))
+        for each in options(group)
     ],
 )
 def test_presets(option):
     check([option])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("option", options("experiment"))
+@pytest.mark.parametrize(
+    "option",
+    [pytest.param(each, marks=[pytest.mark.slow] * bool(sweep_of(each))) for each in options("experiment")],
+)
 def test_experiments(option):
     check([option, *(f"{key}={value}" for key, value in sweep_of(option).items())])
 
@@ -101,42 +95,56 @@ def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():
 def documented_commands():
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         text = page.read_text().replace("\\\n", " ")
+        for name, value in re.findall(r'^([A-Z]+)="(.*)"$', text, re.MULTILINE):
+            text = text.replace(f"${name}", value)
+        # The loop over a run's checkpoints, at the last one that `trained` has.
+        text = text.replace("$((step * 5 / 4))", "25").replace("$step", "20")
         yield from re.findall(
             r"^(?:[^`|#\n]* )?(?:blt )?(train|eval|plan|prepare)(?:\.py)? (\S*=.*|-m .*)$", text, re.MULTILINE
         )
 
 
+def provide(name, trained):
+    """A folder takes the place of a model on the hub, and `trained` that of the reader's earlier runs."""
+    if name.startswith("facebook/"):
+        shutil.copytree(FIXTURES / "released-format/meta", name)
+    elif re.search("llama|smollm", name, re.IGNORECASE):
+        llamas.saved("smollm2", name)
+    else:
+        shutil.copytree(trained, name.partition("/checkpoints/")[0])
+
+
+class Checked(Exception):
+    pass
+
+
 @pytest.mark.parametrize(("verb", "rest"), list(documented_commands()))
 @pytest.mark.slow
-def test_the_commands_in_the_docs(verb, rest):
-    # These need a download or a file of the reader's, and other tests cover them.
-    needs_files = (
-        "-m",
-        "$DATA",
-        "init_from=",
-        "continue_from=",
-        "latent_from=",
-        "model.context=",
-        "patcher._target_=my_patcher",
-        "patcher=custom",
-        "+patcher.",
-    )
-    rest = re.sub(
-        r"\$\(\(.*\)\)", "500", rest.replace("--config-dir examples", f"--config-dir={ROOT}/examples")
-    )
-    arguments = [each for each in shlex.split(rest, comments=True) if not each.startswith(needs_files)]
-    check(
-        arguments,
-        verb,
-        own_keys=(
-            "workers",
-            "show",
-            "refresh",
-            "nodes",
-            "gpu",
-            "network",
-            "flops_per_second",
-            "bytes_per_second",
-            "output",
-        ),
-    )
+def test_the_commands_in_the_docs(verb, rest, trained, monkeypatch, capsys):
+    """Each runs with all of its keys, up to where it would read its data."""
+    jobs = []
+
+    def job(*arguments):
+        jobs.append(arguments)
+        if verb == "prepare":
+            raise Checked
+        return SimpleNamespace(metrics={"valid_bpb": 1.0})
+
+    for name in ("train.run_stages", "eval.run_on_ranks", "prepare.build_corpora", "plan.print_table"):
+        monkeypatch.setattr(f"blt.cli.{name}", job)
+    Path("examples").symlink_to(ROOT / "examples")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    Path("my_patcher.py").write_text(next(each for each in blocks if "class AfterMarks" in each))
+    if verb == "eval":
+        provide("outputs/newest", trained)
+    for name in re.findall(r"\b(?:init|continue|latent)_from=(\S+)", rest):
+        provide(name, trained)
+    arguments = shlex.split(rest, comments=True)
+    # Hydra checks a cluster's keys, and then the jobs run here.
+    of_a_cluster = [each for each in arguments if re.match("hydra[./]launcher", each)]
+    if of_a_cluster:
+        compose(verb, of_a_cluster)
+    with suppress(Checked):
+        commands.blt(verb, *(each for each in arguments if each not in of_a_cluster))
+    assert len(jobs) >= (2 if "-m" in arguments else 1)
+    assert "no effect" not in capsys.readouterr().err

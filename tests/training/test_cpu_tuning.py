@@ -1,9 +1,66 @@
+import json
+import os
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
+import pytest
 import torch
 
 from blt.training import cpu_tuning
+
+# In a process of its own, since OpenMP counts the cores and reads its settings as it is loaded.
+MEASURING = """
+import json, os, subprocess, sys, time
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+import psutil, torch
+from blt.training.cpu_tuning import sharing_busy_cores
+
+def burnt():
+    "The CPU seconds of the other threads, over some small operations with pauses between them."
+    values, before = torch.zeros(2**17), time.process_time() - time.thread_time()
+    for _ in range(20):
+        values.add_(1)
+        time.sleep(0.02)
+    return time.process_time() - time.thread_time() - before
+
+def once(has_settled):
+    "The load is looked at only now and then."
+    for _ in range(30):
+        if has_settled(seconds := burnt()):
+            break
+    return seconds
+
+torch.set_num_threads(2)
+neighbour = subprocess.Popen([sys.executable, "-c", f"import os\\nwhile os.getppid() == {os.getpid()}: pass"])
+try:
+    found = {"off": min(burnt(), burnt())}
+    low, high = found["off"] / 10, found["off"] / 4
+    with sharing_busy_cores():
+        found["on"] = once(lambda seconds: seconds < low)
+    found["off again"] = once(lambda seconds: seconds > high)
+    with sharing_busy_cores():
+        once(lambda seconds: seconds < low)
+        # Other tests may keep the cores busy, so only their clocks can be stopped.
+        psutil.cpu_times = lambda percpu, times=psutil.cpu_times(percpu=True): times
+        found["on idle cores"] = once(lambda seconds: seconds > high)
+finally:
+    neighbour.kill()
+print(json.dumps(found))
+"""
+
+
+def test_threads_stop_spinning_beside_a_busy_process_and_only_there():
+    if sys.platform != "linux" or "libgomp" not in Path("/proc/self/maps").read_text():
+        pytest.skip("This torch does not use GNU OpenMP.")
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("On one core, OpenMP's threads never spin for long.")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("OMP_", "GOMP_"))}
+    burnt = json.loads(subprocess.check_output([sys.executable, "-c", MEASURING], env=environment))
+    assert burnt["on"] < burnt["off"] / 10
+    assert min(burnt["off again"], burnt["on idle cores"]) > burnt["off"] / 4
 
 
 def teams_come_to(count):

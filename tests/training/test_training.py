@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import wave
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,12 +19,18 @@ import blt
 from blt.batch import Document
 from blt.evaluation.bits_per_byte import score
 from blt.patching.entropy_model import EntropyPass
-from blt.training.corpora import build_corpora, mixture_of
 from blt.training.module import Module
 from tests import commands
 from tests.commands import FIXTURES, logged, read_json, refusal, train, training, weights
 
 SPACE = ("stage=blt", "patcher=space")
+ENOUGH_TO_LEARN = (
+    *("optimizer.lr=0.01", "optimizer.warmup_steps=5"),
+    *("trainer.max_steps=70", "trainer.valid_every=70", "trainer.checkpoint_every=70"),
+)
+UNSEEN = commands.TEXT[100_000:104_000]  # What follows the corpus.
+# The entropy of its bytes, about 4 bits, which no model can beat unless it uses what came before each.
+BEST_WITHOUT_CONTEXT = sum(n * math.log2(len(UNSEEN) / n) for n in Counter(UNSEEN).values()) / len(UNSEEN)
 
 
 def at_step(monkeypatch, steps, action):
@@ -93,7 +100,7 @@ def test_another_rule_or_patch_size_runs_no_model_over_the_training_data(corpus,
         ["patcher=subword", "patcher.vocab_size=400", "optimizer.sparse_hash_updates=true"],
         ["patcher=custom", "patcher._target_=tests.zoo.EveryThirdVowel", "+patcher.every=2"],
         [f"entropy_model={FIXTURES}/released-format/meta/entropy_model"],
-        ["patcher=space", "trainer.precision=bf16", "trainer.batch_bytes=128", "trainer.max_steps=12"],
+        ["patcher=space", "trainer.precision=bf16", "trainer.batch_bytes=256"],
         ["stage=baseline", "model=byte_tiny"],
         ["stage=baseline", "model=token_tiny", "model.vocab_size=400"],
         ["stage=baseline", "model=megabyte_tiny"],
@@ -110,19 +117,18 @@ def test_another_rule_or_patch_size_runs_no_model_over_the_training_data(corpus,
 )
 @pytest.mark.slow
 def test_each_override_trains_saves_loads_scores_and_generates(corpus, options):
-    train(corpus, "entropy.max_steps=8", "trainer.max_steps=8", *options)
+    train(corpus, "entropy.max_steps=8", *ENOUGH_TO_LEARN, *options)
     lm = blt.load("run", trust_code=True)
-    assert score(lm, [Document(commands.TEXT[:1000])]).bpb < 7.9
+    assert score(lm, [Document(UNSEEN)]).bpb < BEST_WITHOUT_CONTEXT
     assert len(lm.generate(b"def", 20, allow_eos=False)) == 20
 
 
 @pytest.mark.slow
 def test_an_hnet_learns_through_adapters_with_its_encoder_frozen(corpus):
     train(corpus, "model=hnet_micro", "run_dir=base", "trainer.max_steps=2")
-    adapters = ("optimizer.freeze=[encoder]", "optimizer.lora_rank=2", "optimizer.lr=0.01")
-    train(corpus, "init_from=base", "trainer.max_steps=8", *adapters)
-    before, after = (score(blt.load(each), [Document(commands.TEXT[:1000])]).bpb for each in ("base", "run"))
-    assert after < min(before, 7.9)
+    train(corpus, "init_from=base", *ENOUGH_TO_LEARN, "optimizer.freeze=[encoder]", "optimizer.lora_rank=2")
+    before, after = (score(blt.load(each), [Document(UNSEEN)]).bpb for each in ("base", "run"))
+    assert after < BEST_WITHOUT_CONTEXT < before
     assert len(blt.load("run").generate(b"def", 20, allow_eos=False)) == 20
 
 
@@ -346,14 +352,38 @@ def test_a_released_model_fine_tunes_and_recalibrates_on_request(corpus, capsys)
     assert blt.load("run").model.config.cross_attention.residual_scale == 2
 
 
-def test_every_model_reads_the_same_bytes_in_the_same_order(corpus):
-    def targets(model):
-        config = commands.stages(f"data.path={corpus}", f"model={model}")[-1]
-        return mixture_of(config, build_corpora(config)).batch(range(9)).targets
+def test_every_model_reads_the_same_bytes_in_the_same_order(corpus, monkeypatch):
+    original, batches = Module.training_step, []
 
-    assert all(
-        targets(model).equal(targets("blt_tiny")) for model in ("token_tiny", "byte_tiny", "megabyte_tiny")
-    )
+    def training_step(self, batch, index):
+        batches.append((batch.inputs.tolist(), batch.targets.tolist(), batch.segments.lengths))
+        return original(self, batch, index)
+
+    def read_by(model, *keys):
+        batches.clear()
+        keys = (*keys, "model.context=128", "trainer.max_steps=3", "trainer.final_valid_bytes=128")
+        train(corpus, f"model={model}", *keys, f"run_dir={model}")
+        return [*batches]
+
+    monkeypatch.setattr(Module, "training_step", training_step)
+    first = read_by("blt_smoke", *SPACE)
+    assert [len(targets) for _, targets, _ in first] == [1024] * 3
+    assert first[0] != first[1] != first[2]
+    assert read_by("token_tiny", "model.vocab_size=400") == first
+    for model in ("byte_tiny", "megabyte_tiny", "hnet_micro"):
+        assert read_by(model) == first
+
+
+def test_a_run_of_both_stages_describes_its_data_once(corpus, capsys):
+    def described():
+        log = capsys.readouterr().err
+        return [log.count(each) for each in (" documents, ", "is held out", "also in the training data")]
+
+    keys = ("entropy.max_steps=2", "trainer.max_steps=2")
+    commands.blt(*training(corpus, *keys))
+    assert described() == [1, 1, 1]
+    commands.blt(*training(corpus, *keys, "stage=blt", "entropy_model=run/entropy_lm", "run_dir=run/other"))
+    assert described() == [1, 1, 1]
 
 
 @pytest.mark.slow
