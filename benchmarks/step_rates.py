@@ -1,5 +1,6 @@
 """The training command's speed: as it is, compiled, beside a busy process, and in another checkout.
 
+Beside the busy process, it runs with `sharing_busy_cores` and without.
 The runs take turns of a few seconds, so that a change in the machine's speed hits all alike.
 """
 
@@ -20,6 +21,14 @@ KEYS = (
     "optimizer.sparse_hash_updates=true trainer.batch_bytes=8192 trainer.accelerator=cpu trainer.log_every=1 "
     "trainer.final_valid_bytes=1024 trainer.progress_bar=false"
 )
+BUSY = ("beside_a_busy_process", "beside_it_without_sharing")
+WITHOUT_SHARING = """
+from contextlib import nullcontext
+from unittest import mock
+from blt.cli import main
+with mock.patch("blt.training.fit.sharing_busy_cores", nullcontext):
+    main("train")
+"""
 
 
 def started(
@@ -62,32 +71,31 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--checkout", type=Path, help="of another commit, to compare with")
     parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--only-busy", action="store_true", help="just the two runs beside a busy process")
     arguments = parser.parse_args()
     data = Path(arguments.data).absolute() if arguments.data else "null"
-    runs = {
-        "plain": (ROOT, []),
-        "compiled": (ROOT, ["trainer.compile=true"]),
-        "beside_a_busy_process": (ROOT, []),
-    }
-    runs |= {"other_checkout": (arguments.checkout.absolute(), [])} if arguments.checkout else {}
+    script, other = ROOT / "train.py", arguments.checkout and arguments.checkout.absolute()
+    runs = {"plain": (ROOT, [script]), "compiled": (ROOT, [script, "trainer.compile=true"])}
+    runs = {} if arguments.only_busy else runs
+    runs |= {BUSY[0]: (ROOT, [script]), BUSY[1]: (ROOT, ["-c", WITHOUT_SHARING])}
+    runs |= {"other_checkout": (other, [other / "train.py"])} if other else {}
+    keys = [*KEYS.split(), f"data.path={data}", f"trainer.max_steps={arguments.steps}", "run_dir=run"]
     with ExitStack() as scope:
         top, teams = Path(scope.enter_context(tempfile.TemporaryDirectory())), {}
-        for name, (checkout, keys) in runs.items():
+        for name, (checkout, command) in runs.items():
             (top / name).mkdir()
-            keys = [
-                *KEYS.split(),
-                *keys,
-                f"data.path={data}",
-                f"trainer.max_steps={arguments.steps}",
-                "run_dir=run",
-            ]
-            teams[name] = [started([checkout / "train.py", *keys], scope, top / name, checkout)]
+            teams[name] = [started([*command, *keys], scope, top / name, checkout)]
             run_until_it_trains(teams[name][0], top / name / "run")
-        teams["beside_a_busy_process"].append(started(["-c", "while True: pass"], scope, top))
+        for name in BUSY:
+            teams[name].append(started(["-c", "while True: pass"], scope, top))
         take_turns(list(teams.values()))
         rates = {name: harness.logged_median(top / name / "run", "bytes_per_second") for name in runs}
-    over_plain = {name: rate / rates["plain"] for name, rate in rates.items() if name != "plain"}
-    harness.report({"bytes_per_second": rates, "over_plain": over_plain}, arguments)
+    results = {"bytes_per_second": rates, "sharing_over_not_sharing": rates[BUSY[0]] / rates[BUSY[1]]}
+    if "plain" in rates:
+        results["over_plain"] = {
+            name: rate / rates["plain"] for name, rate in rates.items() if name != "plain"
+        }
+    harness.report(results, arguments)
 
 
 if __name__ == "__main__":
