@@ -9,7 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 from textwrap import fill, indent
@@ -37,7 +37,6 @@ from blt.compose import (
 from blt.config.request import Request
 from blt.config.schema import flatten
 from blt.distributed import launch
-from blt.distributed.spawn import environment_with
 from blt.errors import BLTError, require
 from blt.io.console import explanation, set_up_logging
 
@@ -132,14 +131,9 @@ def run_jobs(name: str, arguments: Sequence[str], job: Job) -> None:
         results.append(_as_task(name, job, composed, folders))
         return results[-1]
 
-    # Without the variable, Hydra prints errors in its own way, and exits.
-    with (
-        environment_with(HYDRA_FULL_ERROR="1"),
-        hydra_errors_explained(name, given.rest),
-        ExitStack() as scope,
-    ):
-        scope.callback(setattr, sys, "argv", sys.argv)
-        sys.argv = [sys.argv[0], *flags, *_LEAVE_NO_FILES * bool(is_a_runs), *given.rest]
+    sys.argv = [sys.argv[0], *flags, *_LEAVE_NO_FILES * bool(is_a_runs), *given.rest]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Otherwise Hydra prints errors in its own way, and exits.
+    with hydra_errors_explained(name, given.rest):
         decorator = hydra.main(str(given.primary_folder), given.name or name, version_base="1.3")
         decorator(task)()
     require(not results or any(each != math.inf for each in results), "Every trial of the study failed.")

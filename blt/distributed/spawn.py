@@ -11,8 +11,8 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -60,35 +60,23 @@ def packed(value: object) -> bytes:
         ) from None
 
 
-@contextmanager
-def environment_with(**values: str) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
 def _spawn(job: bytes, count: int) -> None:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     environment = {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(torch.get_num_threads() // count, 1))),
+        "OMP_NUM_THREADS": str(max(torch.get_num_threads() // count, 1)),
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
     }
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in ("agent.server.api", "multiprocessing.api"):
         logging.getLogger(f"torch.distributed.elastic.{name}").setLevel(logging.CRITICAL)
     passed_on = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
-    with (
-        tempfile.TemporaryDirectory() as name,
-        environment_with(**environment),
-        handlers_restored(*passed_on),
-    ):
+    with tempfile.TemporaryDirectory() as name, handlers_restored(*passed_on), ExitStack() as scope:
+        for key in environment.keys() - os.environ.keys():
+            os.environ[key] = environment[key]
+            scope.callback(os.environ.pop, key)  # The next job may have another number of ranks.
         folder = Path(name)
         (folder / "job.pickle").write_bytes(job)
         (folder / "path.json").write_text(json.dumps(sys.path), "utf-8")
