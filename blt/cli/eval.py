@@ -113,10 +113,8 @@ def job(request: Request, sweep_folder: Path | None) -> None:
     named = parse(Texts, values["checkpoint"] or (), "checkpoint")
     config = parse(EvalConfig, values | {"checkpoint": None})
     request.warn_of_unused(config.unused_keys())
-    run_on_ranks(
-        partial(evaluate, config, named or [config.model_name()], request.overrides),
-        config.hardware,
-    )
+    names = named or [config.model_name()]
+    run_on_ranks(partial(evaluate, config, names, request.overrides), config.hardware)
 
 
 def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str]) -> None:
@@ -231,10 +229,8 @@ def _load(config: EvalConfig, name: str, device: torch.device) -> LanguageModel:
 
 
 def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, ByteStore]:
-    builder, data = (
-        StoreBuilder(config.cache_dir.expanduser(), chat_template=model.template_for_training),
-        config.data,
-    )
+    builder = StoreBuilder(config.cache_dir.expanduser(), chat_template=model.template_for_training)
+    data = config.data
     stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, name, config.trust_code)
     if data.path or data.valid_path or data.hub or data.sources:
         own = sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))

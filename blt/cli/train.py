@@ -11,16 +11,8 @@ from blt.training.pipeline import run_stages
 from blt.training.resolve import stages_of
 
 _CHOOSE_A_STUDY = ("experiment", "control")
-_CHOOSE_A_MODEL = (
-    "arm",
-    "model",
-    "patcher",
-    "entropy",
-    "entropy_model",
-    "entropies",
-    "init_from",
-    "latent_from",
-)
+_CHOOSE_STAGE_ONE = ("entropy", "entropy_model", "entropies")
+_CHOOSE_A_MODEL = ("arm", "model", "patcher", *_CHOOSE_STAGE_ONE, "init_from", "latent_from")
 
 
 def main(arguments: Sequence[str]) -> None:

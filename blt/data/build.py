@@ -158,10 +158,8 @@ class StoreBuilder:
         return sum(len(recipe.shard(split)) for recipe in recipes for split in SPLITS)
 
     def _options(self, source: Source, held_out: float) -> ShardOptions:
-        context, template = (
-            self.context if source.has_pairs else None,
-            self.chat_template if source.is_chat else None,
-        )
+        context = self.context if source.has_pairs else None
+        template = self.chat_template if source.is_chat else None
         return ShardOptions(reading_options(source), held_out, context, template)
 
     def _read(

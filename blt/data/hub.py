@@ -113,16 +113,8 @@ class HubSplit:
         first_row = stored = 0
         for number in count():
             size = self.limit - stored if file is None else FIRST_SHARD_BYTES * 8 ** min(number, 8)
-            yield (
-                piece := _Piece(
-                    self._folder(file, number),
-                    self.options,
-                    self,
-                    file,
-                    first_row,
-                    min(size, self.shard_bytes),
-                )
-            )
+            folder = self._folder(file, number)
+            yield (piece := _Piece(folder, self.options, self, file, first_row, min(size, self.shard_bytes)))
             if (state := piece.manifest["continues_from"]) is None:
                 return
             first_row, stored = state["rows"], stored + stored_bytes(piece)

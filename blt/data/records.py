@@ -12,17 +12,8 @@ from blt.text.chat import Message, is_empty, messages_of
 _TEXT_NAMES = {"text", "content"}
 # Beside a conversation's own columns, those that add to it, and those that we cannot honour.
 _SYSTEM, _HISTORY = ("system", "system_prompt"), "history"
-_UNSUPPORTED = (
-    "tools",
-    "functions",
-    "documents",
-    "images",
-    "image",
-    "videos",
-    "audios",
-    "rejected",
-    "kto_tag",
-)
+_MEDIA = ("images", "image", "videos", "audios")
+_UNSUPPORTED = ("tools", "functions", "documents", *_MEDIA, "rejected", "kto_tag")
 _MORE_THAN_A_NUMBER = (str, bytes, list, dict)
 
 

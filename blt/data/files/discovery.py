@@ -41,10 +41,8 @@ def find_files(path: str | None, own_folders: Sequence[Path] = ()) -> list[Path]
         return sorted(
             file for file in library.files(Path(sysconfig.get_path("stdlib"))) if file.suffix == ".py"
         )
-    search, named = (
-        _Search(frozenset(each.resolve() for each in own_folders)),
-        Path(path).expanduser().absolute(),
-    )
+    search = _Search(frozenset(each.resolve() for each in own_folders))
+    named = Path(path).expanduser().absolute()
     matches = list(search.matches(Path(named.anchor), named.parts[1:]))
     require(matches, f"No such file or folder: {path}")
     files: dict[str, Path] = {}
