@@ -1,7 +1,7 @@
 """Streams a dataset from the hub, or from a local dataset folder, through `datasets`.
 
 Each of its files becomes a chain of shards of fixed sizes, so the shards do not depend on `max_bytes`, on the
-number of workers or on interruptions. A stream is resumed by counting rows: the library's own state is wrong
+number of workers or on interruptions. A stream is resumed by counting records: the library's own state is wrong
 in some versions.
 """
 
@@ -113,16 +113,8 @@ class HubSplit:
         first_row = stored = 0
         for number in count():
             size = self.limit - stored if file is None else FIRST_SHARD_BYTES * 8 ** min(number, 8)
-            yield (
-                piece := _Piece(
-                    self._folder(file, number),
-                    self.options,
-                    self,
-                    file,
-                    first_row,
-                    min(size, self.shard_bytes),
-                )
-            )
+            folder = self._folder(file, number)
+            yield (piece := _Piece(folder, self.options, self, file, first_row, min(size, self.shard_bytes)))
             if (state := piece.manifest["continues_from"]) is None:
                 return
             first_row, stored = state["rows"], stored + stored_bytes(piece)
@@ -184,7 +176,7 @@ class HubSplit:
     def _read(self, file: int | None) -> Iterator[Record]:
         dataset, number = self.dataset(), 0
         name = self.name if file is None else f"{self.name}, file {file + 1} of {dataset.num_shards}"
-        rows = RowReader(self.options.source, name, "row", self.findings)
+        rows = RowReader(self.options.source, name, "record", self.findings)
         try:
             for number, row in enumerate(
                 dataset if file is None else dataset.shard(dataset.num_shards, file), 1
@@ -194,7 +186,7 @@ class HubSplit:
             raise
         except Exception as error:
             raise BLTError(
-                f"Reading {name} failed after row {number}: {first_line(error)}\n"
+                f"Reading {name} failed after record {number}: {first_line(error)}\n"
                 "Run the command again to carry on from the last finished shard."
             ) from None
 

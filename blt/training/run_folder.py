@@ -15,7 +15,7 @@ import yaml
 
 from blt.config.schema import changes, parse, plain
 from blt.data.build import Corpus, Pin
-from blt.data.config import DataConfig
+from blt.data.config import DataConfig, listed
 from blt.data.rows import Start
 from blt.data.store import ByteStore, Copies
 from blt.distributed import launch, slurm
@@ -36,13 +36,7 @@ _ORDINARY_OVERLAP = 0.125  # Prose repeats next to nothing, and source code abou
 # A run's weights, optimizer state or batches depend on these, so a resume or a continuation must agree on them.
 STATE_KEYS = (
     *("seed", "model", "patcher", "trainer.batch_bytes"),
-    *(
-        "optimizer.name",
-        "optimizer.freeze",
-        "optimizer.average_steps",
-        "optimizer.lora_rank",
-        "optimizer.lora_scale",
-    ),
+    *(f"optimizer.{key}" for key in ("name", "freeze", "average_steps", "lora_rank", "lora_scale")),
 )
 _FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
 # These follow from the data, whose content is checked, or from how the run began.
@@ -201,7 +195,8 @@ class Run:
         for source in (data, *(data["sources"] or {}).values()):
             for key in ("path", "valid_path"):
                 if source.get(key) and home != Path.cwd() and home.exists():
-                    source[key] = str(home / Path(source[key]).expanduser())
+                    paths = [str(home / Path(each).expanduser()) for each in listed(source[key])]
+                    source[key] = paths if isinstance(source[key], list) else paths[0]
         return config
 
     def start(self, config: RunConfig, corpora: Mapping[str, Corpus], stage_one_flops: float | None) -> None:
