@@ -80,7 +80,7 @@ def _help(name: str) -> str:
 
 def _meanings(name: str) -> dict[str, str]:
     """By dotted key: its row in the reference, or for a command's own key, its comment in the YAML."""
-    page, meanings = (CONFIGS.parent / "docs/reference.md").read_text("utf-8"), {}
+    page, meanings = (CONFIGS.parent / "docs/reference.md").read_text("utf-8"), dict[str, str]()
     page = re.sub(r"\[([^][]*)\]\([^)]*\)", r"\1", page.partition("\n## Keys of ")[2].partition("\n## ")[0])
     for section in page.split("\n### "):
         group = section.split("`")[1].replace("blt train", "")

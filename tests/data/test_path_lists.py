@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -140,3 +141,16 @@ def test_a_run_on_lists_resumes_continues_and_is_scored_from_another_folder(proj
     assert {name: each["bytes"] for name, each in sets.items()} == {"z.txt, v1.txt": 1800, "own": 1900}
     commands.blt("report", "runs=project/unbroken")
     assert "v1.txt, v2.txt (" in Path("outputs/report/report.csv").read_text()
+
+
+def test_a_sweep_goes_over_lists(monkeypatch):
+    paths = []
+
+    def run_stages(stages):
+        paths.append(stages[-1].data.path)
+        return SimpleNamespace(metrics={"valid_bpb": 1.0})
+
+    monkeypatch.setattr("blt.cli.train.run_stages", run_stages)
+    commands.blt("train", "-m", "data.path=[a.txt,more/],[b.txt],c.txt")
+    commands.blt("train", "-m", "data.path=[my text,字]", "seed=0,1")
+    assert paths == [("a.txt", "more/"), ("b.txt",), "c.txt", ("my text", "字"), ("my text", "字")]
