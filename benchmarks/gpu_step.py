@@ -193,7 +193,7 @@ def batch_of(config: RunConfig) -> Batch:
 
 def count(keys: Sequence[str], listed: int) -> dict[str, Any]:
     config = stages_of(compose("train", [*KEYS, *keys]))[-1]
-    model, batch, counter = new_model(config), batch_of(config), Counter()
+    model, batch, counter = new_model(config.model, 0), batch_of(config), Counter()
     torch.autograd.set_multithreading_enabled(False)
     with FakeTensorMode(allow_non_fake_inputs=True), compiler.for_each_graph(counter.counted_graph):
         place_model(model, config, GPU, None)

@@ -32,9 +32,10 @@ from blt.distributed.launch import Mesh, Topology
 from blt.distributed.sharding import local
 from blt.inference.language_model import LanguageModel
 from blt.io.files import read_json
+from blt.models.build import new_model
 from blt.objective import Objective
 from blt.training.config import RunConfig
-from blt.training.model import new_model, place_model
+from blt.training.model import place_model
 from blt.training.module import Module
 from blt.training.optimizer import Optimizer
 from blt.training.resolve import stages_of
@@ -113,7 +114,7 @@ def batches_of_a_step(config: RunConfig, ranks: int, text: bytes) -> list[Batch]
 
 
 def module_of(config: RunConfig, mesh: Mesh, passes: int, scope: ExitStack) -> Module:
-    model = new_model(config)
+    model = new_model(config.model, 0)
     if mesh.device.type == "cpu":
         scope.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
     place_model(model, config, mesh.device, mesh)
