@@ -39,3 +39,12 @@ def test_buckets_are_few_and_tight():
     sizes = {count: bucket_size(count) for count in range(1024, 2048)}
     assert len(set(sizes.values())) <= 33
     assert all(count <= size <= count * 33 / 32 for count, size in sizes.items())
+
+
+def test_training_and_evaluating_import_no_optional_package():
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["lm_eval", "peft", "fastapi", "uvicorn", "submitit", "transformers"]))
+import blt.training.fit, blt.cli.train, blt.cli.eval
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -13,11 +13,6 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm_eval import tasks as harness
-from lm_eval.api.registry import metric_registry
-from lm_eval.tasks._index import TaskIndex
-from lm_eval.tasks._yaml_loader import load_yaml
-
 from blt.data.config import Source
 from blt.data.files.csv import cells
 from blt.data.files.discovery import find_files
@@ -259,6 +254,9 @@ TEMPLATES = {
 
 def load_yaml_task(path: Path) -> dict[str, Any]:
     """What `TaskManager.load` gives."""
+    from lm_eval import tasks as harness
+    from lm_eval.tasks._yaml_loader import load_yaml
+
     config = load_yaml(path, resolve_func=False)
     name = config.get("group") if isinstance(config.get("task"), list) else config.get("task")
     require(isinstance(name, str), "it needs `task: NAME`, or `group: NAME` and a list under `task`.")
@@ -286,6 +284,9 @@ def load_yaml_task(path: Path) -> dict[str, Any]:
 
 def _index(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     """The file and, for a group, those beside it or one folder down."""
+    from lm_eval.tasks._index import TaskIndex
+    from lm_eval.tasks._yaml_loader import load_yaml
+
     index: dict[str, Any] = {}
     is_group = isinstance(config["task"], list)
     TaskIndex.process_cfg({key: config[key] for key in config if is_group or key != "group"}, path, index)
@@ -316,6 +317,8 @@ def _members(
 
 
 def _check_settings(config: Mapping[str, Any]) -> None:
+    from lm_eval.api.registry import metric_registry
+
     name = config.get("task")
     if not isinstance(name, str) or "class" in config:
         return
