@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blt.data import version_2
+from blt.data import old_stores
 from blt.data.config import Paths, Source, listed, reading_options
 from blt.data.conversations import rendered
 from blt.data.files.discovery import (
@@ -51,13 +51,13 @@ _KEPT_BYTES = 2**20
 class Pin:
     """What a run records of a source, so as to get the same stores again."""
 
-    # Up to 2, the source is read as in `blt/data/version_2.py`. Version 1 also shards a hub dataset otherwise, and
+    # Up to 2, the source is read as in `blt/data/old_stores.py`. Version 1 also shards a hub dataset otherwise, and
     # leaves the held-out share as the hash has made it.
     version: int = 3
     revision: str | None = None  # A hub dataset's commit.
 
     def applied_to(self, source: Source) -> Source:
-        return version_2.as_read_before(source) if self.version < 3 else source
+        return old_stores.as_read_before(source) if self.version < 3 else source
 
 
 @dataclass(frozen=True)
@@ -214,13 +214,13 @@ class StoreBuilder:
         return [self._recipe(options, group) for group in groups]
 
     def _recipe(self, options: ShardOptions, group: list[FileIdentity]) -> Recipe:
-        source, before = options.source, replace(options, source=version_2.as_read_before(options.source))
+        source, before = options.source, replace(options, source=old_stores.as_read_before(options.source))
         old = FilesRecipe(shard_folder(self.cache_dir, before, group), before, tuple(group))
         if (
             old.is_built()
-            and version_2.is_beyond_doubt(old.manifest)
-            and version_2.reads_rows_alike(source)
-            and all(version_2.reads_file_alike(Path(name), source) for name, *_ in group)
+            and old_stores.is_beyond_doubt(old.manifest)
+            and old_stores.reads_rows_alike(source)
+            and all(old_stores.reads_file_alike(Path(name), source) for name, *_ in group)
         ):
             return old
         return FilesRecipe(shard_folder(self.cache_dir, options, group), options, tuple(group))

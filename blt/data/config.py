@@ -96,7 +96,7 @@ class Source:
     named_splits: bool = True  # Keeps files such as test.jsonl out of training.
     score_copies: bool = False  # Scores held-out text even if training holds it too.
 
-    # Whether it is read as releases up to 0.2.0 read it. See `blt/data/version_2.py`.
+    # Whether it is read as releases up to 0.2.0 read it. See `blt/data/old_stores.py`.
     as_before: ClassVar[bool] = False
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from blt.data import version_2
+from blt.data import old_stores
 from blt.data.config import Source
 from blt.data.files.discovery import file_identity, find_files
 from blt.data.records import Findings, Record, RowReader
@@ -122,10 +122,10 @@ class HubSplit:
     def _folder(self, file: int | None, number: int) -> Path:
         # The commit is in the key, so how it was named must not be.
         source = replace(self.options.source, hub_revision=None)
-        if source.column and version_2.reads_rows_alike(
+        if source.column and old_stores.reads_rows_alike(
             source
         ):  # What was downloaded before serves as it is.
-            source = version_2.as_read_before(source)
+            source = old_stores.as_read_before(source)
         if file is None:
             return shard_folder(self.cache_dir, replace(self.options, source=source), self.version, number)
         source = replace(source, max_bytes=None, hub_valid_split=None)

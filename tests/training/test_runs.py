@@ -226,7 +226,7 @@ def test_over_fitting_is_named_and_the_best_model_is_kept(capsys):
         "optimizer.lr=0.02",
     )
     printed, scores = capsys.readouterr().err, logged("run", "valid_bpb")
-    assert "30 steps of 1,024 bytes, into run: 30 passes over the data" in printed
+    assert "30 steps of 1,024 bytes, into run: 30 epochs of the data" in printed
     best = min(scores, key=scores.get)
     assert best < 30
     assert f"The best was {scores[best]:.3f} at step {best}, and that model is in run/best" in printed
