@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from blt.config.request import Request
+from blt.config import Request
 from blt.config.schema import default_of, flatten, plain
 from blt.data.config import DataConfig
 from blt.distributed.launch import Hardware

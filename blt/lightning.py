@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 
 from blt.compose import compose
+from blt.config import Request
 from blt.config.plugins import TRUSTED_TARGETS, Plugin, targets_in
-from blt.config.request import Request
 from blt.config.schema import parse, plain
 from blt.distributed.sharding import assign
 from blt.errors import require

@@ -44,6 +44,7 @@ def test_buckets_are_few_and_tight():
 def test_training_and_evaluating_import_no_optional_package():
     program = """
 import sys
+import torchmetrics  # It imports transformers wherever that is installed.
 sys.modules.update(dict.fromkeys(["lm_eval", "peft", "fastapi", "uvicorn", "submitit", "transformers"]))
 import blt.training.fit, blt.cli.train, blt.cli.eval
 """

@@ -14,7 +14,7 @@ from blt.batch import Document
 from blt.cli.eval_sets import DataSets, named_sets, shares_trained_on
 from blt.cli.jobs import run_jobs
 from blt.cli.model_keys import ModelKeys, run_of
-from blt.config.request import Request
+from blt.config import Request
 from blt.config.schema import Texts, parse
 from blt.data.build import StoreBuilder
 from blt.data.config import DataConfig, Paths

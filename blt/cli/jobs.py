@@ -34,7 +34,7 @@ from blt.compose import (
     request_of,
     value_of,
 )
-from blt.config.request import Request
+from blt.config import Request
 from blt.config.schema import flatten
 from blt.distributed import launch
 from blt.errors import BLTError, require

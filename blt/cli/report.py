@@ -8,7 +8,7 @@ from typing import Any
 
 from blt.cli.jobs import single_request
 from blt.compose import generated
-from blt.config.request import Request
+from blt.config import Request
 from blt.config.schema import flatten, parse
 from blt.data.config import label_of
 from blt.errors import require

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blt.cli.jobs import run_jobs
 from blt.compose import value_of
-from blt.config.request import Request
+from blt.config import Request
 from blt.training.pipeline import run_stages
 from blt.training.resolve import stages_of
 

@@ -1,15 +1,15 @@
 """From a command's keys to a complete config for each of its stages, with what `init_from` or `continue_from` brings."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from blt.config import Request
 from blt.config.plugins import TARGET, TRUSTED_TARGETS, import_class, targets_in
-from blt.config.request import Request
 from blt.config.schema import flatten, plain
 from blt.distributed.launch import Hardware
 from blt.errors import BLTError, require
@@ -51,7 +51,9 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
         values |= _as_in_a_run_of_both(request)
     values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
     start = _start(request) if values["init_from"] else None
-    if start and start.is_changed:
+    left_out = set[str]()
+    if start and start.changes:
+        left_out = {f"model.{key}" for key, _ in flatten(values["model"]) if key not in start.changes}
         values["model"] = plain(start.model)
     last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
     _refuse_contradictions(request, last)
@@ -67,6 +69,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
 
     trains_entropy_model = both and not last.entropy_model and needs_entropy_model(last)
     unused = last.unused_keys() | _overruled_keys(written, last)
+    unused |= dict.fromkeys(left_out, "init_from decides it")
     if not trains_entropy_model and asked != "entropy_lm":
         own = {f"entropy.{key}" for key in entropy} - set(also_used)
         unused |= dict.fromkeys(sorted(own), "this command does not train an entropy model")
@@ -163,7 +166,7 @@ class _Start:
     """What `init_from` gives a run."""
 
     model: ModelConfig
-    is_changed: bool
+    changes: Mapping[str, Any]  # Of the stored model's keys.
     patcher: PatcherConfig | None
     seed: int | None
 
@@ -189,7 +192,7 @@ def _start(request: Request) -> _Start:
     seed = stored.seed if vars(stored.skeleton())["build_seed"] is not None else None
     if begun:
         seed = begun.record["config"].get("inherited_seed")
-    return _Start(model, bool(changes), stored.patcher[0].config if stored.patcher else None, seed)
+    return _Start(model, changes, stored.patcher[0].config if stored.patcher else None, seed)
 
 
 def _model_changes(request: Request) -> dict[str, Any]:

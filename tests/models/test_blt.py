@@ -47,7 +47,7 @@ def test_every_parameter_gets_a_gradient(name):
 def test_a_model_built_on_the_meta_device_starts_like_any_other(name):
     expected = initialised(zoo.lm(name).model.config, 0)
     model = skeleton(expected.config).to_empty(device="cpu")
-    assign(model, first_weights(model, 0))
+    assign(model, first_weights(model, 0, {}))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
 
 
