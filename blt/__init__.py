@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blt.batch import Batch, Document, Segments
+from blt.data.transforms import Transform
 from blt.errors import BLTError
 from blt.generation.completion import Completion
 from blt.generation.engine import Engine
@@ -48,6 +49,7 @@ __all__ = [
     "SelfPatchingConfig",
     "StepPositions",
     "Term",
+    "Transform",
     "TransformerConfig",
     "build",
     "load",

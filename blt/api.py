@@ -56,6 +56,7 @@ def _patcher(config: RunConfig) -> Patcher:
         config.entropy_model or config.init_from,
         config.trust_code,
         config.size_tolerance,
+        config.init_from,
     )
     patcher = new_patcher(config, inputs)
     if patcher.config.needs_sample and not config.keeps_patcher:

@@ -115,13 +115,15 @@ def _known_on_host(tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
 
 class _HoldsTensors:
     def _map(self: Any, change: Callable[[Tensor], Tensor]) -> Any:
-        changed = {}
+        changed: dict[str, Any] = {}
         for field in fields(self):
             value: Any = getattr(self, field.name)
             if isinstance(value, Tensor):
                 changed[field.name] = change(value)
             elif isinstance(value, _HoldsTensors):
                 changed[field.name] = value._map(change)
+            elif isinstance(value, dict):
+                changed[field.name] = {name: change(each) for name, each in value.items()}
         return replace(self, **changed)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
@@ -253,6 +255,8 @@ class Batch(_HoldsTensors):
     is_filler: bool = False
     closes_patches: bool = False  # Whether unfinished patches get a state too, for those who ask for states.
     rows: Segments | None = None  # In training: the rows that it was packed from.
+    stored: dict[str, Tensor] | None = None  # What the model's `frozen_outputs` has given for it before.
+    scored_only: bool = False  # Whether only the scored targets need their logits.
 
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> Self:
@@ -286,9 +290,19 @@ class Batch(_HoldsTensors):
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
         moved = super().to(device, non_blocking)
-        if self.inputs.is_cpu and moved.inputs is not self.inputs:
-            _known_on_host(moved.inputs, self.inputs.clone)
+        for before, after in ((self, moved), (self.tokens, moved.tokens)):
+            if before and after and before.inputs.is_cpu and after.inputs is not before.inputs:
+                _known_on_host(after.inputs, before.inputs.clone)
         return moved
+
+    def with_inputs(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """`change` must work on any device, so that the host can know the result without waiting."""
+        return replace(self, inputs=_known_on_host(change(self.inputs), lambda: change(on_host(self.inputs))))
+
+    def by_byte(self, values: Tensor) -> Tensor:
+        """From a value for each of `tokens`. A token of no bytes shares its place with the next."""
+        assert self.token_ends is not None
+        return values.new_zeros(len(self)).index_add(0, self.token_ends, values)
 
     def recent_ids(self, count: int) -> Tensor:
         """[n, count]: each position's last inputs, oldest first."""

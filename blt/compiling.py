@@ -56,7 +56,7 @@ def varying(value: T) -> T:
     """Marks the first size of each tensor within `value` as one that will change, so that one graph serves all."""
     if isinstance(value, Tensor):
         torch._dynamo.maybe_mark_dynamic(value, 0)
-    elif is_dataclass(value):
-        for each in vars(value).values():
+    elif is_dataclass(value) or isinstance(value, dict):
+        for each in (value if isinstance(value, dict) else vars(value)).values():
             varying(each)
     return value

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from unittest import mock
 
 os.environ |= {
     "HF_HUB_OFFLINE": "1",
@@ -20,6 +21,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from blt.nn.numpy_twins import NoTwin  # noqa: E402
 from tests import commands  # noqa: E402
 
 torch.set_num_threads(1)
@@ -64,3 +66,11 @@ def trained(tmp_path_factory, corpus):
         corpus, f"run_dir={folder / 'run'}", f"cache_dir={folder / 'cache'}", "trainer.max_steps=20"
     )
     return folder / "run"
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def library(request, monkeypatch):
+    """That steps of generation run in."""
+    if request.param == "torch":
+        monkeypatch.setattr("blt.generation.engine.NumpyBackend", mock.Mock(side_effect=NoTwin))
+    return request.param

@@ -19,7 +19,7 @@ from examples.next_bytes import NextBytesBLT, NextBytesConfig
 from examples.own_patches import OwnPatchesConfig
 from tests import commands, zoo
 from tests.commands import ROOT, logged, read_json, refusal, start, stop_at, training, wait, weights
-from tests.generation.test_generation import check_cache_against_full_pass, library  # noqa: F401
+from tests.generation.test_generation import check_cache_against_full_pass
 from tests.test_examples import UNEVEN, arguments_of
 
 EXAMPLES = {"next_bytes": ("heads", "loss/byte_4"), "own_patches": ("next_byte", "loss/encoder_head")}
@@ -78,7 +78,7 @@ def test_training_keeps_a_models_own_patches_at_their_size(size, corpus, trained
 
 
 @pytest.mark.parametrize("draft", [0, 3])
-def test_a_model_with_its_own_patches_has_a_threshold_and_a_cache(library, draft):  # noqa: F811
+def test_a_model_with_its_own_patches_has_a_threshold_and_a_cache(library, draft):
     lm = blt.LanguageModel(initialised(like_the_zoos(OwnPatchesConfig), 0).eval())
     scores = lm.model.run(blt.Batch.of_texts([zoo.PROSE[:47]])).states["patch_scores"][1:].sort().values
     coarse = lm.with_threshold(float(scores[-10:-8].mean()))

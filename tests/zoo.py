@@ -197,8 +197,10 @@ def patcher(name):
 @cache
 def lm(name):
     """A BLT with the patcher of that name, a variant of BLT, or a baseline."""
-    if name == "token_lm":
+    if name in ("token_lm", "token_ngrams"):
         config = TokenLMConfig(context=CONTEXT, layers=2, width=16, heads=2, ffn_multiple=8, vocab_size=400)
+        if name == "token_ngrams":
+            config = replace(config, ngrams=NgramConfig(sizes=(2, 3), rows=53, recall=(1, 2)))
         cuts = Tokenization(TokenizationConfig(tokenizer="bpe", vocab_size=400), tokenizer())
     elif name == "megabyte":
         config = MegabyteConfig(context=CONTEXT, patch_size=4, latent=stack(width=32), decoder=stack())

@@ -13,6 +13,7 @@ VERBS = {
     "patch": "show where patches fall",
     "prepare": "build the byte and entropy stores ahead of training",
     "plan": "print a run's parameters, FLOPs, memory, disk and time",
+    "convert": "turn a token model into a byte model that starts at its score",
     "export": "write a model for transformers",
     "report": "compare runs in a table and a plot",
 }

@@ -19,13 +19,14 @@ from blt.config.schema import Texts, parse
 from blt.data.build import StoreBuilder
 from blt.data.config import DataConfig, Paths
 from blt.data.store import ByteStore
+from blt.data.transforms import Strategy
 from blt.distributed import launch, ranks
 from blt.distributed.launch import Hardware, Mesh
 from blt.distributed.sharding import fingerprint
 from blt.distributed.spawn import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
-from blt.evaluation.noise import Noise, Strategy
+from blt.evaluation.noise import Noise
 from blt.evaluation.tasks import PromptForm, TaskChoice, Tasks
 from blt.formats.load import open_model
 from blt.formats.paths import new_run_name

@@ -81,7 +81,7 @@ def _checked(lm: LanguageModel, folder: Path, config: ExportConfig) -> float:
             theirs = ChatTemplate(EXPORTED_BYTE_TEMPLATE, bos_token=tokenizer.id_to_token(BOS))
         ids = tokenizer.encode(theirs.text(_CHAT, True, datetime.now()), add_special_tokens=False).ids
         require(
-            ids == alphabet_of(lm.patcher).window(template.prompt(_CHAT), 0),
+            [ids] == alphabet_of(lm.patcher).windows(template.prompt(_CHAT), 0),
             "In transformers, this model's tokenizer and chat template would give other ids than it reads here, "
             "and so other replies.",
         )

@@ -20,7 +20,7 @@ from blt.errors import BLTError, require
 T = TypeVar("T")
 TARGET = "_target_"
 # The classes that a stored config may name without `trust_code`.
-TRUSTED_TARGETS = {"blt.objective.Tempered"}
+TRUSTED_TARGETS = {"blt.objective.Tempered", "noise"}
 _users_modules: set[str] = set()
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from blt.config.schema import Texts, parse
+from blt.data.transforms import Transforms
 from blt.errors import BLTError, require, require_positive
 
 Format = Literal[
@@ -95,6 +96,8 @@ class Source:
     strict: bool = True  # Refuses a file that looks misread.
     named_splits: bool = True  # Keeps files such as test.jsonl out of training.
     score_copies: bool = False  # Scores held-out text even if training holds it too.
+
+    transforms: Transforms = ()  # Of the training rows, as they are read.
 
     # Whether it is read as releases up to 0.2.0 read it. See `blt/data/old_stores.py`.
     as_before: ClassVar[bool] = False
@@ -223,5 +226,5 @@ class DataConfig(Source):
 
 def reading_options(source: Source) -> Source:
     """The source without what cannot change the documents read from a given file."""
-    chosen_later = "path valid_path exclude weight valid_fraction named_splits score_copies"
+    chosen_later = "path valid_path exclude weight valid_fraction named_splits score_copies transforms"
     return replace(source, **{key: getattr(Source, key) for key in chosen_later.split()})

@@ -1,14 +1,20 @@
 """Rows on a fixed grid over a store, their order, and batches as a pure function of the seed and the step."""
 
+import random
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from blt.batch import Batch, Segment, Segments
+from blt.config.plugins import Plugin
+from blt.config.schema import plain
+from blt.data.frozen_store import FrozenStore
 from blt.data.store import ByteStore
+from blt.data.transforms import built, transformed
 from blt.errors import require
 
 _MASK = 2**64 - 1
@@ -113,8 +119,9 @@ class RowValues(Protocol):
 class Grid:
     """A store cut into rows of `context` positions; or, for pairs, of as many whole pairs as fit."""
 
-    def __init__(self, store: ByteStore, context: int, seed: int) -> None:
-        self.store, self.context = store, context
+    def __init__(self, store: ByteStore, context: int, seed: int, transforms: Sequence[Plugin] = ()) -> None:
+        self.store, self.context, self.seed = store, context, seed
+        self.named_transforms, self.transforms = transforms, built(transforms)
         self._edges = _pack_whole(store.document_starts(), context) if store.has_pairs else None
         self.rows = len(self._edges) - 1 if self._edges else -(-len(store) // context)
         self.order = RowOrder(self.rows, context, seed)
@@ -124,8 +131,20 @@ class Grid:
         row = min(row, self.rows)
         return self._edges[row] if self._edges else min(row * self.context, len(self.store))
 
-    def segments(self, row: int) -> list[Segment]:
-        return self.store.segments(self.edge(row), self.edge(row + 1))
+    def segments(self, row: int, epoch: int = 0) -> list[Segment]:
+        segments = self.store.segments(self.edge(row), self.edge(row + 1))
+        if not self.transforms:
+            return segments
+        rng = random.Random(f"{self.seed} {self.store.digest} {row} {epoch}")
+        return transformed(segments, self.transforms, rng, self.context)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What decides each row's content."""
+        changes = (
+            {"transforms": plain(list(self.named_transforms)), "seed": self.seed} if self.transforms else {}
+        )
+        return {"data": self.store.digest, "context": self.context, **changes}
 
     def block(self, block: int) -> range:
         size = self.order.block_rows
@@ -160,9 +179,16 @@ class Mixture:
     ) -> None:
         self.grids, self.weights, self.entropies, self.start = grids, weights, entropies, start
         self.quota, self._drawn = Quota(weights), start.draws or [0] * len(grids)
+        self.frozen: Sequence[FrozenStore] = ()
 
     def with_entropies(self, entropies: Sequence[RowValues]) -> "Mixture":
         return Mixture(self.grids, self.weights, entropies, self.start)
+
+    def with_frozen(self, stores: Sequence[FrozenStore]) -> "Mixture":
+        """A row then has the same transforms in every epoch, since it is stored once."""
+        mixture = copy(self)
+        mixture.frozen = stores
+        return mixture
 
     def first_rows(self, rows: range) -> Batch:
         """Counted from the start of this data."""
@@ -178,9 +204,20 @@ class Mixture:
             return Batch.filler()
         draws = [self.quota.draw(index - self.start.row) for index in indices]
         rows = [(source, self.grids[source].order.row(self._drawn[source] + draw)) for source, draw in draws]
-        by_row = [self.grids[source].segments(row) for source, row in rows]
+        epochs = (
+            0 if self.frozen else (self._drawn[source] + draw) // self.grids[source].rows
+            for source, draw in draws
+        )
+        by_row = [
+            self.grids[source].segments(row, epoch) for (source, row), epoch in zip(rows, epochs, strict=True)
+        ]
         batch = Batch.pack([segment for segments in by_row for segment in segments])
         batch = replace(batch, rows=Segments.of([sum(map(len, segments)) for segments in by_row]))
+        kept = [found for source, row in rows if self.frozen and (found := self.frozen[source].row(row))]
+        if len(kept) == len(rows):
+            batch = replace(
+                batch, stored={name: torch.cat([each[name] for each in kept]) for name in kept[0]}
+            )
         if not self.entropies:
             return batch
         stored = np.concatenate([self.entropies[source].row(row) for source, row in rows])

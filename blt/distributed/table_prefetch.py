@@ -10,21 +10,23 @@ from functools import partial
 from itertools import cycle
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from blt.batch import Batch, on_host
 from blt.distributed import ranks
 from blt.distributed.hash_tables import Route, RowExchange, WantedRows, checksum, exchanges, with_plain_tables
 from blt.distributed.launch import Mesh
+from blt.models.base import Model
 from blt.nn.hash_embedding import NgramConfig
 
 Loaded = tuple[Batch, Sequence[WantedRows]]
 
 
 class TablePrefetcher:
-    def __init__(self, model: nn.Module, mesh: Mesh | None, device: torch.device, checks: bool) -> None:
+    def __init__(self, model: Model, mesh: Mesh | None, device: torch.device, checks: bool) -> None:
         """`checks` is for runs in which a user's code may change a batch after it has been routed."""
         self.group, self.device, self.checks = mesh.routing_group if mesh else None, device, checks
+        self.embedded = model.config.embedded
         self.exchanges = list(exchanges(model).values())
         if not mesh and device.type == "cuda":
             # A GPU would have to tell the host how many rows a sparse gradient has.
@@ -34,7 +36,9 @@ class TablePrefetcher:
     @property
     def find_rows(self) -> Callable[..., Loaded]:
         """For the loader's workers."""
-        return partial(_with_rows, [each.embedding.config for each in self.exchanges], ranks.world_size())
+        return partial(
+            _with_rows, self.embedded, [each.embedding.config for each in self.exchanges], ranks.world_size()
+        )
 
     def batches(self, loaded: Iterator[Loaded], passes: int) -> Iterator[Batch]:
         """`loaded` starts a step of so many passes."""
@@ -80,6 +84,8 @@ class TablePrefetcher:
         return exchange.along(route, recent)
 
 
-def _with_rows(configs: Sequence[NgramConfig], world: int, batch: Batch) -> Loaded:
-    read = batch.tokens or batch
+def _with_rows(
+    embedded: Callable[[Batch], Batch], configs: Sequence[NgramConfig], world: int, batch: Batch
+) -> Loaded:
+    read = embedded(batch)
     return batch, [WantedRows.of(read.recent_ids_on_host(each.longest), each, world) for each in configs]

@@ -4,11 +4,12 @@ import random
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
-from blt.batch import BYTE_OFFSET, EOS, to_bytes
+from blt.batch import BYTE_OFFSET, EOS, Batch, Segment, to_bytes
 from blt.data.windows import window_start
 from blt.errors import require
 from blt.generation.patch_ends import Window
@@ -21,9 +22,10 @@ from blt.generation.sampling import (
     Sampling,
     by_spelling,
 )
-from blt.models.base import ModelConfig
+from blt.models.base import Model
 
 Text = TypeVar("Text", str, bytes)
+_HEALING_CONTEXT = 64
 FinishReason = Literal["length", "stop", "eos", "cancelled", "error"]
 
 
@@ -147,22 +149,39 @@ class RunningRequest:
     def is_behind(self) -> bool:
         return self.closed < len(self.window.ends)
 
-    def moves_window(self, alphabet: Alphabet, config: ModelConfig) -> bool:
+    def moves_window(self, alphabet: Alphabet, model: Model) -> bool:
         """Follows the window rule. If that gives the row a new window, it must be filled again."""
-        completion, context, is_new = self.completion, config.context, self.start < 0
-        if config.whole_tokens and self.start <= 0:
-            ids = alphabet.window(completion.prompt + completion.sampled, 0) if is_new else self.window.ids
-            if len(ids) <= config.whole_tokens:
-                self.start, self.window = 0, Window(ids) if is_new else self.window
-                return is_new
-        start = window_start(len(completion.prompt) + len(completion.sampled), context)
+        completion, most = self.completion, model.config.whole_tokens
+        if most and self.start <= 0:
+            if self.start == 0 and len(self.window.ids) <= most:
+                return False
+            readings = alphabet.windows(completion.prompt + completion.sampled, 0) if self.start else []
+            if readings and len(readings[0]) <= most:
+                self.start, self.window = 0, Window(self._chosen(readings, model))
+                return True
+        start = window_start(len(completion.prompt) + len(completion.sampled), model.config.context)
         if start == self.start:
             return False
-        self.start, self.window = (
-            start,
-            Window(alphabet.window(completion.prompt + completion.sampled, start)),
-        )
+        readings = alphabet.windows(completion.prompt + completion.sampled, start)
+        self.start, self.window = start, Window(self._chosen(readings, model))
         return True
+
+    def _chosen(self, readings: list[list[int]], model: Model) -> list[int]:
+        """Token healing: each reading is as likely as the model finds it, going by the last few ids."""
+        if len(readings) == 1:
+            return readings[0]
+        common = sum(1 for _ in takewhile(lambda ids: len({*ids}) == 1, zip(*readings, strict=False)))
+        skipped = max(common - _HEALING_CONTEXT, 1)
+        tails = [Segment(np.array([ids[0], *ids[skipped:]]), unscored=common - skipped) for ids in readings]
+        batch = Batch.pack(tails).to(model.device)
+        losses = (model.losses_and_hits(batch)[0] * batch.scored).split(batch.segments.lengths)
+        nats = np.array([each.sum().item() for each in losses])
+        require(np.isfinite(nats).all(), "The model gives NaN: its weights are damaged or have diverged.")
+        if not (temperature := self.completion.sampling.temperature):
+            return readings[nats.argmin()]
+        weights = np.exp((nats.min() - nats) / temperature).tolist()
+        # From the next id's random number, and yet independent of it.
+        return random.Random(repr(self.completion.uniform())).choices(readings, weights)[0]
 
     def may_draft(self, context: int) -> bool:
         sampling, ids = self.completion.sampling, self.window.ids
@@ -181,7 +200,7 @@ class RunningRequest:
         """What the sampler needs for the id after the first `ahead` drafts."""
         completion, sampling, state = self.completion, self.completion.sampling, self.completion.state
         for drafted in self.ids_up_to(ahead)[-ahead:] if ahead else ():
-            state = TRANSITIONS[state][drafted - BYTE_OFFSET]
+            state = TRANSITIONS[state][(drafted - BYTE_OFFSET) % 256]
         # With 0, a greedy row among others that draw takes the first of the likeliest.
         uniform = completion.uniform(ahead) if sampling.temperature else 0.0
         return 2 * state + sampling.allow_eos, uniform, *sampling.numbers

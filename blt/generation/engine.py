@@ -59,7 +59,7 @@ class Engine:
         self.patcher = lm.patcher if self.alphabet is BYTES else None
         self.rows, self.cuda_graphs, self.compile = rows, cuda_graphs, compile
         self.latent_passes = 0  # So far, without those over prompts.
-        expected = self.patcher.config.expected_patch_size if self.patcher else None
+        expected = lm.patcher.config.expected_patch_size if lm.patcher else None
         self._patch_size = (
             (lm.patch_size or expected) if expected or self.model.config.patch_targets else None
         )
@@ -187,7 +187,7 @@ class Engine:
             for index in list(islice(free, len(self._queue))):
                 self._rows[index : index + 1] = [RunningRequest(index, self._queue.popleft())]
             self._release()
-        to_prefill = [row for row in self._running if row.moves_window(self.alphabet, self.model.config)]
+        to_prefill = [row for row in self._running if row.moves_window(self.alphabet, self.model)]
         if has_new_rows and self._is_mostly_idle():
             self._give_up_cache()
         while True:

@@ -59,7 +59,7 @@ class Alphabet:
     def __init__(
         self,
         spellings: Sequence[bytes],
-        inputs: Callable[[int, bytes], list[int]],
+        readings: Callable[[int, bytes], list[list[int]]],
         end_ids: Sequence[int],
         id_bytes: int,
     ) -> None:
@@ -67,7 +67,7 @@ class Alphabet:
         spellings = list(spellings)
         for each in end_ids:
             spellings[each] = b""
-        self.spellings, self.inputs, self.id_bytes = spellings, inputs, id_bytes
+        self.spellings, self.readings, self.id_bytes = spellings, readings, id_bytes
         # The ids that make a repetition, unless the user says. Nearly every single byte has come before.
         self.repeat_length = _TOKEN_BYTES // id_bytes
         sizes, table = np.array([*map(len, spellings)]), _transitions()
@@ -80,14 +80,14 @@ class Alphabet:
         self.penalties = np.where(states < 0, np.float32(-np.inf), np.float32(0)).repeat(2, axis=0)
         self.penalties[np.ix_([2 * ANY_BYTES + 1, 2 * CHARACTER_BOUNDARY + 1], end_ids)] = 0
 
-    def window(self, text: bytes, start: int) -> list[int]:
-        """The inputs from position `start` on."""
-        return self.inputs(text[start - 1] + BYTE_OFFSET if start else BOS, text[start:])
+    def windows(self, text: bytes, start: int) -> list[list[int]]:
+        """The inputs from position `start` on, for each way of reading the text's end."""
+        return self.readings(text[start - 1] + BYTE_OFFSET if start else BOS, text[start:])
 
 
 BYTES = Alphabet(
     [b""] * BYTE_OFFSET + [bytes([byte]) for byte in range(256)],
-    lambda first, data: [first, *byte_ids(data).tolist()],
+    lambda first, data: [[first, *byte_ids(data).tolist()]],
     [EOS],
     1,
 )
@@ -105,7 +105,7 @@ def by_spelling(
 
 def alphabet_of(patcher: Patcher | None) -> Alphabet:
     tokens = patcher.token_vocabulary() if patcher else None
-    return Alphabet(tokens.spellings, tokens.inputs, tokens.end_ids, _TOKEN_BYTES) if tokens else BYTES
+    return Alphabet(tokens.spellings, tokens.readings, tokens.end_ids, tokens.id_bytes) if tokens else BYTES
 
 
 @dataclass(frozen=True)

@@ -131,19 +131,19 @@ def split_into_patches(
 @torch.no_grad()
 def entropies_of(model: Model, patcher: Patcher | None, documents: Sequence[Document]) -> list[Tensor]:
     require(
-        not (patcher and patcher.token_vocabulary()),
+        not (tokens := patcher and patcher.token_vocabulary()) or tokens.id_bytes == 1,
         "A token model predicts whole tokens, so it has no entropy for each byte.",
     )
     entropy, found = patcher.entropy_pass() if patcher else None, [torch.empty(0)]
     for batch in window_batches(documents, model.config.context, BATCH_BYTES):
         batch = batch.to(model.device)
-        with evaluating(model):
-            values = (
-                entropy(batch)
-                if entropy
-                else entropy_of(model.run(patcher.patch(batch) if patcher else batch).logits)
-            )
-        found.append(values[batch.scored].cpu())
+        if entropy:
+            values = entropy(batch)
+        else:
+            batch = patcher.patch(batch) if patcher else batch
+            with evaluating(model):
+                values = entropy_of(model.run(batch).logits)
+        found.append((batch.by_byte(values) if batch.tokens else values)[batch.scored].cpu())
     return list(torch.cat(found).split([len(document.data) for document in documents]))
 
 

@@ -76,6 +76,14 @@ class ModelConfig(ABC):
         """What the forward pass keeps for the backward pass, per byte."""
         raise UnknownCost(f"{type(self).__name__}.activation_bytes")
 
+    def frozen_flops_per_byte(self, patch_size: float) -> float:
+        """The share of `flops_per_byte` that its model's `frozen_outputs` stand for."""
+        return 0.0
+
+    def embedded(self, batch: Batch) -> Batch:
+        """The batch whose inputs its hash tables read."""
+        return batch.tokens or batch
+
     def other_flops(self, patch_size: float) -> dict[str, float]:
         """Other ways of counting a forward pass, by name, for `blt plan`."""
         return {}
@@ -267,6 +275,14 @@ class Model(nn.Module, ABC):
 
     def calibrate(self, scores: Tensor) -> None:
         """Called after each step with its "patch_scores", if the forward pass gives that state."""
+
+    def frozen_part(self) -> nn.Module | None:
+        """For `store_frozen`: the layers behind `frozen_outputs`, if training cannot change what that gives."""
+        return None
+
+    def frozen_outputs(self, batch: Batch) -> Mapping[str, Tensor]:
+        """Those of several batches, end to end, come back as `batch.stored` when they are packed into one."""
+        raise NotImplementedError
 
     def with_threshold(self, threshold: float) -> Self:
         raise BLTError("This model does not patch by entropy, so it has no threshold.")

@@ -13,6 +13,7 @@ from blt.models.base import Model, ModelConfig
 from blt.models.blt.model import BLTConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
+from blt.models.converted.model import ConvertedConfig
 from blt.models.hnet.model import HNetConfig
 from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
@@ -22,6 +23,7 @@ MODEL_KINDS: dict[str, type[ModelConfig]] = {
     "blt": BLTConfig,
     "byte_lm": ByteLMConfig,
     "byte_cnn": ByteCNNConfig,
+    "converted": ConvertedConfig,
     "hnet": HNetConfig,
     "megabyte": MegabyteConfig,
     "token_lm": TokenLMConfig,

@@ -97,9 +97,12 @@ class ByteLMCache(Cache):
         embedded = self.model.embed(replace(batch, segments=contexts))
         return self.model.logits_of(embedded, self.stack.prefilling(rows, contexts, batch.segments.lengths))
 
-    def predict(self, at: StepPositions) -> Array:
+    def embedded(self, at: StepPositions) -> Array:
         if self.model.config.ngrams.are_used:
             ids = self.recent_ids(at.rows, at.entries) * (self._ages <= at.positions[:, None])
         else:
             ids = self.ids[at.rows, at.entries]
-        return self.twin.logits_of(self.twin.embedding(ids), self.stack.at(at))
+        return self.twin.embedding(ids)
+
+    def predict(self, at: StepPositions) -> Array:
+        return self.twin.logits_of(self.embedded(at), self.stack.at(at))

@@ -98,15 +98,9 @@ class TokenLM(ByteLM):
                 torch.searchsorted(batch.token_ends, layout.ends.nonzero()[:, 0])
             ]
             states = {"bytes": patches[layout.read], "patches": patches}
-        return replace(output, losses=_spread(output.losses, batch), layouts=(layout,), states=states)
+        return replace(output, losses=batch.by_byte(output.losses), layouts=(layout,), states=states)
 
     def losses_and_hits(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert batch.tokens is not None
         losses, hits = super().losses_and_hits(batch.tokens)
-        return _spread(losses, batch), _spread((~hits).float(), batch) == 0
-
-
-def _spread(values: Tensor, batch: Batch) -> Tensor:
-    """A token of no bytes shares its place with the next."""
-    assert batch.token_ends is not None
-    return values.new_zeros(len(batch)).index_add(0, batch.token_ends, values)
+        return batch.by_byte(losses), batch.by_byte((~hits).float()) == 0

@@ -29,13 +29,17 @@ class PatcherInputs(Protocol):
 
 
 class TokenVocabulary(Protocol):
-    """The ids of a model that predicts whole tokens."""
+    """The ids of a model that predicts other things than plain bytes."""
 
     spellings: list[bytes]
     end_ids: tuple[int, ...]
+    id_bytes: int  # About how many bytes an id stands for.
 
     def inputs(self, first_input: int, data: bytes) -> list[int]:
         """What the model reads to predict what follows `data`. A byte model would read `first_input` before it."""
+
+    def readings(self, first_input: int, data: bytes) -> list[list[int]]:
+        """All `inputs` that a longer text could begin with. Generation chooses among them by their probabilities."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +60,15 @@ class PatcherConfig:
 
     def check(self, patcher: "Patcher", sample: Batch) -> None:
         """Refuse a fitted patcher that a model cannot be trained with."""
+
+    def with_patch_size(self, patch_size: float | None) -> "PatcherConfig | None":
+        """For a model that works with one kind of patcher only: that patcher for another size, if it has sizes."""
+        return None
+
+    @property
+    def sample_scale(self) -> int:
+        """How many times the usual sample `Patcher.fit` needs."""
+        return 1
 
     @property
     def needs_entropy_model(self) -> bool:
@@ -120,7 +133,7 @@ class Patcher(TensorModule):
         raise BLTError("This model does not patch by entropy, so it has no threshold.")
 
     def token_vocabulary(self) -> TokenVocabulary | None:
-        """If the model predicts a whole patch at a time."""
+        """If the model predicts tokens, or bytes with flags."""
         return None
 
     def log_line(self, patch_size: float) -> str:

@@ -16,6 +16,7 @@ from blt.errors import require
 from blt.patching.base import LearnedConfig, Patcher, PatcherConfig, PatcherInputs
 from blt.patching.entropy import EntropyConfig, EntropyRule
 from blt.patching.fixed import SpaceConfig, StridedConfig
+from blt.patching.flagged_bytes import FlaggedBytesConfig
 from blt.patching.subword import SubwordConfig
 from blt.patching.tokens import PretrainedTokensConfig, TokenizationConfig
 
@@ -93,6 +94,7 @@ PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
         LearnedConfig,
         TokenizationConfig,
         PretrainedTokensConfig,
+        FlaggedBytesConfig,
         CustomConfig,
     )
 }

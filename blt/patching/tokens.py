@@ -2,9 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import torch
@@ -47,6 +47,7 @@ class Tokenization(Patcher):
 
     # The ids of a byte model come first, to spell out whatever the tokenizer cannot encode.
     leading_spellings: tuple[bytes, ...] = (*[b""] * BYTE_OFFSET, *(bytes([byte]) for byte in range(256)))
+    begin_id, id_bytes = BOS, 4
     end_ids: tuple[int, ...] = (EOS,)
 
     def __init__(self, config: TokenizationConfig, tokenizer: vocabulary.Tokenizer) -> None:
@@ -57,6 +58,7 @@ class Tokenization(Patcher):
         )
         self.config, self.tokenizer = config, tokenizer
         self.register_buffer("tokenizer_json", vocabulary.as_tensor(tokenizer))
+        self.specials: dict[bytes, int] = {}  # By how a text spells each.
         own = vocabulary.spellings(tokenizer)
         # By model id. Ids that stand for no bytes have an empty spelling.
         self.spellings = [*self.leading_spellings, *(own.get(each, b"") for each in range(config.vocab_size))]
@@ -95,6 +97,13 @@ class Tokenization(Patcher):
         ids = [each for each, _ in self.tokens(data, first_input == BOS)]
         return list(self.segments(first_input, [*ids, self.end_ids[0]], data)[-1].ids[:-1].tolist())
 
+    def readings(self, first_input: int, data: bytes) -> list[list[int]]:
+        return [self.inputs(first_input, data)]
+
+    def added_before(self, document: bytes) -> int:
+        """How many more bytes its first token spells than it stands for."""
+        return 0
+
     def check_lossless(self, texts: Iterable[str]) -> float:
         """Returns the share of sample lines that must be spelt out, and refuses a large one."""
         lines = list(islice((line for text in texts for line in text.splitlines(keepends=True)), 2000))
@@ -113,12 +122,17 @@ class Tokenization(Patcher):
         return self.patch(batch).layout.ends
 
     def patch(self, batch: Batch) -> Batch:
-        inputs, targets, scored = (each.cpu().numpy() for each in (batch.inputs, batch.targets, batch.scored))
-        segments, all_sizes, end_ids = list[Segment](), list[int](), list[int]()
-        for start, stop in pairwise(np.cumsum([0, *batch.segments.lengths])):
-            own = slice(start, stop)
-            data, tokens = self._tokens_of_segment(inputs[own], targets[own], scored[own])
-            segments += self.segments(int(inputs[start]), [each for each, _ in tokens], data)
+        segments, all_sizes, end_ids, targets = (
+            list[Segment](),
+            list[int](),
+            list[int](),
+            batch.targets.cpu().numpy(),
+        )
+        for length, (first_input, data, parts) in zip(
+            batch.segments.lengths, self.parts_of(batch), strict=True
+        ):
+            tokens = [*chain(*parts), *[(self.end_of(data), 1)] * (length - len(data))]
+            segments += self.segments(first_input, [each for each, _ in tokens], data)
             end_ids += [self.end_of(data)] * len(tokens)
             all_sizes += [size for _, size in tokens]
         sizes, device = np.array(all_sizes), batch.inputs.device
@@ -135,17 +149,16 @@ class Tokenization(Patcher):
             token_ends=torch.from_numpy(token_ends).to(device),
         )
 
-    def _tokens_of_segment(
-        self, inputs: np.ndarray, targets: np.ndarray, scored: np.ndarray
-    ) -> tuple[bytes, list[Token]]:
-        has_end = bool(targets[-1] == EOS)
-        following = np.append(inputs[1:], targets[-1])[: len(inputs) - has_end]
-        data = (following - BYTE_OFFSET).astype(np.uint8).tobytes()
-        # No token may straddle a point where scoring begins or ends.
-        is_text = (scored & (targets != EOS))[: len(data)]
-        cuts = [0, *(np.diff(is_text).nonzero()[0] + 1).tolist(), len(data)]
-        parts = (self.tokens(data[a:b], not a and inputs[0] == BOS) for a, b in pairwise(cuts))
-        return data, [token for part in parts for token in part] + [(self.end_of(data), 1)] * has_end
+    def parts_of(self, batch: Batch) -> Iterator[tuple[int, bytes, list[list[Token]]]]:
+        """For each segment: its first input, the bytes after that, and their tokens, apart where scoring begins or ends."""
+        columns = [each.cpu().numpy() for each in (batch.inputs, batch.targets, batch.scored)]
+        for start, stop in pairwise(np.cumsum([0, *batch.segments.lengths])):
+            inputs, targets, scored = (each[start:stop] for each in columns)
+            following = np.append(inputs[1:], targets[-1])[: len(inputs) - bool(targets[-1] == EOS)]
+            data = (following - BYTE_OFFSET).astype(np.uint8).tobytes()
+            is_text = (scored & (targets != EOS))[: len(data)]
+            cuts = pairwise([0, *(np.diff(is_text).nonzero()[0] + 1).tolist(), len(data)])
+            yield int(inputs[0]), data, [self.tokens(data[a:b], not a and inputs[0] == BOS) for a, b in cuts]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,16 +195,18 @@ class PretrainedTokens(Tokenization):
         return codes | {byte: [(self.begin_id, 0), (other, 1)] for byte, other in missing}
 
     def tokens(self, data: bytes, starts_document: bool) -> list[Token]:
-        if starts_document and _starts_bare(data):
-            (first, size), *rest = self.tokens(data.removeprefix(BARE_START), False)
-            return [(first, size + len(BARE_START)), *rest]
-        if starts_document and self.adds_space and data and not self._special.match(data):
-            (first, size), *rest = self.tokens(b" " + data, False)
-            return [(first, size - 1), *rest]
+        if added := starts_document and self.added_before(data):
+            (first, size), *rest = self.tokens(b" " + data if added > 0 else data[-added:], False)
+            return [(first, size - added), *rest]
         tokens: list[Token] = []
         for index, part in enumerate(self._special.split(data)):
             tokens += [(self.specials[part], len(part))] if index % 2 else super().tokens(part, False)
         return tokens
+
+    def added_before(self, document: bytes) -> int:
+        if _starts_bare(document):
+            return -len(BARE_START)
+        return bool(self.adds_space and document and not self._special.match(document))
 
     def exact_tokens(self, text: str) -> list[Token] | None:
         # A special token's name is plain text, unless it follows MARK. A copy of the tokenizer forgets this.

@@ -54,7 +54,8 @@ class OptimizerConfig:
     lr_scale: dict[str, float | None] = field(
         default_factory=lambda: dict.fromkeys(("hash_tables", "encoder", "latent", "decoder"))
     )
-    lora_rank: int | None = None  # Trains adapters of this rank, and nothing else.
+    lora_rank: int | None = None  # Trains adapters of this rank in place of the weights.
+    lora_parts: tuple[str, ...] = ()  # If named, only these get adapters, and the other parts train in full.
     lora_scale: float = 1.0  # Of an adapter's output: peft's alpha over the rank.
 
     def __post_init__(self) -> None:
@@ -73,7 +74,11 @@ class OptimizerConfig:
 
     def unused_keys(self) -> dict[str, str]:
         unused = {} if self.name == "muon" else {"muon_lr": "the optimizer is not Muon"}
-        unused |= {} if self.lora_rank else {"lora_scale": "optimizer.lora_rank is not set"}
+        unused |= (
+            {}
+            if self.lora_rank
+            else dict.fromkeys(("lora_scale", "lora_parts"), "optimizer.lora_rank is not set")
+        )
         return unused | (
             {} if self.schedule == "wsd" else {"decay_fraction": "optimizer.schedule is not wsd"}
         )
@@ -163,6 +168,7 @@ class RunConfig:
     entropies: Literal["stored", "live"] = "stored"
     entropy_precision: Literal["auto", "fp32", "bf16"] = "fp32"  # auto is that of training.
     calibration_tolerance: float | None = None
+    store_frozen: bool = False  # Runs a frozen teacher once over the data, and not at every step.
     entropy_model: str | None = None
     init_from: str | None = None
     continue_from: str | None = None
@@ -178,6 +184,10 @@ class RunConfig:
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed cannot be negative")
         require_at_most(self, seed=2**63 - 1)
+        require(
+            not (self.store_frozen and self.trainer.strategy == "fsdp"),
+            "store_frozen needs the whole teacher on each rank. Use trainer=ddp, or store_frozen=false.",
+        )
         require(not (self.init_from and self.latent_from), "give init_from or latent_from, not both")
         require(self.init_from or not self.recalibrate, "recalibrate applies to init_from only")
 

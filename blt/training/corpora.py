@@ -88,7 +88,11 @@ def with_copies_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> dict[
 
 
 def mixture_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> Mixture:
-    grids = [Grid(corpus.train, config.model.context, config.seed) for corpus in corpora.values()]
+    sources = config.data.named_sources()
+    grids = [
+        Grid(each.train, config.model.context, config.seed, sources[name].transforms)
+        for name, each in corpora.items()
+    ]
     run, weights = Run(config.run_dir), [corpus.weight for corpus in corpora.values()]
     is_other_data = not run.is_started or run.record["data"] != data_identity(corpora)
     return Mixture(grids, weights, start=Start() if is_other_data else run.data_start)

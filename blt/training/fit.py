@@ -49,6 +49,7 @@ from blt.training.cpu_tuning import keep_freed_memory, sharing_busy_cores
 from blt.training.data_module import DataModule
 from blt.training.entropy_model import stage_one_flops
 from blt.training.flops import budget_of_run, steps_of_run
+from blt.training.frozen import with_frozen_outputs
 from blt.training.lightning_internals import UntimedDDP, failures_survived, tables_served
 from blt.training.loggers import check_installed, open_loggers
 from blt.training.model import check_causal, place_model, starting_weights
@@ -126,7 +127,7 @@ def _assemble(
     place_model(model, config, device, mesh)
     with seeded(config.seed):
         objective = config.objective.build(Objective) if config.objective else Objective()
-    module = Module(lm, Optimizer(model, config.optimizer, mesh), objective, config.seed)
+    module = Module(lm, Optimizer(model, config.optimizer, mesh), objective, config.seed, config.store_frozen)
     module.live_entropies = patched.entropy if patched and not patched.for_loader else None
     module.budget = budget
     return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, most_steps)
@@ -167,6 +168,11 @@ def _fit(
     progress = _restore_or_start(data, checkpoints, module)
     if module.budget:
         steps = module.budget.steps(progress.step, progress.totals.get("flops", 0.0))
+
+    if config.store_frozen:
+        data.mixture = with_frozen_outputs(
+            config, module.lm, data.mixture, range(progress.step, steps), dtype
+        )
 
     saving = PeriodicCheckpoint(checkpoints, settings.checkpoint_every, progress)
     stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)

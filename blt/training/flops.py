@@ -28,7 +28,7 @@ def flops_of_run(config: RunConfig, objective: Objective | None = None) -> Train
         return _in_full(config.model, objective)
     model = skeleton(config.model)
     prepare_weights(model, config.optimizer)
-    return flops_of(model, objective)
+    return flops_of(model, objective, config.store_frozen)
 
 
 def _in_full(config: ModelConfig, objective: Objective | None) -> TrainingFlops:
@@ -36,7 +36,7 @@ def _in_full(config: ModelConfig, objective: Objective | None) -> TrainingFlops:
     return lambda *sizes: 3 * config.flops_per_byte(*sizes) + (objective.flops_per_byte() if objective else 0)
 
 
-def flops_of(model: Model, objective: Objective | None = None) -> TrainingFlops:
+def flops_of(model: Model, objective: Objective | None = None, stores_frozen: bool = False) -> TrainingFlops:
     """Call `prepare_weights` first."""
     in_full = _in_full(model.config, objective)
     if all(weight.requires_grad for weight in model.parameters()):
@@ -45,8 +45,11 @@ def flops_of(model: Model, objective: Objective | None = None) -> TrainingFlops:
 
     def flops(patch_size: float, *inner_sizes: float) -> float:
         runs = ((model.runs_per_byte(name, patch_size), change) for name, change in changes)
-        return in_full(patch_size, *inner_sizes) + sum(
-            rate * change(model.config.context * rate) for rate, change in runs if rate
+        spared = model.config.frozen_flops_per_byte(patch_size) if stores_frozen else 0
+        return (
+            in_full(patch_size, *inner_sizes)
+            - spared
+            + sum(rate * change(model.config.context * rate) for rate, change in runs if rate)
         )
 
     return flops

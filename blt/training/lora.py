@@ -31,13 +31,19 @@ def _unshared(model: nn.Module, cls: type[nn.Module]) -> dict[str, nn.Module]:
 
 
 def add_adapters(model: Model, config: OptimizerConfig, seed: int) -> None:
-    """Each linear layer that is not frozen gets one. Then they are all that trains."""
+    """Each linear layer that is not frozen gets one, within `lora_parts` if those are named. They train in its place."""
     if not config.lora_rank or any(adapters(model)):
         return
     require(
         find_spec("peft"), 'optimizer.lora_rank needs an extra: pip install "byte-latent-transformer[lora]"'
     )
-    names = [name for name, layer in _unshared(model, nn.Linear).items() if layer.weight.requires_grad]
+    in_full = {
+        weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and config.lora_parts and not {*model.parts_of(name)} & {*config.lora_parts}
+    }
+    linears = _unshared(model, nn.Linear).items()
+    names = [name for name, layer in linears if layer.weight.requires_grad and layer.weight not in in_full]
     require(names, "optimizer.lora_rank finds no linear layer to adapt that is not frozen.")
     peft = import_quickly("peft")
     settings = peft.LoraConfig(
@@ -47,6 +53,8 @@ def add_adapters(model: Model, config: OptimizerConfig, seed: int) -> None:
     )
     with seeded(seed):
         peft.inject_adapter_in_model(settings, model, ADAPTER)
+    for weight in in_full:
+        weight.requires_grad_()
     for name in names:
         # Under autocast, peft would copy each input to fp32 and back.
         vars(model.get_submodule(name))["cast_input_dtype_enabled"] = False

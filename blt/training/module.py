@@ -41,7 +41,14 @@ _MOST_SCORES = 2**18  # Of a step, for calibration.
 
 
 class Module(LightningModule):
-    def __init__(self, lm: LanguageModel, optimizer: Optimizer, objective: Objective, seed: int) -> None:
+    def __init__(
+        self,
+        lm: LanguageModel,
+        optimizer: Optimizer,
+        objective: Objective,
+        seed: int,
+        stores_frozen: bool = False,
+    ) -> None:
         super().__init__()
         check_frozen(objective)
         self.lm, self.model, self.optimizer, self.seed = lm, lm.model.train(), optimizer, seed
@@ -50,7 +57,7 @@ class Module(LightningModule):
         vars(self)["objective"] = objective.eval()
         flops_per_byte: TrainingFlops | None
         try:
-            (flops_per_byte := flops_of(lm.model, objective))(1.0)
+            (flops_per_byte := flops_of(lm.model, objective, stores_frozen))(1.0)
         except UnknownCost as missing:
             log.warning(
                 f"This run's FLOPs are unknown, and will not be reported. To count them, define {missing}."

@@ -43,10 +43,14 @@ def prepare_weights(
 ) -> None:
     """Freeze parts, add adapters and make gradients sparse. This must come before sharding."""
     present = {part for name, _ in model.named_parameters() for part in model.parts_of(name)}
-    for part in (*config.freeze, *(part for part, scale in config.lr_scale.items() if scale)):
+    for part in (
+        *config.freeze,
+        *config.lora_parts,
+        *(part for part, scale in config.lr_scale.items() if scale),
+    ):
         require(
             part in present,
-            f"optimizer: this model has no {part} to freeze or scale. Its parts are {', '.join(sorted(present))}.",
+            f"optimizer: this model has no {part} to freeze, adapt or scale. Its parts are {', '.join(sorted(present))}.",
         )
     for name, weight in model.named_parameters():
         parts, module = model.parts_of(name), model.get_submodule(name.rpartition(".")[0])

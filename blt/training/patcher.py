@@ -26,7 +26,7 @@ from blt.nn.config import UnknownCost
 from blt.patching.base import Patcher, PatcherInputs
 from blt.patching.entropy_model import EntropyPass, EntropySource
 from blt.patching.threshold import patch_size
-from blt.text.vocabulary import Tokenizer, obtain_tokenizer
+from blt.text.vocabulary import Tokenizer, from_tensor, obtain_tokenizer
 from blt.training.config import RunConfig
 from blt.training.corpora import mixture_of, with_stage_one
 from blt.training.entropy_model import stage_one_flops
@@ -57,14 +57,19 @@ class PatchedData:
         self.use(patcher)
         entropy = self._pass_of(patcher)
         self.runs_a_model = bool(entropy and entropy.model)
-        is_stored = self.runs_a_model and config.entropies == "stored"
+        # A transformed row is another in each epoch.
+        is_stored = (
+            self.runs_a_model
+            and config.entropies == "stored"
+            and not any(each.transforms for each in mixture.grids)
+        )
         self.stores = [
             EntropyStore(config.cache_dir, grid, entropy) for grid in mixture.grids if entropy and is_stored
         ]
         self.mixture = mixture.with_entropies(self.stores)
         # The sample is the start of the run, so its entropies are needed anyway.
         positions = _SMOKE_SAMPLE_POSITIONS if config.smoke else _SAMPLE_POSITIONS
-        wanted = max(positions // config.model.context, _SAMPLE_ROWS)
+        wanted = max(positions * patcher.config.sample_scale // config.model.context, _SAMPLE_ROWS)
         self.sample_rows = min(wanted, sum(grid.rows for grid in mixture.grids))
 
     def use(self, patcher: Patcher) -> None:
@@ -127,8 +132,18 @@ class PatchedData:
                 store.fill(blocks, entropy, self.device)
 
     def flops(self, steps: int) -> float:
-        """Of stage 1 and of patching that many steps, whether or not an earlier run has paid for them."""
+        """Of stage 1 and of all that is worked out ahead of so many steps, even if an earlier run has paid for it."""
         entropy, rows = self.on_host.entropy_pass(), steps * self.config.rows_per_step
+        if self.config.store_frozen:
+            distinct = sum(
+                min(count, grid.rows)
+                for count, grid in zip(self.mixture.draws(rows), self.mixture.grids, strict=True)
+            )
+            return (
+                distinct
+                * self.config.model.context
+                * self.config.model.frozen_flops_per_byte(self.patch_size)
+            )
         if entropy is None:
             return 0.0
         stored = sum(store.positions(block) for store, blocks in self._blocks(rows) for block in blocks)
@@ -238,6 +253,7 @@ def inputs_of(config: RunConfig, corpora: Mapping[str, Corpus]) -> PatcherInputs
         config.entropy_model or config.init_from,
         config.trust_code,
         config.size_tolerance,
+        config.init_from,
     )
 
 
@@ -271,6 +287,7 @@ class RunInputs:
     entropy_model: str | None
     trust_code: bool
     calibration_tolerance: float
+    init_from: str | None = None
 
     def entropy_source(self) -> EntropySource:
         log.info(f"Entropy model: {self.entropy_model}")
@@ -278,6 +295,9 @@ class RunInputs:
         return open_model(folder, self.trust_code).load_entropy_source(torch.device("cpu"))
 
     def tokenizer(self, name: str, vocab_size: int) -> Tokenizer:
+        kept = open_model(self.init_from, self.trust_code).load_patcher(CPU) if self.init_from else None
+        if kept and kept.token_vocabulary():  # Its ids are the model's.
+            return from_tensor(kept.get_buffer("tokenizer_json"))
         return obtain_tokenizer(name, vocab_size, self._texts)
 
     def _texts(self) -> Iterator[str]:

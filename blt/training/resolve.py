@@ -56,7 +56,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
         left_out = {f"model.{key}" for key, _ in flatten(values["model"]) if key not in start.changes}
         values["model"] = plain(start.model)
     last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
-    _refuse_contradictions(request, last)
+    _refuse_contradictions(request, last, bool(start and start.resized))
     written, last = last, _with_latent_rate(_from_start(last, start) if start else _with_its_parts(last))
     stage: Any = last.model.stage if asked == "both" else asked
     both = asked == "both" and stage == "blt"
@@ -169,6 +169,7 @@ class _Start:
     changes: Mapping[str, Any]  # Of the stored model's keys.
     patcher: PatcherConfig | None
     seed: int | None
+    resized: PatcherConfig | None  # Its patcher at the size that the command asks for, if that is possible.
 
 
 def _start(request: Request) -> _Start:
@@ -192,7 +193,13 @@ def _start(request: Request) -> _Start:
     seed = stored.seed if vars(stored.skeleton())["build_seed"] is not None else None
     if begun:
         seed = begun.record["config"].get("inherited_seed")
-    return _Start(model, changes, stored.patcher[0].config if stored.patcher else None, seed)
+    kept, asked = stored.patcher[0].config if stored.patcher else None, request.values["patcher"] or {}
+    # A run's own config.yaml says recalibrate if it had a size of its own.
+    is_sized = "patcher.patch_size" in request.typed | request.in_own_files or (
+        request.values["recalibrate"] and kept and kept.kind == asked.get("kind")
+    )
+    resized = kept.with_patch_size(asked.get("patch_size")) if kept and is_sized else None
+    return _Start(model, changes, kept, seed, resized)
 
 
 def _model_changes(request: Request) -> dict[str, Any]:
@@ -215,6 +222,10 @@ def _with_key(values: Any, change: tuple[str, Any]) -> dict[str, Any]:
 
 def _from_start(config: RunConfig, start: _Start) -> RunConfig:
     model = start.model
+    if start.resized:
+        return replace(
+            config, model=model, patcher=start.resized, recalibrate=True, inherited_seed=start.seed
+        )
     require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
     patcher = config.patcher if config.recalibrate else start.patcher
     require(
@@ -234,7 +245,9 @@ def _with_its_parts(config: RunConfig) -> RunConfig:
         scale = config.optimizer.lr_scale.get("latent") or _LLAMA_LR_SCALE
         model = replace(model, provenance=Provenance(latent_lr_scale=scale))
     required = model.required_patcher()
-    return replace(config, model=model, patcher=parse_patcher(required) if required else config.patcher)
+    # A run that is continued has its patcher's other settings.
+    own = plain(config.patcher) if required and config.continue_from and config.patcher else {}
+    return replace(config, model=model, patcher=parse_patcher(own | required) if required else config.patcher)
 
 
 def _with_latent_rate(config: RunConfig) -> RunConfig:
@@ -263,7 +276,7 @@ def _check_model_suits_stage(config: RunConfig) -> None:
     )
 
 
-def _refuse_contradictions(request: Request, config: RunConfig) -> None:
+def _refuse_contradictions(request: Request, config: RunConfig, is_resized: bool) -> None:
     is_stage_one = config.stage == "entropy_lm"
     for key in sorted(request.typed):
         group = key.partition(".")[0]
@@ -275,7 +288,7 @@ def _refuse_contradictions(request: Request, config: RunConfig) -> None:
             group != "patcher" or config.model.stage == "blt" or is_stage_one,
             f"{key} does not apply to a model of kind {config.model.kind}.",
         )
-        if config.init_from:
+        if config.init_from and not (is_resized and key == "patcher.patch_size"):
             require(
                 group not in ("patcher", "entropy_model") or config.recalibrate,
                 f"init_from keeps its model's patcher. For {key} to apply, add recalibrate=true.",

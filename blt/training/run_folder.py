@@ -36,7 +36,10 @@ _ORDINARY_OVERLAP = 0.125  # Prose repeats next to nothing, and source code abou
 # A run's weights, optimizer state or batches depend on these, so a resume or a continuation must agree on them.
 STATE_KEYS = (
     *("seed", "model", "patcher", "trainer.batch_bytes"),
-    *(f"optimizer.{key}" for key in ("name", "freeze", "average_steps", "lora_rank", "lora_scale")),
+    *(
+        f"optimizer.{key}"
+        for key in ("name", "freeze", "average_steps", "lora_rank", "lora_scale", "lora_parts")
+    ),
 )
 _FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
 # These follow from the data, whose content is checked, or from how the run began.

@@ -11,9 +11,10 @@ from lm_eval.api.registry import get_model
 
 from blt import BLTError
 from blt.batch import Document
+from blt.data.transforms import STRATEGIES
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.harness import HarnessModel, _generation_options
-from blt.evaluation.noise import STRATEGIES, Noise
+from blt.evaluation.noise import Noise
 from blt.evaluation.task_files import TEMPLATES, read_task_files
 from tests import commands, zoo
 from tests.commands import read_json, refusal

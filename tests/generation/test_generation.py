@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from blt import BLTError, Completion, Engine, LanguageModel
 from blt.batch import EOS
-from blt.generation import engine
 from blt.generation.sampling import BYTES, CHARACTER_BOUNDARY, TRANSITIONS, Sampler, SamplerFeatures, Sampling
 from blt.nn.cache import ArrayBackend
-from blt.nn.numpy_twins import NoTwin, NumpyBackend
+from blt.nn.numpy_twins import NumpyBackend
 from tests import zoo
 
 CPU = torch.device("cpu")
@@ -23,17 +22,6 @@ def check_cache_against_full_pass(lm, prompt_lengths, steps):
     for result in lm.complete(prompts, steps, seed=0, allow_eos=False, log_probs=True):
         expected = lm.log_probs(result.prompt + result.text)[-steps:]
         torch.testing.assert_close(torch.tensor(result.log_probs), expected, atol=1e-4, rtol=0)
-
-
-def decline(*_):
-    raise NoTwin
-
-
-@pytest.fixture(params=["numpy", "torch"])
-def library(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(engine, "NumpyBackend", decline)
-    return request.param
 
 
 @pytest.mark.parametrize("name", zoo.partly_slow(zoo.BYTE_MODELS))

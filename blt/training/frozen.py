@@ -1,0 +1,46 @@
+"""`store_frozen`: runs a model's frozen part once over the rows of a run, and has training read the result."""
+
+import torch
+
+from blt.batch import Batch
+from blt.config.schema import stable
+from blt.data.entropy_store import weights_digest
+from blt.data.frozen_store import FrozenStore
+from blt.data.rows import Grid, Mixture
+from blt.distributed.hash_tables import table_rows
+from blt.errors import BLTError
+from blt.inference.language_model import LanguageModel
+from blt.models.base import evaluating
+from blt.training.config import RunConfig
+
+
+def with_frozen_outputs(
+    config: RunConfig, lm: LanguageModel, mixture: Mixture, steps: range, dtype: torch.dtype
+) -> Mixture:
+    """For the rows of those steps. All ranks must call this."""
+    model, part = lm.model, lm.model.frozen_part()
+    if part is None or table_rows(part):
+        raise BLTError(
+            "store_frozen needs a converted model whose teacher is frozen and whole on each rank, and has never read its "
+            "encoder.\nSet optimizer.freeze=[latent,projection], or store_frozen=false."
+        )
+    shared = {
+        "weights": weights_digest(part),
+        "model": stable(getattr(part, "config", None)),
+        "patcher": lm.patcher and weights_digest(lm.patcher),
+        "precision": str(dtype),
+    }
+    stores = []
+    first, last = (mixture.draws(step * config.rows_per_step) for step in (steps.start, steps.stop))
+    for grid, start, stop in zip(mixture.grids, first, last, strict=True):
+
+        @torch.no_grad()
+        def compute(row: int, grid: Grid = grid) -> dict[str, torch.Tensor]:
+            batch = lm.prepare(Batch.pack(grid.segments(row)))
+            with evaluating(model), torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+                return dict(model.frozen_outputs(batch))
+
+        stores.append(FrozenStore(config.cache_dir, shared | grid.identity))
+        draws = range(start, min(stop, (start // grid.rows + 2) * grid.rows))
+        stores[-1].fill(list(dict.fromkeys(map(grid.order.row, draws))), compute)
+    return mixture.with_frozen(stores)
