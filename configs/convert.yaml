@@ -13,7 +13,6 @@ model:
     heads: ${..encoder.heads}
     mixer: [attention, convolution, attention]
     window: 128
-    qk_norm: true
     rope_theta: 10000
     activation: relu2
     ffn_multiple: 32

@@ -1,6 +1,8 @@
 import gzip
+import itertools
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,3 +96,33 @@ def test_the_count_of_a_gpu_step_has_the_models_flops_and_the_updates_bytes():
     assert update["gb"] == pytest.approx(eager["largest"]["_fused_adamw_"]["gb"], rel=0.01)
     assert update["gb"] == pytest.approx(7 * size, rel=0.01)
     assert compiled["gb"] < eager["gb"]
+
+
+def test_spelling_exercises_are_solved_and_hold_no_tested_word():
+    from spelling import SHARES, documents, solved
+
+    for seed, task in itertools.product(range(10), SHARES):
+        *inputs, label = solved(task, "banner", random.Random(seed))
+        expected = {
+            "spell": lambda _: "b a n n e r",
+            "spell_inverse": lambda _: "banner",
+            "contains_char": lambda a, word: "Yes" if a in word else "No",
+            "ins_char": lambda a, b, word: "".join(c + a * (c == b) for c in word),
+            "del_char": lambda a, word: "".join(c for c in word if c != a),
+            "sub_char": lambda a, b, word: "".join(b if c == a else c for c in word),
+            "swap_char": lambda a, b, word: "".join({a: b, b: a}.get(c, c) for c in word),
+        }
+        assert label == expected[task](*inputs)
+    text = "".join(itertools.islice(documents(["tested", "banner"], {"tested"}, random.Random(0)), 50))
+    assert ("banner" in text, "tested" in text, "t e s t e d" in text) == (True, False, False)
+
+
+def test_prompts_are_cut_inside_words():
+    from conversion import cut_words
+
+    items = [*cut_words(TEXT[:20000], 50)]
+    assert len(items) == 50
+    for prompt, rest in items:
+        assert (prompt[-1:] + rest).isalpha()
+        assert len(rest) > 0
+        assert re.search(re.escape(prompt + rest) + rb"[^A-Za-z]", TEXT)

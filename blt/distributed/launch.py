@@ -127,8 +127,14 @@ def all_ranks(hardware: Hardware) -> int:
     return int(os.environ["WORLD_SIZE"]) if is_launched() else local_ranks(hardware)
 
 
+def has_bf16_units(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()  # So has every CPU with AMX.
+
+
 def compute_dtype(hardware: Hardware, device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    native = device.type == "cuda" and has_bf16_units(device)
     return (
         torch.bfloat16
         if hardware.precision == "bf16" or (hardware.precision == "auto" and native)

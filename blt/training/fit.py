@@ -170,9 +170,7 @@ def _fit(
         steps = module.budget.steps(progress.step, progress.totals.get("flops", 0.0))
 
     if config.store_frozen:
-        data.mixture = with_frozen_outputs(
-            config, module.lm, data.mixture, range(progress.step, steps), dtype
-        )
+        data.mixture = with_frozen_outputs(config, module.lm, data.mixture, range(progress.step, steps))
 
     saving = PeriodicCheckpoint(checkpoints, settings.checkpoint_every, progress)
     stop = StopOnSignal(config.sweep_dir or config.run_dir, saving.save)

@@ -8,15 +8,14 @@ from blt.data.entropy_store import weights_digest
 from blt.data.frozen_store import FrozenStore
 from blt.data.rows import Grid, Mixture
 from blt.distributed.hash_tables import table_rows
+from blt.distributed.launch import has_bf16_units
 from blt.errors import BLTError
 from blt.inference.language_model import LanguageModel
 from blt.models.base import evaluating
 from blt.training.config import RunConfig
 
 
-def with_frozen_outputs(
-    config: RunConfig, lm: LanguageModel, mixture: Mixture, steps: range, dtype: torch.dtype
-) -> Mixture:
+def with_frozen_outputs(config: RunConfig, lm: LanguageModel, mixture: Mixture, steps: range) -> Mixture:
     """For the rows of those steps. All ranks must call this."""
     model, part = lm.model, lm.model.frozen_part()
     if part is None or table_rows(part):
@@ -24,6 +23,10 @@ def with_frozen_outputs(
             "store_frozen needs a converted model whose teacher is frozen and whole on each rank, and has never read its "
             "encoder.\nSet optimizer.freeze=[latent,projection], or store_frozen=false."
         )
+    # The store keeps 8 bits of each value, so bf16 loses nothing, and it halves the time even on a CPU.
+    precision = config.trainer.precision
+    is_narrow = precision == "bf16" or (precision == "auto" and has_bf16_units(model.device))
+    dtype = torch.bfloat16 if is_narrow else torch.float32
     shared = {
         "weights": weights_digest(part),
         "model": stable(getattr(part, "config", None)),
@@ -37,7 +40,7 @@ def with_frozen_outputs(
         @torch.no_grad()
         def compute(row: int, grid: Grid = grid) -> dict[str, torch.Tensor]:
             batch = lm.prepare(Batch.pack(grid.segments(row)))
-            with evaluating(model), torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+            with evaluating(model), torch.autocast(model.device.type, dtype, enabled=is_narrow):
                 return dict(model.frozen_outputs(batch))
 
         stores.append(FrozenStore(config.cache_dir, shared | grid.identity))

@@ -59,3 +59,20 @@ def test_the_instruct_model_gives_the_greedy_replies_of_transformers(capsys):
             assert "".join(each.choices[0].delta.content for each in chunks) == messages[-1]["content"]
     commands.blt("chat", f"checkpoint={INSTRUCT}", "temperature=0", f"prompt={messages[0]['content']}")
     assert capsys.readouterr().out == messages[1]["content"] + "\n"
+
+
+def test_converted_it_keeps_its_score_and_its_chat_and_finishes_a_cut_word():
+    with skipped_if_refused(INSTRUCT):
+        teacher = blt.load(INSTRUCT)
+    commands.blt("convert", f"checkpoint={INSTRUCT}", "output=bytes")
+    lm, text = blt.load("bytes"), inspect.getsource(textwrap.TextWrapper._wrap_chunks)[:1500] + "Привет, 字."
+    assert lm.log_probs(text).mean().item() == pytest.approx(teacher.log_probs(text).mean().item(), abs=1e-3)
+    assert lm.generate("The capital of Fra", 4, temperature=0) == "nce "
+    assert teacher.generate("The capital of Fra", 4, temperature=0) != "nce "
+    with serving(lm) as http:
+        reply = official(http).chat.completions.create(
+            model="blt",
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+        )
+    assert ("Paris" in reply.choices[0].message.content, reply.choices[0].finish_reason) == (True, "stop")

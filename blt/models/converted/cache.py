@@ -10,8 +10,8 @@ from torch import Tensor
 from blt.batch import Batch, Segments
 from blt.models.byte_lm import ByteLMCache
 from blt.models.cache import Cache, PatchBytes, weights_in
-from blt.models.converted.parts import Decoder, Encoder, Projection
-from blt.models.converted.trie import BARE, ENDS_PATCH, Trie, Walk, flags_of, without_flags
+from blt.models.converted.parts import Decoder, Encoder, Projection, plain_ids
+from blt.models.converted.trie import BARE, ENDS_PATCH, Trie, Walk, flags_of
 from blt.models.token_lm import TokenLM
 from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
 from blt.nn.kernels.by_patch import max_by_patch
@@ -99,8 +99,8 @@ class ConvertedCache(Cache):
 
     def read(self, ids: Array, at: StepPositions) -> None:
         super().read(ids, at)
-        embedded = self.encoder.embedding(without_flags(self.recent_ids(at.rows, at.entries)))
-        self.encoded[at.rows, at.entries] = self.encoder(embedded, flags_of(ids), self.encoder_cache.at(at))
+        embedded = self.encoder.embedding(plain_ids(self.recent_ids(at.rows, at.entries)))
+        self.encoded[at.rows, at.entries] = self.encoder(embedded, ids, self.encoder_cache.at(at))
         walk = self.trie.step(ids, Walk(*self.walks[at.rows, at.entries - 1].T))
         self.walks[at.rows, at.entries] = self.xp.stack(walk, 1)
 

@@ -21,7 +21,7 @@ from blt.errors import require, require_positive
 from blt.models.base import Model, ModelConfig, Output
 from blt.models.cache import Cache
 from blt.models.converted.cache import ConvertedCache, States
-from blt.models.converted.parts import Decoder, Encoder, Projection, added_flops
+from blt.models.converted.parts import Decoder, Encoder, Projection, added_flops, plain_ids
 from blt.models.converted.trie import (
     BARE,
     ENDS_PATCH,
@@ -31,7 +31,6 @@ from blt.models.converted.trie import (
     Trie,
     Walk,
     flags_of,
-    without_flags,
 )
 from blt.models.token_lm import TokenLMConfig
 from blt.nn.cache import CacheSize
@@ -100,7 +99,7 @@ class ConvertedConfig(ModelConfig):
         return self.latent.required_patcher() | {"kind": "flagged_bytes"}
 
     def embedded(self, batch: Batch) -> Batch:
-        return (batch.tokens or batch).with_inputs(without_flags)
+        return (batch.tokens or batch).with_inputs(plain_ids)
 
     def frozen_flops_per_byte(self, patch_size: float) -> float:
         teacher = replace(self.latent, context=self.context).flops_per_byte(patch_size)
@@ -148,7 +147,7 @@ class Converted(Model):
         """All but the prior and the logits, which a prefill does not need."""
         encoder, decoder, layout = self.encoder, self.decoder, batch.layout
         embedded = encoder.embedding.of(self.config.embedded(batch))
-        encoded = encoder(embedded, flags_of(batch.inputs), context_of(encoder.transformer, batch.segments))
+        encoded = encoder(embedded, batch.inputs, context_of(encoder.transformer, batch.segments))
         walk = self.trie.walk(batch.inputs, batch.segments.starts)
         last = _last_positions(layout)
         if batch.stored:

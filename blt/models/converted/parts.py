@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from blt.batch import BYTE_OFFSET, EOS, VOCAB_SIZE
-from blt.models.converted.trie import PRIOR_WIDTH, as_type, library_of
+from blt.models.converted.trie import PRIOR_WIDTH, as_type, flags_of, library_of, without_flags
 from blt.nn.cache import Array
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import HashEmbedding, NgramConfig
@@ -15,21 +15,33 @@ from blt.nn.transformer import Transformer
 _BYTES, _FLAGS, _EOS, _FACTOR, HEAD_WIDTH = 768, 1024, 1027, 1028, 1029
 _RARE = 14.0  # Below the teacher's logit for a token's end, that of a patch going on after it starts.
 _NEVER = -60.0
+_A, _SMALL_A = b"Aa"
 HIDDEN = 2  # The output block's width, over the decoder's.
 
 
+def _is_capital(ids: Array) -> Array:
+    return (ids >= BYTE_OFFSET + _A) & (ids < BYTE_OFFSET + _A + 26)
+
+
+def plain_ids(symbols: Array) -> Array:
+    """A byte model's ids, with ASCII in lower case."""
+    ids = without_flags(symbols)
+    return ids + (_SMALL_A - _A) * _is_capital(ids)
+
+
 class Encoder(TensorModule):
-    """Its n-grams and recall read bytes without their flags, so a word is the same however it is cut."""
+    """Its n-grams and recall read `plain_ids`, so a word is the same however it is cut or capitalised."""
 
     layers_in_steps, runs_on_numpy = ("embedding", "flags", "transformer"), True
 
     def __init__(self, config: TransformerConfig, ngrams: NgramConfig) -> None:
         super().__init__()
         self.embedding = HashEmbedding(ngrams, VOCAB_SIZE, config.width)
-        self.flags = embedding(3, config.width)
+        self.flags = embedding(2 * 3, config.width)  # For capitals, three more.
         self.transformer = Transformer(config)
 
-    def forward(self, embedded: Tensor, flags: Tensor, context: MixContext) -> Tensor:
+    def forward(self, embedded: Tensor, symbols: Tensor, context: MixContext) -> Tensor:
+        flags = flags_of(symbols) + 3 * _is_capital(without_flags(symbols))
         return self.transformer(embedded + self.flags(flags), context)
 
 
@@ -71,7 +83,11 @@ class Decoder(TensorModule):
         # Log-probabilities reach -20, so their factor must move more slowly than the rest.
         known = xp.log(prior) * (1 + 0.1 * out[:, _FACTOR:])
         goes_on, ends = known[:, :256], known[:, 256:512]
-        own = out[:, :_BYTES].reshape(-1, 3, 256) + out[:, None, _BYTES:_FLAGS] + out[:, _FLAGS:_EOS, None]
+        # A capital has its small letter's logit, and one that all capitals share.
+        by_byte = out[:, _BYTES:_FLAGS]
+        capitals = by_byte[:, _SMALL_A : _SMALL_A + 26] + by_byte[:, _A, None]
+        by_byte = xp.concatenate([by_byte[:, :_A], capitals, by_byte[:, _A + 26 :]], axis=1)
+        own = out[:, :_BYTES].reshape(-1, 3, 256) + by_byte[:, None] + out[:, _FLAGS:_EOS, None]
         symbols = own.reshape(-1, _BYTES) + xp.concatenate([goes_on, ends - _RARE, ends], axis=1)
         never = xp.full_like(out[:, :1], _NEVER)
         special = [
