@@ -1,4 +1,4 @@
-"""Runs the README and the tutorial as they are written, block by block and at toy size."""
+"""Runs the README, the tutorial and the how-to pages as they are written, block by block and at toy size."""
 
 import io
 import json
@@ -183,3 +183,24 @@ def test_the_tutorial(reader):
     assert f"{read_json(scores)['bpb']:.3f}" in reader.printed["eval"][0]
     assert is_sample(reader.printed["generate"][0])
     assert float(reader.printed["python"][0].splitlines()[0]) == second["valid_bpb"]
+
+
+def test_the_page_on_conversion(reader, monkeypatch):
+    llamas.saved("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setitem(TOY, "train", (*TOY["train"][:5], "model.context=128"))
+    monkeypatch.setitem(TOY, "eval", ("context=128", "max_bytes=1024"))
+    # The rest repeats these commands on real data.
+    for script in re.findall(
+        r"```bash\n(.*?)```", (ROOT / "docs/conversion.md").read_text().partition("## Figures")[0], re.S
+    ):
+        for words in commands_of(script.replace("patch_size=5.3", "patch_size=2.5")):
+            reader.run(*words)
+
+    assert is_sample(reader.printed["generate"][0])
+    assert "│" in reader.printed["patch"][0]
+    assert json.loads(reader.printed["serve"][0])["usage"]["completion_tokens"] == 8
+    assert "random_case" in reader.printed["eval"][0]
+    assert read_json("outputs/bytes/blt/metrics.json")["steps"] == STEPS
+    assert (
+        blt.load("outputs/bytes").patch_size < 2.2 < blt.load(next(Path("outputs/blt").iterdir())).patch_size
+    )

@@ -15,10 +15,12 @@ optimizer:
   embedding_lr_scale: 8
   lr_scale: {hash_tables: 2}
 trainer:
-  max_steps: 2000
+  max_steps: 500
   batch_bytes: 4096
   log_every: 20
-  valid_every: 500
-  final_valid_bytes: 131_072
-  checkpoint_every: 500
+  valid_every: 250
+  # Held-out text goes through the teacher each time.
+  valid_bytes: 8192
+  final_valid_bytes: 32_768
+  checkpoint_every: 250
   keep_checkpoints: 1
