@@ -12,6 +12,7 @@ import torch
 
 from blt.batch import Segments, byte_ids
 from blt.data.build import Extent, extent_of
+from blt.data.frozen_store import TYPICAL_SIZE
 from blt.distributed.hash_tables import shardable, sharded_weights
 from blt.nn.config import UnknownCost
 from blt.nn.hash_embedding import NgramConfig, ngram_hashes
@@ -304,7 +305,8 @@ class _Stage:
 
     def memory(self) -> dict[str, Any]:
         sizes = {"typical": self.job.patch_size, "at_one_patch_a_byte": 1.0}
-        jobs = {strategy: self.job.with_trainer(strategy=strategy) for strategy in ("ddp", "fsdp")}
+        strategies = ("ddp",) if self.job.config.store_frozen else ("ddp", "fsdp")
+        jobs = {strategy: self.job.with_trainer(strategy=strategy) for strategy in strategies}
         return {
             strategy: {name: peak_bytes(job, size) / 1e9 for name, size in sizes.items()}
             for strategy, job in jobs.items()
@@ -322,10 +324,12 @@ class _Stage:
     def disk(self) -> dict[str, float]:
         config, model = self.job.config, self.job.model
         is_stored = bool(self.entropy_flops) and config.entropies == "stored"
+        frozen_bytes = self.entropy_bytes(self.size) * config.store_frozen
         return {
             "byte_store": sum(size or self.size * share for share, size in self.shares) / 1e9,
             "byte_store_for_one_pass": self.size / 1e9,
             "entropy_store": 2 * self.entropy_bytes(self.size) * is_stored / 1e9,
+            **({"frozen_store": frozen_bytes * TYPICAL_SIZE / 1e9} if frozen_bytes else {}),
             "each_checkpoint": state_bytes(model, config.optimizer, gradients=False) / 1e9,
             "model_folder": 4 * sum(weight.numel() for weight in model.parameters()) / 1e9,
         }
@@ -337,9 +341,11 @@ class _Stage:
         # A measured rate has the time of live entropies in it.
         patched = 0 if measured_rate and config.entropies == "live" else self.entropy_bytes(self.size)
         entropy_rate = job.topology.ranks * self.device.rate(in_bf16, is_eager_gpu=not job.on_cpu)
+        frozen_flops = config.model.frozen_flops_per_byte(job.patch_size) * config.store_frozen
         seconds = {
             "stage_one": first.steps * first.step.seconds if first else 0.0,
             "entropy_pass": patched * self.entropy_flops / entropy_rate,
+            "frozen_pass": self.entropy_bytes(self.size) * frozen_flops / entropy_rate,
             "training": self.size / rate,
         }
         hours = {name: value / 3600 for name, value in seconds.items() if value}
@@ -369,7 +375,7 @@ class _Stage:
 def _remedy(job: Job) -> str:
     trainer, topology = job.config.trainer, job.topology
     keys = {
-        "trainer=fsdp": trainer.strategy != "fsdp" and topology.ranks > 1,
+        "trainer=fsdp": trainer.strategy != "fsdp" and topology.ranks > 1 and not job.config.store_frozen,
         "trainer.replicate_nodes=false": topology.replicas > 1 and trainer.strategy == "fsdp",
         "trainer.reduce_gradients=pass": topology.shards > 1 and not topology.reduces_each_pass,
         "trainer.activation_checkpointing=true": not trainer.activation_checkpointing,

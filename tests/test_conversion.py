@@ -1,6 +1,7 @@
 """`blt convert`, on small random Llamas and on token models of ours."""
 
 import itertools
+import re
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 
 import blt
 from blt.batch import Segment
+from blt.data.transforms import Noise
 from blt.generation import engine
+from blt.inference.language_model import why_too_long
 from blt.models.converted.trie import ENDS_PATCH, SYMBOLS, flags_of
 from tests import commands, llamas, zoo
 from tests.commands import TEXT, logged, read_json, refusal, start, stop_at, training, wait, weights
@@ -192,6 +195,7 @@ def test_a_prompt_that_ends_inside_a_token_goes_on_with_that_token(folder_of):
         )
 
 
+@pytest.mark.slow
 def test_readings_are_chosen_by_their_probabilities(folder_of):
     lm, prompt = blt.load(folder_of("smollm2")), b"self.s"
     readings = lm.patcher.readings(1, prompt)
@@ -245,6 +249,7 @@ def arguments(corpus, folder, *overrides):
     return training(corpus, *TRAIN, f"init_from={folder}", *overrides)
 
 
+@pytest.mark.slow
 def test_the_teacher_runs_once_for_each_row_and_a_run_resumes_exactly(folder_of, corpus, monkeypatch, capsys):
     from blt.models.converted.model import Converted
 
@@ -274,6 +279,51 @@ def test_the_teacher_runs_once_for_each_row_and_a_run_resumes_exactly(folder_of,
     commands.blt(*command("run_dir=mended"))
     assert "is damaged" in capsys.readouterr().err
     assert logged("mended", "loss") == pytest.approx(logged("unbroken", "loss"), rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_transform_that_has_been_edited_gets_no_stale_values(folder_of, corpus, monkeypatch):
+    command = partial(arguments, corpus, folder_of("smollm2"), "trainer.log_every=1", "trainer.max_steps=2")
+    commands.blt(*command("run_dir=before"))
+    monkeypatch.setattr(Noise, "__call__", lambda _, document, rng: blt.Document(document.data.upper()))
+    commands.blt(*command())
+    commands.blt(*command("run_dir=live", "store_frozen=false"))
+    assert logged("run", "loss") == pytest.approx(logged("live", "loss"), rel=0.01)
+    assert logged("run", "loss") != pytest.approx(logged("before", "loss"), rel=0.01)
+
+
+def test_the_plan_has_the_teachers_pass_and_its_store(folder_of, corpus, capsys):
+    commands.blt("plan", "experiment=convert", f"init_from={folder_of('smollm2')}", f"data.path={corpus}")
+    assert len(re.findall("frozen.(pass|store)", capsys.readouterr().out)) == 2
+    assert "Run blt convert" in refusal(
+        capsys, *arguments(corpus, f"{folder_of('smollm2')}-teacher", "stage=both")
+    )
+
+
+def test_it_reads_whole_what_its_teacher_does(folder_of):
+    lm, teacher = blt.load(folder_of("smollm2")), blt.load(f"{folder_of('smollm2')}-teacher")
+    most = teacher.model.config.positions
+    fitting = b"".join(teacher.patches(TEXT[: 8 * most])[: most - 20])
+    assert len(fitting) > lm.model.config.context + 100
+    batch = lm.prepare(blt.Batch.pack([Segment.of(fitting, stop=len(fitting))]))
+    torch.testing.assert_close(lm.log_probs(fitting), -lm.model.run(batch).losses.detach(), atol=2e-4, rtol=0)
+    for text, is_refused in ((fitting, False), (2 * fitting, True)):
+        assert [bool(why_too_long(each.model, each.patcher, text)) for each in (lm, teacher)] == [
+            is_refused
+        ] * 2
+    steps = blt.Engine(lm, 1)
+    result, starts = steps.submit(fitting, 150, seed=0, allow_eos=False), set()
+    while steps.busy:
+        steps.step()
+        starts |= {each.start for each in steps._running}
+    assert (len(result.text), min(starts), max(starts) > 0) == (150, 0, True)
+
+
+@pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])
+def test_filters_apply_to_the_readings_too(folder_of, option):
+    lm = blt.load(folder_of("smollm2"))
+    texts = {lm.generate("self.s", 6, seed=seed, **option) for seed in range(8)}
+    assert texts == {lm.generate("self.s", 6, temperature=0)}
 
 
 @pytest.mark.parametrize(

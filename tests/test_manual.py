@@ -190,9 +190,8 @@ def test_the_page_on_conversion(reader, monkeypatch):
     monkeypatch.setitem(TOY, "train", (*TOY["train"][:5], "model.context=128"))
     monkeypatch.setitem(TOY, "eval", ("context=128", "max_bytes=1024"))
     # The rest repeats these commands on real data.
-    for script in re.findall(
-        r"```bash\n(.*?)```", (ROOT / "docs/conversion.md").read_text().partition("## Figures")[0], re.S
-    ):
+    page = (ROOT / "docs/conversion.md").read_text().partition("## Figures")[0]
+    for script in re.findall(r"```bash\n(.*?)```", page, re.S):
         for words in commands_of(script.replace("patch_size=5.3", "patch_size=2.5")):
             reader.run(*words)
 

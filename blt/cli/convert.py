@@ -27,7 +27,8 @@ class ConvertConfig:
 def main(arguments: Sequence[str]) -> None:
     config = parse(ConvertConfig, single_request("convert", arguments).values)
     output = config.output.expanduser()
-    require(not output.exists() or not any(output.iterdir()), f"{output} exists already. Name a new folder.")
+    is_free = not output.exists() or (output.is_dir() and not any(output.iterdir()))
+    require(is_free, f"{output} exists already. Name a new folder.")
     description, tensors = converted(
         open_model(config.checkpoint, config.trust_code), config.model, config.seed
     )

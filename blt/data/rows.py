@@ -4,14 +4,13 @@ import random
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from blt.batch import Batch, Segment, Segments
 from blt.config.plugins import Plugin
-from blt.config.schema import plain
 from blt.data.frozen_store import FrozenStore
 from blt.data.store import ByteStore
 from blt.data.transforms import built, transformed
@@ -121,7 +120,7 @@ class Grid:
 
     def __init__(self, store: ByteStore, context: int, seed: int, transforms: Sequence[Plugin] = ()) -> None:
         self.store, self.context, self.seed = store, context, seed
-        self.named_transforms, self.transforms = transforms, built(transforms)
+        self.transforms = built(transforms)
         self._edges = _pack_whole(store.document_starts(), context) if store.has_pairs else None
         self.rows = len(self._edges) - 1 if self._edges else -(-len(store) // context)
         self.order = RowOrder(self.rows, context, seed)
@@ -137,14 +136,6 @@ class Grid:
             return segments
         rng = random.Random(f"{self.seed} {self.store.digest} {row} {epoch}")
         return transformed(segments, self.transforms, rng, self.context)
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What decides each row's content."""
-        changes = (
-            {"transforms": plain(list(self.named_transforms)), "seed": self.seed} if self.transforms else {}
-        )
-        return {"data": self.store.digest, "context": self.context, **changes}
 
     def block(self, block: int) -> range:
         size = self.order.block_rows
@@ -179,15 +170,15 @@ class Mixture:
     ) -> None:
         self.grids, self.weights, self.entropies, self.start = grids, weights, entropies, start
         self.quota, self._drawn = Quota(weights), start.draws or [0] * len(grids)
-        self.frozen: Sequence[FrozenStore] = ()
+        self.frozen: FrozenStore | None = None
 
     def with_entropies(self, entropies: Sequence[RowValues]) -> "Mixture":
         return Mixture(self.grids, self.weights, entropies, self.start)
 
-    def with_frozen(self, stores: Sequence[FrozenStore]) -> "Mixture":
+    def with_frozen(self, store: FrozenStore) -> "Mixture":
         """A row then has the same transforms in every epoch, since it is stored once."""
         mixture = copy(self)
-        mixture.frozen = stores
+        mixture.frozen = store
         return mixture
 
     def first_rows(self, rows: range) -> Batch:
@@ -213,7 +204,7 @@ class Mixture:
         ]
         batch = Batch.pack([segment for segments in by_row for segment in segments])
         batch = replace(batch, rows=Segments.of([sum(map(len, segments)) for segments in by_row]))
-        kept = [found for source, row in rows if self.frozen and (found := self.frozen[source].row(row))]
+        kept = [found for row in by_row if self.frozen and (found := self.frozen.values(row))]
         if len(kept) == len(rows):
             batch = replace(
                 batch, stored={name: torch.cat([each[name] for each in kept]) for name in kept[0]}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blt.config.schema import parse
-from blt.errors import BLTError
+from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored
 from blt.formats.weights import StoredModel, stored_tensors
 from blt.models.build import deferred_weights, new_model
@@ -31,6 +31,7 @@ class LocalSizes:
 def converted(stored: StoredModel, sizes: LocalSizes, seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What config.json and model.safetensors hold."""
     teacher, tokenization = stored.config, stored.load_patcher(CPU)
+    require(not isinstance(teacher, ConvertedConfig), "This model is converted already.")
     if type(teacher) is not TokenLMConfig or tokenization is None:
         raise BLTError(
             f"Only a plain token model can be converted, and this is a {teacher._target_ or teacher.kind}.\n"
@@ -47,7 +48,7 @@ def converted(stored: StoredModel, sizes: LocalSizes, seed: int) -> tuple[dict[s
         provenance=teacher.provenance,
         latent=replace(teacher, chat_template=None),
         trie_nodes=len(trie["hashes"]),
-        positions=teacher.positions and teacher.context,
+        positions=teacher.positions,
         **vars(sizes),
     )
     weights = {f"latent.{name}": _narrowed(value) for name, value in stored.weights.items(CPU, torch.float32)}

@@ -228,7 +228,7 @@ def _write_tokenizer(folder: Path, has_mark: bool) -> None:
 
 def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     if not (isinstance(model, TokenLM) and model.config.special_ids and patcher):
-        raise no_equivalent("it is a token model with ids for bytes, and not a BLT or a Llama")
+        raise no_equivalent(f"it is of kind {model.config.kind} with ids for bytes, and not a BLT or a Llama")
     require_unchanged(model, TokenLM)
     config, ids = model.config, model.config.special_ids
     features = {key: True for key in ("qkv_bias", "qk_norm", "qk_gain") if getattr(config, key)}

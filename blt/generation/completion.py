@@ -151,12 +151,16 @@ class RunningRequest:
 
     def moves_window(self, alphabet: Alphabet, model: Model) -> bool:
         """Follows the window rule. If that gives the row a new window, it must be filled again."""
-        completion, most = self.completion, model.config.whole_tokens
+        completion, most = self.completion, model.config.whole_tokens or 0
+
+        def fits(ids: list[int]) -> bool:
+            return len(ids) <= most or model.config.tokens_in(ids) <= most
+
         if most and self.start <= 0:
-            if self.start == 0 and len(self.window.ids) <= most:
+            if self.start == 0 and fits(self.window.ids):
                 return False
             readings = alphabet.windows(completion.prompt + completion.sampled, 0) if self.start else []
-            if readings and len(readings[0]) <= most:
+            if readings and all(map(fits, readings)):
                 self.start, self.window = 0, Window(self._chosen(readings, model))
                 return True
         start = window_start(len(completion.prompt) + len(completion.sampled), model.config.context)
@@ -177,9 +181,7 @@ class RunningRequest:
         losses = (model.losses_and_hits(batch)[0] * batch.scored).split(batch.segments.lengths)
         nats = np.array([each.sum().item() for each in losses])
         require(np.isfinite(nats).all(), "The model gives NaN: its weights are damaged or have diverged.")
-        if not (temperature := self.completion.sampling.temperature):
-            return readings[nats.argmin()]
-        weights = np.exp((nats.min() - nats) / temperature).tolist()
+        weights = self.completion.sampling.weights_of(-nats).tolist()
         # From the next id's random number, and yet independent of it.
         return random.Random(repr(self.completion.uniform())).choices(readings, weights)[0]
 

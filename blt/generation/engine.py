@@ -75,7 +75,7 @@ class Engine:
         )
         self._uncached = UncachedDecoding(self.model, self.patcher, self.alphabet)
         self._decoding: Decoding = self._uncached
-        self._longest = max(self.model.config.context, self.model.config.whole_tokens or 0)
+        self._longest = self.model.config.most_ids
 
     @property
     def running(self) -> int:

@@ -156,6 +156,14 @@ class Sampling:
             self.min_p,
         )
 
+    def weights_of(self, scores: np.ndarray) -> np.ndarray:
+        """For a draw on the host, among a few things with these log-probabilities."""
+        ranked = np.argsort(-scores, kind="stable")[: self.top_k if self.temperature else 1]
+        own = np.exp((scores[ranked] - scores.max()) / max(self.temperature, _COLDEST))
+        weights = np.zeros(len(scores))
+        weights[ranked] = own * (own >= self.min_p) * (own.cumsum() - own < (self.top_p or 2) * own.sum())
+        return weights
+
     def repetition_factors(self, ids: Sequence[int], alphabet: Alphabet) -> np.ndarray:
         """[vocab]: the penalty for each id that would complete a run which stands in `ids` already, and 1 for the rest."""
         factors, length = (

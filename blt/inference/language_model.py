@@ -296,7 +296,7 @@ def why_too_long(model: Model, patcher: Patcher | None, prompt: bytes) -> str | 
     """None if the model reads it whole."""
     tokens, most = patcher.token_vocabulary() if patcher else None, model.config.whole_tokens
     if tokens and most:
-        size, unit = len(tokens.inputs(BOS, prompt)), "tokens" if tokens.id_bytes > 1 else "bytes"
+        size, unit = model.config.tokens_in(tokens.inputs(BOS, prompt)), "tokens"
     else:
         size, most, unit = len(prompt), model.config.context - 1, "bytes"
     return f"it has {size:,} {unit}, and the model's context holds {most:,}" if size > most else None

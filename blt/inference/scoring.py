@@ -62,7 +62,7 @@ def context_for(model: Model, patcher: Patcher | None, data: ByteData) -> int:
     config, tokens = model.config, patcher.token_vocabulary() if patcher else None
     most = min(config.whole_tokens or 0, _MOST_SCORED_TOKENS)
     is_in_question = config.context <= len(data) <= _MOST_BYTES_A_TOKEN * most
-    if tokens and is_in_question and len(tokens.inputs(BOS, bytes(data))) <= most:
+    if tokens and is_in_question and config.tokens_in(tokens.inputs(BOS, bytes(data))) <= most:
         return len(data) // 2 * 2 + 2
     return config.context
 

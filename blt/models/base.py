@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, ClassVar, Literal, Self
@@ -125,6 +125,15 @@ class ModelConfig(ABC):
     def whole_tokens(self) -> int | None:
         """For a pretrained token model: a text of up to this many tokens is read whole, whatever `context` says."""
         return None
+
+    def tokens_in(self, ids: Sequence[int]) -> int:
+        """How many of those these inputs take."""
+        return len(ids)
+
+    @property
+    def most_ids(self) -> int:
+        """In a window of generation."""
+        return max(self.context, self.whole_tokens or 0)
 
     def with_context(self, context: int) -> Self:
         """With windows of exactly that many bytes."""

@@ -5,8 +5,8 @@ import torch
 from blt.batch import Batch
 from blt.config.schema import stable
 from blt.data.entropy_store import weights_digest
-from blt.data.frozen_store import FrozenStore
-from blt.data.rows import Grid, Mixture
+from blt.data.frozen_store import FrozenStore, Row
+from blt.data.rows import Mixture
 from blt.distributed.hash_tables import table_rows
 from blt.distributed.launch import has_bf16_units
 from blt.errors import BLTError
@@ -20,8 +20,8 @@ def with_frozen_outputs(config: RunConfig, lm: LanguageModel, mixture: Mixture, 
     model, part = lm.model, lm.model.frozen_part()
     if part is None or table_rows(part):
         raise BLTError(
-            "store_frozen needs a converted model whose teacher is frozen and whole on each rank, and has never read its "
-            "encoder.\nSet optimizer.freeze=[latent,projection], or store_frozen=false."
+            "store_frozen needs a converted model whose teacher is frozen and whole on each rank, and whose projection "
+            "is frozen and has never trained.\nSet store_frozen=false."
         )
     # The store keeps 8 bits of each value, so bf16 loses nothing, and it halves the time even on a CPU.
     precision = config.trainer.precision
@@ -33,17 +33,16 @@ def with_frozen_outputs(config: RunConfig, lm: LanguageModel, mixture: Mixture, 
         "patcher": lm.patcher and weights_digest(lm.patcher),
         "precision": str(dtype),
     }
-    stores = []
+    store = FrozenStore(config.cache_dir, shared)
+
+    @torch.no_grad()
+    def compute(row: Row) -> dict[str, torch.Tensor]:
+        batch = lm.prepare(Batch.pack(row))
+        with evaluating(model), torch.autocast(model.device.type, dtype, enabled=is_narrow):
+            return dict(model.frozen_outputs(batch))
+
     first, last = (mixture.draws(step * config.rows_per_step) for step in (steps.start, steps.stop))
     for grid, start, stop in zip(mixture.grids, first, last, strict=True):
-
-        @torch.no_grad()
-        def compute(row: int, grid: Grid = grid) -> dict[str, torch.Tensor]:
-            batch = lm.prepare(Batch.pack(grid.segments(row)))
-            with evaluating(model), torch.autocast(model.device.type, dtype, enabled=is_narrow):
-                return dict(model.frozen_outputs(batch))
-
-        stores.append(FrozenStore(config.cache_dir, shared | grid.identity))
         draws = range(start, min(stop, (start // grid.rows + 2) * grid.rows))
-        stores[-1].fill(list(dict.fromkeys(map(grid.order.row, draws))), compute)
-    return mixture.with_frozen(stores)
+        store.fill(list(dict.fromkeys(map(grid.order.row, draws))), grid.segments, compute)
+    return mixture.with_frozen(store)

@@ -64,6 +64,10 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
     last = _with_its_rate(last, request) if values["optimizer"]["lr"] == "auto" else last
     _check_model_suits_stage(last)
+    require(
+        not last.store_frozen or last.model.frozen_flops_per_byte(1),
+        "experiment=convert and store_frozen are for a converted model. Run blt convert, and name its folder as init_from.",
+    )
     if last.continue_from:
         check_can_continue(last)
 

@@ -6,11 +6,12 @@ code length, and an upper bound on that of the bytes alone.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -44,6 +45,7 @@ from blt.text.chat import ChatTemplate
 
 _SUMS_AT_ONCE = 2**23  # Patches times the vocabulary.
 _STORED_STEP = -math.log(FLOOR) / 255  # In nats: a stored prior has one byte for each probability.
+_MOST_BYTES_A_PATCH = 16  # On average, in a text that is read whole. It bounds the cache.
 _PROJECTION_RATE = 0.1  # It adds to a teacher's embeddings, which are small.
 
 
@@ -55,7 +57,7 @@ class ConvertedConfig(ModelConfig):
     decoder: TransformerConfig
     ngrams: NgramConfig
     trie_nodes: int
-    positions: int | None = None  # A text of up to this many bytes is read whole, whatever `context` says.
+    positions: int | None = None  # The teacher's: so many patches are read whole, whatever `context` says.
 
     needs_patches: ClassVar[bool] = True
     builds_on_meta = is_causal = True
@@ -87,6 +89,13 @@ class ConvertedConfig(ModelConfig):
     @property
     def whole_tokens(self) -> int | None:
         return self.positions
+
+    def tokens_in(self, ids: Sequence[int]) -> int:
+        return max(int((flags_of(np.array(ids)) == ENDS_PATCH).sum()), -(-len(ids) // _MOST_BYTES_A_PATCH))
+
+    @property
+    def most_ids(self) -> int:
+        return max(self.context, (self.positions or 0) * _MOST_BYTES_A_PATCH)
 
     @property
     def template_for_training(self) -> ChatTemplate:
