@@ -132,7 +132,7 @@ def module_of(config: RunConfig, mesh: Mesh, passes: int, scope: ExitStack) -> M
         global_rank=0,
         datamodule=None,
     )
-    module._device, module._decoding, module.log = (
+    module._device, module._steps, module.log = (
         mesh.device,
         config.trainer.max_steps,
         lambda *_, **__: None,

@@ -344,13 +344,18 @@ def test_patches_grow_to_the_size_asked_for_and_later_runs_keep_them(folder_of, 
     keys = ("patcher.patch_size=2.5", "data.transforms=[]", "store_frozen=false", "optimizer.freeze=[latent]")
     commands.blt(*arguments(corpus, folder_of("smollm2"), *keys, "trainer.max_steps=30"))
     text = TEXT[:100_000]
-    patches, tokens = (blt.load(each).patches(text) for each in ("run", folder_of("smollm2")))
+
+    def cut(folder):
+        """The end of each window cuts a token short, so these are long."""
+        return blt.load(folder, context=8192).patches(text)
+
+    patches, tokens = cut("run"), cut(folder_of("smollm2"))
     assert len(text) / len(tokens) < 2.2 < len(text) / len(patches) == pytest.approx(2.5, rel=0.02)
     assert {*itertools.accumulate(map(len, patches))} < {*itertools.accumulate(map(len, tokens))}
     commands.blt("train", "continue_from=run", "run_dir=longer", "trainer.max_steps=32")
     commands.blt(*arguments(corpus, "run", *keys[1:], "run_dir=tuned"))
     commands.blt("train", "--config-path=run", "--config-name=config", "run_dir=again")
-    assert blt.load("longer").patches(text) == blt.load("tuned").patches(text) == patches
+    assert cut("longer") == cut("tuned") == patches
     assert weights("again") == weights("run")
 
 
