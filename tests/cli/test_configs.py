@@ -27,6 +27,12 @@ def options(group):
     ]
 
 
+def converted(name):
+    llamas.saved("smollm2", "teacher")
+    commands.blt("convert", "checkpoint=teacher", f"output={name}", "model.ngrams.rows=97")
+    return name
+
+
 def sweep_of(option):
     content = yaml.safe_load((CONFIGS / f"{option.replace('=', '/')}.yaml").read_text())
     return content.get("hydra", {}).get("sweeper", {}).get("params", {})
@@ -62,7 +68,8 @@ def test_presets(option):
     [pytest.param(each, marks=[pytest.mark.slow] * bool(sweep_of(each))) for each in options("experiment")],
 )
 def test_experiments(option):
-    check([option, *(f"{key}={value}" for key, value in sweep_of(option).items())])
+    start = [f"init_from={converted('bytes')}"] if option.endswith("convert") else []
+    check([option, *start, *(f"{key}={value}" for key, value in sweep_of(option).items())])
 
 
 def test_an_arm_is_a_line_of_keys_that_typed_ones_override():
@@ -73,7 +80,7 @@ def test_an_arm_is_a_line_of_keys_that_typed_ones_override():
 
 
 @pytest.mark.parametrize(
-    "study", [each for each in options("experiment") if "/" in each and "base" not in each]
+    "study", [each for each in options("experiment") if "/" in each and not re.search("base|convert", each)]
 )
 @pytest.mark.slow
 def test_every_study_has_a_control_with_no_latent_model(study):
@@ -108,6 +115,8 @@ def provide(name, trained):
     """A folder takes the place of a model on the hub, and `trained` that of the reader's earlier runs."""
     if name.startswith("facebook/"):
         shutil.copytree(FIXTURES / "released-format/meta", name)
+    elif name in ("bytes", "smol"):
+        converted(name)
     elif re.search("llama|smollm", name, re.IGNORECASE):
         llamas.saved("smollm2", name)
     else:
