@@ -23,7 +23,7 @@ def with_frozen_outputs(config: RunConfig, lm: LanguageModel, mixture: Mixture, 
             "store_frozen needs a converted model whose teacher is frozen and whole on each rank, and whose projection "
             "is frozen and has never trained.\nSet store_frozen=false."
         )
-    # The store keeps 8 bits of each value, so bf16 loses nothing, and it halves the time even on a CPU.
+    # The store keeps only 8 bits of each value, and bf16 is much faster, also on a CPU.
     precision = config.trainer.precision
     is_narrow = precision == "bf16" or (precision == "auto" and has_bf16_units(model.device))
     dtype = torch.bfloat16 if is_narrow else torch.float32
