@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blt.batch import Batch, Document, Segments
-from blt.data.transforms import Transform
+from blt.data.transforms import Transform, WholeDocument
 from blt.errors import BLTError
 from blt.generation.completion import Completion
 from blt.generation.engine import Engine
@@ -12,6 +12,8 @@ from blt.inference.language_model import LanguageModel, load
 from blt.models.base import Model, ModelConfig, Output, Term
 from blt.models.blt.model import BLT, BLTConfig
 from blt.models.blt.self_patching import SelfPatchingBLT, SelfPatchingConfig
+from blt.models.head import TaskHead
+from blt.models.label_head import LabelHead
 from blt.nn.cache import CacheSize, PrefillRows, StepPositions
 from blt.nn.config import TransformerConfig
 from blt.nn.mixers.base import Mixer
@@ -36,6 +38,7 @@ __all__ = [
     "Engine",
     "EntropyBasedTokenizer",
     "EntropyRule",
+    "LabelHead",
     "LanguageModel",
     "Mixer",
     "Model",
@@ -48,9 +51,11 @@ __all__ = [
     "SelfPatchingBLT",
     "SelfPatchingConfig",
     "StepPositions",
+    "TaskHead",
     "Term",
     "Transform",
     "TransformerConfig",
+    "WholeDocument",
     "build",
     "load",
     "train",

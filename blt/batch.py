@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ BYTE_OFFSET = 4
 VOCAB_SIZE = 256 + BYTE_OFFSET
 
 ByteData = bytes | np.ndarray
+LabelUnit = Literal["text", "word", "byte"]
 
 
 def to_bytes(text: str | bytes) -> bytes:
@@ -40,6 +41,14 @@ def byte_ids(data: ByteData) -> np.ndarray:
     return np.frombuffer(data, dtype=np.uint8).astype(np.int64) + BYTE_OFFSET
 
 
+class Label(NamedTuple):
+    """Of a document's bytes from `start` to `stop`."""
+
+    start: int
+    stop: int
+    name: str
+
+
 class Document(NamedTuple):
     data: ByteData
     prompt_bytes: int = 0  # Context only: not scored.
@@ -48,6 +57,22 @@ class Document(NamedTuple):
     def gaps(self) -> Sequence[tuple[int, int]]:
         """The starts and stops of later bytes that are context only. EOS is scored in the place of each one's first."""
         return ()
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        return ()
+
+
+class Labelled(Document):
+    """It is always read whole."""
+
+    labels: Sequence[Label] = ()
+
+    @classmethod
+    def of(cls, data: ByteData, labels: Sequence[Label]) -> Self:
+        document = cls(data)
+        document.labels = labels
+        return document
 
 
 class Dialogue(Document):
@@ -69,6 +94,7 @@ class Segment:
     ids: np.ndarray
     unscored: int = 0  # Leading positions that are context only.
     gaps: Sequence[tuple[int, int]] = ()  # The document's, counted from here.
+    labels: Sequence[Label] = ()
 
     @classmethod
     def of(
@@ -88,6 +114,10 @@ class Segment:
         ids[first : first + len(body)] = body
         own_gaps = [(a - start, min(b, stop) - start) for a, b in gaps if a < stop and start < b]
         return cls(ids, min(max(scored_from - start, 0), stop - start), own_gaps)
+
+    @classmethod
+    def labelled(cls, document: Document) -> Self:
+        return replace(cls.of(document.data), labels=document.labels)
 
     def __len__(self) -> int:
         return len(self.ids) - 1
@@ -243,6 +273,26 @@ class PatchLayout(_HoldsTensors):
 
 
 @dataclass(frozen=True)
+class Labels(_HoldsTensors):
+    """A batch's labelled spans, in order. Each is of the targets from its start to its stop."""
+
+    names: tuple[str, ...]
+    starts: Tensor  # [labels]
+    stops: Tensor  # [labels]
+    own: Tensor  # [n]: the span that holds each position's target; the number of spans if none does
+
+    @classmethod
+    def of(cls, labels: Sequence[Label], positions: int) -> Self:
+        own = np.full(positions, len(labels))
+        for index, (start, stop, _) in enumerate(labels):
+            own[start:stop] = index
+        starts, stops = (
+            torch.tensor([each[:2] for each in labels], dtype=torch.int64).view(-1, 2).T.contiguous()
+        )
+        return cls(tuple(each.name for each in labels), starts, stops, torch.from_numpy(own))
+
+
+@dataclass(frozen=True)
 class Batch(_HoldsTensors):
     inputs: Tensor  # [n] ids
     targets: Tensor  # [n] ids
@@ -257,6 +307,7 @@ class Batch(_HoldsTensors):
     rows: Segments | None = None  # In training: the rows that it was packed from.
     stored: dict[str, Tensor] | None = None  # What the model's `frozen_outputs` has given for it before.
     scored_only: bool = False  # Whether only the scored targets need their logits.
+    labels: Labels | None = None
 
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> Self:
@@ -270,7 +321,13 @@ class Batch(_HoldsTensors):
                 scored[offset + max(start + 1, 0) : offset + stop] = False
                 if start >= 0:
                     targets[offset + start] = EOS
-        return cls(torch.from_numpy(inputs), torch.from_numpy(targets), torch.from_numpy(scored), layout)
+        labels = [
+            Label(offset + start, offset + stop, name)
+            for segment, offset in zip(segments, layout.offsets.tolist(), strict=False)
+            for start, stop, name in segment.labels
+        ]
+        batch = cls(torch.from_numpy(inputs), torch.from_numpy(targets), torch.from_numpy(scored), layout)
+        return replace(batch, labels=Labels.of(labels, len(batch))) if labels else batch
 
     @classmethod
     def of_texts(cls, texts: Sequence[str | bytes]) -> Self:

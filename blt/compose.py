@@ -51,7 +51,9 @@ _LISTED_PATH = re.compile(r"""'[^']*'|"[^"]*"|(?!\s)(\[[^][]*\]|\$\{[^}]*\}|[^][
 # Their values are taken as typed, commas included.
 _TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)|target_delimiter")
 # Mappings whose keys are the user's to choose.
-_OPEN_KEY = re.compile(r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale)(\..+)?|objective\..+")
+_OPEN_KEY = re.compile(
+    r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale|model\.task_head)(\..+)?|objective\..+"
+)
 
 
 def defaults_of(cls: Any, leave_out: Sequence[str] = ()) -> dict[str, Any]:
@@ -77,9 +79,9 @@ def generated() -> dict[str, dict[str, Any]]:
     classes |= {"logger": LoggerConfig, "gpu": Device, "network": Network, **MODEL_KINDS, **PATCHER_KINDS}
     # A model gets these from what it is loaded from, trained on or patched by.
     derived = ["chat_template", "special_ids", "has_router", "target_patch_size"]
-    derived += ["provenance", "positions", "export_settings"]
+    derived += ["provenance", "positions", "export_settings", "task_head"]
     nodes = {name: defaults_of(cls, derived) for name, cls in classes.items()}
-    nodes["sampling"] = defaults_of(Sampling, leave_out=["stop"])
+    nodes["sampling"] = defaults_of(Sampling, leave_out=["stop", "logits_processor"])
     groups = ("stage", "data", "model", "patcher", "optimizer", "trainer", "logger")
     nodes["run"] = defaults_of(RunConfig, leave_out=[*groups, "inherited_seed", "sweep_dir", "overrides"])
     return {f"{name}_defaults": node for name, node in nodes.items()}

@@ -109,4 +109,4 @@ class DataModule(data_module.DataModule):
             "DataModule", overrides, ("data", "seed", "cache_dir", *(f"trainer.{key}" for key in sizes)), lm
         )
         super().__init__(replace(config, model=lm.model.config, cache_dir=config.cache_dir.expanduser()))
-        lm.model.config = as_trained_on(lm.model.config, self.corpora)
+        lm.model.config = as_trained_on(lm.model.config, config.data, self.corpora)

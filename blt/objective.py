@@ -52,6 +52,23 @@ class Tempered(Objective):
         return super().forward(replace(output, losses=losses), batch)
 
 
+class HeadLoss(Objective):
+    """The loss of the model's task head, with a share of that of the next byte."""
+
+    def __init__(self, next_byte_weight: float = 0.0) -> None:
+        super().__init__()
+        require(
+            isinstance(next_byte_weight, int | float) and 0 <= next_byte_weight < math.inf,
+            f"objective.next_byte_weight must be a number, 0 or more, not {next_byte_weight!r}.",
+        )
+        self.next_byte_weight = next_byte_weight
+
+    def forward(self, output: Output, batch: Batch) -> dict[str, Term]:
+        terms = super().forward(output, batch)
+        require(len(terms) > 1, "This objective needs a model with a task head, which only blt.train adds.")
+        return terms | {"next_byte": replace(terms["next_byte"], weight=self.next_byte_weight)}
+
+
 def check_frozen(objective: Objective) -> None:
     trained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
     require(

@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 output: ???
+wrapper: false # use the wrapper, also if transformers has the model's own form

@@ -9,12 +9,14 @@ VERBS = {
     "eval": "measure bits per byte, and run tasks",
     "generate": "continue a prompt",
     "chat": "talk to a model in the terminal",
+    "predict": "label texts with a classifier or a tagger",
     "serve": "answer OpenAI's completions and chat API over HTTP",
     "patch": "show where patches fall",
     "prepare": "build the byte and entropy stores ahead of training",
     "plan": "print a run's parameters, FLOPs, memory, disk and time",
     "convert": "turn a token model into a byte model that starts at its score",
     "export": "write a model for transformers",
+    "publish": "upload a model to the hub",
     "report": "compare runs in a table and a plot",
 }
 

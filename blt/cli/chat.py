@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 
-from blt.cli.generate import sampling_options
+from blt.cli.generate import TYPED_OPTIONS, sampling_options
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys
 from blt.config.schema import parse
@@ -22,7 +22,7 @@ class ChatConfig(ModelKeys):
 
 
 def main(arguments: Sequence[str]) -> None:
-    values = single_request("chat", arguments, verbatim=("system", "prompt", "stop")).values
+    values = single_request("chat", arguments, verbatim=("system", "prompt", *TYPED_OPTIONS)).values
     options, config = sampling_options(values, arguments), parse(ChatConfig, values)
     lm = config.load(config.model_name())
     template_of(lm.model)

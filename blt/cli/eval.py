@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,8 +12,9 @@ import torch
 
 from blt.batch import Document
 from blt.cli.eval_sets import DataSets, named_sets, shares_trained_on
+from blt.cli.eval_tables import show
 from blt.cli.jobs import run_jobs
-from blt.cli.model_keys import ModelKeys, run_of
+from blt.cli.model_keys import ModelKeys, run_of, with_the_runs_columns
 from blt.config import Request
 from blt.config.schema import Texts, parse
 from blt.data.build import StoreBuilder
@@ -26,13 +27,13 @@ from blt.distributed.sharding import fingerprint
 from blt.distributed.spawn import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
+from blt.evaluation.labels import Confusion, check_labels
 from blt.evaluation.noise import Noise
 from blt.evaluation.tasks import PromptForm, TaskChoice, Tasks
 from blt.formats.load import open_model
 from blt.formats.paths import new_run_name
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
-from blt.io.console import print_table
 from blt.io.files import OUTPUTS, write_json
 from blt.models.base import ModelConfig
 from blt.training.cpu_tuning import keep_freed_memory
@@ -40,7 +41,6 @@ from blt.training.cpu_tuning import keep_freed_memory
 log = logging.getLogger(__name__)
 
 _HARDWARE_KEYS = {"devices", "accelerator", "strategy", "replicate_nodes", "shard_tables"}
-Result = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,12 +135,22 @@ def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str])
             or not any(store.is_chat for store in stores.values()),
             f"{name} has another chat template than {names[0]}. Score them on conversations one at a time.",
         )
+        for label, store in stores.items() if (head := _labels_of(model)) else ():
+            check_labels(label, store, head["names"], head["unit"])
+    require(
+        all(map(_labels_of, models)) or not any(map(_labels_of, models)),
+        "Some of these models give labels, and some do not. Score them one at a time.",
+    )
     samples = {
-        name: Sample(partial(store.sample, config.max_bytes, piece=4 * models[0].context), store.has_pairs)
+        name: Sample(
+            partial(store.sample, config.max_bytes, piece=4 * models[0].context),
+            store.has_pairs,
+            "byte" not in store.label_units and not store.has_pairs,
+        )
         for name, store in stores.items()
     }
-    for name in (name for name, each in samples.items() if each.has_prompts and config.noise):
-        log.warning(f"Warning: {name} gets no noise, since it has prompts and is not plain text.")
+    for name in (name for name, each in samples.items() if config.noise and not each.takes_noise):
+        log.warning(f"Warning: {name} gets no noise, since it has prompts, or a tag for each byte.")
     if run := run_of(names[0]):
         shares = ranks.on_first(lambda: shares_trained_on(run, stores, config.cache_dir.expanduser()))
         samples |= {name: samples[name]._replace(overlap=share) for name, share in shares.items()}
@@ -175,6 +185,7 @@ def _prompt_form(
 class Sample(NamedTuple):
     documents: Callable[[], Iterable[Document]]
     has_prompts: bool
+    takes_noise: bool
     overlap: float | None = None  # With the first model's training data, if that has been measured.
 
 
@@ -190,15 +201,14 @@ def _scores(
                 warn_of_drift(name, each, lm.patch_size)
         result |= sum(scores.values(), Score()).summary()
         result["sets"] = {
-            name: each.summary() | {"overlap": samples[name].overlap} for name, each in scores.items()
+            name: each.summary() | {"overlap": samples[name].overlap} | _matrix(each.confusion)
+            for name, each in scores.items()
         }
     for noise in noises if samples else ():
         result.setdefault("noised_sets", {})[noise.strategy] = {
-            name: _score(
-                lm, name, (Document(noise.document(bytes(data))) for data, _ in each.documents()), config
-            ).summary()
+            name: _score(lm, name, map(noise.document, each.documents()), config).summary()
             for name, each in samples.items()
-            if not each.has_prompts
+            if each.takes_noise
         }
     if tasks:
         result |= {"target_delimiter": tasks.form.delimiter, "apply_chat_template": tasks.form.as_chat}
@@ -207,6 +217,19 @@ def _scores(
             noise.strategy: tasks.run(lm, noise, config.limit, config.seed) for noise in noises
         }
     return result
+
+
+def _matrix(confusion: Confusion) -> dict[str, Any]:
+    """By the true label, and then by the predicted one."""
+    matrix: dict[str, dict[str, int]] = {}
+    for (true, predicted), count in sorted(confusion.items()):
+        matrix.setdefault(true, {})[predicted] = count
+    return {"confusion": matrix} if matrix else {}
+
+
+def _labels_of(model: ModelConfig) -> Mapping[str, Any]:
+    """The names and the unit, if it gives labels."""
+    return model.task_head.options if model.task_head and "names" in model.task_head.options else {}
 
 
 def _score(lm: LanguageModel, name: str, documents: Iterable[Document], config: EvalConfig) -> Score:
@@ -232,6 +255,12 @@ def _load(config: EvalConfig, name: str, device: torch.device) -> LanguageModel:
 def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, ByteStore]:
     builder = StoreBuilder(config.cache_dir.expanduser(), chat_template=model.template_for_training)
     data = config.data
+    if head := _labels_of(model):
+        data, is_tagger = with_the_runs_columns(data, name), head["unit"] != "text"
+        data = replace(
+            data, label_column=data.label_column or ("tags" if is_tagger else "label"), tagged=is_tagger
+        )
+    builder = replace(builder, context=model.context) if data.label_column else builder
     stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, name, config.trust_code)
     if data.path or data.valid_path or data.hub or data.sources:
         own = sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))
@@ -239,59 +268,3 @@ def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, Byte
             f"data: {label}" if label in stores else label: store for label, store in own.items()
         }
     return stores if stores or config.tasks else sets.of_the_run()
-
-
-def show(results: Sequence[Result]) -> None:
-    """One model in detail, or several side by side."""
-    if len(results) == 1:
-        _show_sets(results[0])
-        _show_tasks(results[0])
-    else:
-        figures = [dict(_figures(each)) for each in results]
-        rows = [(*key, *(each[key] for each in figures)) for key in figures[0]]
-        print_table(("set or task", "metric", "noise", *(each["checkpoint"] for each in results)), rows)
-    if any(name.startswith("cute_") for name in results[0].get("tasks", ())):
-        log.info("CUTE's prompts here are our own, so its scores are not comparable with published ones.")
-
-
-def _task_scores(values: dict[str, Any]) -> dict[str, float]:
-    return {
-        key: value for key, value in values.items() if key not in ("items", "chance") and "_stderr" not in key
-    }
-
-
-def _figures(result: Result) -> Iterator[tuple[tuple[str, str, str], float]]:
-    for noise, sets in ({"": result.get("sets", {})} | result.get("noised_sets", {})).items():
-        yield from (((name, "bits per byte", noise), each["bpb"]) for name, each in sets.items())
-    for noise, tasks in ({"": result.get("tasks", {})} | result.get("noised", {})).items():
-        for name, values in tasks.items():
-            yield from (((name, metric, noise), value) for metric, value in _task_scores(values).items())
-
-
-def _show_sets(result: Result) -> None:
-    keys = ("bpb", "bpc", "patch_size", "bytes", "documents")
-    rows = [
-        (f"{name}, {noise}" if noise else name, *(each[key] for key in keys))
-        for noise, sets in ({"": result.get("sets", {})} | result.get("noised_sets", {})).items()
-        for name, each in sets.items()
-    ]
-    if rows:
-        print_table(("set", "bits per byte", "bits per character", "patch size", "bytes", "documents"), rows)
-
-
-def _show_tasks(result: Result) -> None:
-    noised = result.get("noised", {})
-    rows = [
-        (
-            name,
-            metric,
-            values.get("items"),
-            values.get("chance"),
-            value,
-            *(run[name][metric] for run in noised.values()),
-        )
-        for name, values in result.get("tasks", {}).items()
-        for metric, value in _task_scores(values).items()
-    ]
-    if rows:
-        print_table(("task", "metric", "items", "chance", "clean", *noised), rows)

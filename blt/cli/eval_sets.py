@@ -47,7 +47,9 @@ class DataSets:
             label = name if data.sources else label_of([Path(each).name for each in listed(place)])
             # Any length can be scored, but pairs that training skipped are not its held-out data.
             context = (
-                open_model(self.model, self.trust_code).config.context if source.drops_long_records else None
+                open_model(self.model, self.trust_code).config.context
+                if source.drops_long_records
+                else self.builder.context
             )
             builder = replace(self.builder, context=context)
             if not (held_out or source.valid_path):

@@ -10,17 +10,20 @@ import torch
 
 from blt.batch import BOS
 from blt.cli.jobs import single_request
-from blt.cli.model_keys import ModelKeys, run_of
+from blt.cli.model_keys import ModelKeys
 from blt.config.schema import parse
 from blt.errors import require
-from blt.formats.export import write_llama, write_transformers
+from blt.formats.card import CARD, for_transformers, own_card
+from blt.formats.export import NoEquivalent, write_llama, write_transformers
+from blt.formats.folder import card_text, describe, named_as_stored
 from blt.formats.paths import locate
+from blt.formats.weights import stored_tensors
+from blt.formats.wrapped import write_wrapped
 from blt.generation.sampling import alphabet_of
 from blt.inference.language_model import LanguageModel, floating_type, load
 from blt.io.files import atomic_folder
 from blt.text.chat import EXPORTED_BYTE_TEMPLATE, ChatTemplate, Message
 from blt.text.vocabulary import obtain_tokenizer
-from blt.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ _TOLERANCE, _ROUNDINGS = (
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(ModelKeys):
     output: Path
+    wrapper: bool
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,31 +54,46 @@ def main(arguments: Sequence[str]) -> None:
     require(not output.exists() or not any(output.iterdir()), f"{output} exists already. Name a new folder.")
     lm = config.load(name)
     with atomic_folder(output) as draft:
-        reads_tokens = bool(lm.patcher and lm.patcher.token_vocabulary())
-        (write_llama if reads_tokens else write_transformers)(draft, lm.model, lm.patcher)
-        error = _checked(lm, draft, config)
-        run = run_of(name)
-        metrics = run.metrics if run and run.is_finished and locate(name).name == "model" else {}
-        if run and run.scored_copies:
-            metrics.pop("valid_bpb", None)
-        (draft / "README.md").write_text(_model_card(lm, reads_tokens, error, metrics), "utf-8")
+        error = export(lm, name, draft, config, config.wrapper)
     log.info(
         f"Written to {output}. On a sample, its log-probabilities differ from the original's by at most {error:.1e}."
     )
 
 
-def _checked(lm: LanguageModel, folder: Path, config: ExportConfig) -> float:
+def export(lm: LanguageModel, name: str, folder: Path, config: ModelKeys, wraps: bool) -> float:
+    """Into an empty folder. `name` is where `lm` was loaded from. Returns the largest error in a log-probability."""
+    reads_tokens = bool(lm.patcher and lm.patcher.token_vocabulary())
+    try:
+        if not wraps:
+            (write_llama if reads_tokens else write_transformers)(folder, lm.model, lm.patcher)
+    except NoEquivalent as reason:
+        log.info(f"{reason} So it gets a wrapper, which needs this package and trust_remote_code=True.")
+        wraps = True
+    if wraps:
+        write_wrapped(folder, lm.model, lm.patcher, lm.patch_size)
+    # The scores on a card are those of the model as it was trained.
+    card = None if config.threshold or config.context else own_card(locate(name))
+    card = card or card_text(
+        describe(lm.model, lm.patcher, lm.patch_size), named_as_stored(stored_tensors(lm.model), None)
+    )
+    (folder / CARD).write_text(for_transformers(card, wraps, not (wraps or reads_tokens)), "utf-8")
+    return _checked(lm, folder, config, checks_template=not (wraps and reads_tokens))
+
+
+def _checked(lm: LanguageModel, folder: Path, config: ModelKeys, checks_template: bool) -> float:
     """Refuses an export that differs in its weights, tokenizer or template. Returns the largest error of the first."""
     context = None if lm.model.config.whole_tokens else lm.model.config.context
-    exported = load(folder, device=config.device, dtype=config.dtype, context=context)
+    exported = load(
+        folder, device=config.device, dtype=config.dtype, trust_code=config.trust_code, context=context
+    )
     error = (exported.log_probs(_SAMPLE) - lm.log_probs(_SAMPLE)).abs().max().item()
     bound = max(_TOLERANCE, _ROUNDINGS * torch.finfo(floating_type(config.dtype)).eps)
     require(
         error <= bound,
         f"The export's log-probabilities would differ from the model's by {error:.1e}, and may by {bound:.1e}.\n"
-        "For an exact export, use dtype=float32, and train with model.cross_attention.residual_scale=2.",
+        "For an exact export, add wrapper=true.",
     )
-    if template := lm.model.config.chat_template:
+    if checks_template and (template := lm.model.config.chat_template):
         theirs, tokenizer = exported.model.config.chat_template, obtain_tokenizer(str(folder), 0, list)
         assert theirs is not None
         if theirs.jinja is None:
@@ -86,50 +105,3 @@ def _checked(lm: LanguageModel, folder: Path, config: ExportConfig) -> float:
             "and so other replies.",
         )
     return float(error)
-
-
-def _model_card(lm: LanguageModel, reads_tokens: bool, error: float, metrics: dict[str, float]) -> str:
-    facts = {
-        "Parameters, without the entropy model": f"{sum(weight.numel() for weight in lm.model.parameters()):,}",
-        "Context": f"{lm.model.config.context:,} bytes",
-        "Mean patch size": lm.patch_size and f"{lm.patch_size:.2f} bytes",
-        "Trained on": metrics and f"{metrics['train_bytes']:,} bytes",
-        "Held-out bits per byte": "valid_bpb" in metrics and f"{metrics['valid_bpb']:.3f}",
-        "Largest change of a log-probability in export": f"{error:.1e}",
-    }
-    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items() if value)
-    title, tags, caution = (
-        ("A language model over tokens", "llama", "")
-        if reads_tokens
-        else (
-            "A [Byte Latent Transformer](https://arxiv.org/abs/2412.09871)",
-            "blt, byte-level",
-            "\nIn transformers, pass one unpadded text at a time, and leave `use_cache` off.\n",
-        )
-    )
-    chat = "\nIt has a chat template, for `tokenizer.apply_chat_template`.\n" * bool(
-        lm.model.config.chat_template
-    )
-    return f"""---
-library_name: transformers
-pipeline_tag: text-generation
-tags: [{tags}]
----
-
-# {title}
-
-Exported by byte-latent-transformer {__version__}. Weights derived from another model remain under that model's licence.
-
-| | |
-|---|---|
-{table}
-
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelForCausalLM.from_pretrained(folder)
-ids = model.generate(**tokenizer("A BLT has", return_tensors="pt"), max_new_tokens=64)
-print(tokenizer.decode(ids[0], skip_special_tokens=True))
-```
-{chat}{caution}"""

@@ -14,6 +14,8 @@ from blt.errors import require
 from blt.generation.sampling import Sampling
 from blt.io.console import printable
 
+TYPED_OPTIONS = ("stop", "regex", "json_schema", "suffix")  # Hydra does not read these.
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateConfig(ModelKeys):
@@ -42,7 +44,7 @@ def sampling_options(values: dict[str, Any], arguments: Sequence[str]) -> dict[s
 
 
 def main(arguments: Sequence[str]) -> None:
-    values = single_request("generate", arguments, verbatim=("prompt", "stop")).values
+    values = single_request("generate", arguments, verbatim=("prompt", *TYPED_OPTIONS)).values
     text, options = values.pop("prompt"), sampling_options(values, arguments)
     config = parse(GenerateConfig, values)
     prompt = read_input(text, config.file, "prompt")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from blt.config.schema import parse
 from blt.data.config import DataConfig
@@ -68,3 +68,10 @@ def run_of(name: str) -> Run | None:
 def training_data(name: str) -> DataConfig | None:
     run = run_of(name)
     return parse(DataConfig, run.config_from_here()["data"], "data") if run else None
+
+
+def with_the_runs_columns(data: DataConfig, name: str) -> DataConfig:
+    """For a classifier or a tagger. Those that are typed come first."""
+    trained = training_data(name)
+    own = next(iter(trained.named_sources().values())) if trained else data
+    return replace(data, column=data.column or own.column, label_column=data.label_column or own.label_column)

@@ -22,10 +22,12 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def job(request: Request, sweep_folder: Path | None) -> float:
-    """Returns the last stage's bits per byte, which is what Optuna minimises."""
+    """Returns the last stage's bits per byte, or what its labels' score lacks of 1. Optuna minimises that."""
     if sweep_folder:
         request.values.update(run_dir=sweep_folder, sweep_dir=sweep_folder.parent)
-    return float(run_stages(stages_of(request)).metrics["valid_bpb"])
+    stages = stages_of(request)
+    metrics, key = run_stages(stages).metrics, f"valid_{stages[-1].trainer.best_by}"
+    return float(1 - metrics[key] if key in metrics else metrics["valid_bpb"])
 
 
 def control_of(arguments: Sequence[str]) -> list[str] | None:

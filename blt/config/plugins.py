@@ -19,8 +19,16 @@ from blt.errors import BLTError, require
 
 T = TypeVar("T")
 TARGET = "_target_"
+LABEL_HEAD, HEAD_LOSS = "blt.LabelHead", "blt.objective.HeadLoss"
 # The classes that a stored config may name without `trust_code`.
-TRUSTED_TARGETS = {"blt.objective.Tempered", "noise"}
+TRUSTED_TARGETS = {
+    LABEL_HEAD,
+    HEAD_LOSS,
+    "blt.objective.Tempered",
+    "noise",
+    "fill_in_the_middle",
+    "reverse_complement",
+}
 _users_modules: set[str] = set()
 
 

@@ -43,7 +43,7 @@ _VERSION_1_FIELDS = {
     "schedule warmup_steps decay_fraction final_lr_fraction sparse_hash_updates freeze lr_scale",
 }
 # Fields that the classes which users subclass have got since release 0.2.0.
-_ADDED_TO_BASES = ("provenance", "positions", "export_settings")
+_ADDED_TO_BASES = ("provenance", "positions", "export_settings", "task_head")
 
 
 def parse(cls: type[T], data: object, key: str = "") -> T:

@@ -76,7 +76,7 @@ class Corpus:
 @dataclass(frozen=True)
 class StoreBuilder:
     cache_dir: Path
-    context: int | None = None  # The length that prompt and response pairs must fit in.
+    context: int | None = None  # The length that pairs and labelled texts must fit in.
     workers: int = 1
     adds_checksums: bool = False  # To shards of version 1, which takes reading them whole.
     chat_template: ChatTemplate = BYTE_TEMPLATE
@@ -92,7 +92,7 @@ class StoreBuilder:
         if not (source.names_validation or splits.valid):
             return self._holding_out(source, pin, splits.train)
         if source.path and source.valid_path:
-            valid = self._files(replace(source, path=source.valid_path), is_validation=True)
+            valid = self.files(replace(source, path=source.valid_path), is_validation=True)
             _refuse_shared_files(splits.train, valid)
         corpus = self._read(source, 0.0, pin, splits.train, is_training=True)
         corpus = replace(corpus, valid=self.validation(source, corpus.pin))
@@ -130,7 +130,7 @@ class StoreBuilder:
         source = pin.applied_to(source)
         if source.valid_path:
             source = replace(source, path=source.valid_path, hub=None, max_bytes=None)
-            return self._read(source, 0.0, pin, self._files(source, is_validation=True)).train
+            return self._read(source, 0.0, pin, self.files(source, is_validation=True)).train
         if source.hub_valid_split:
             return self.whole(replace(source, hub_split=source.hub_valid_split), pin)
         if files := self.splits(source).valid:
@@ -139,7 +139,7 @@ class StoreBuilder:
 
     def whole(self, source: Source, pin: Pin = Pin()) -> ByteStore:
         """All of the source, with nothing held out."""
-        return self._read(pin.applied_to(source), 0.0, pin, self._files(source)).train
+        return self._read(pin.applied_to(source), 0.0, pin, self.files(source)).train
 
     def splits(self, source: Source) -> Splits:
         return joined(self._splits_by_path(source))
@@ -158,7 +158,7 @@ class StoreBuilder:
         return sum(len(recipe.shard(split)) for recipe in recipes for split in SPLITS)
 
     def _options(self, source: Source, held_out: float) -> ShardOptions:
-        context = self.context if source.has_pairs else None
+        context = self.context if source.keeps_whole else None
         template = self.chat_template if source.is_chat else None
         return ShardOptions(reading_options(source), held_out, context, template)
 
@@ -251,7 +251,7 @@ class StoreBuilder:
         require(has_files, f"data.exclude leaves none of the files of {source.label}.")
         return parts
 
-    def _files(self, source: Source, is_validation: bool = False) -> list[Path]:
+    def files(self, source: Source, is_validation: bool = False) -> list[Path]:
         return joined(self._splits_by_path(replace(source, named_splits=False), is_validation)).train
 
     def _check_patterns(self, source: Source) -> None:
@@ -276,7 +276,9 @@ def is_hopeless(train: ByteStore, valid: ByteStore, fraction: float) -> bool:
 def split_off_tail(store: ByteStore, fraction: float) -> tuple[ByteStore, ByteStore]:
     cut = int(len(store) * (1 - fraction))
     start = store.document_around(cut).start
-    return store.split_at(start if store.has_pairs or cut - start < min(len(store) * fraction, cut) else cut)
+    return store.split_at(
+        start if store.keeps_whole or cut - start < min(len(store) * fraction, cut) else cut
+    )
 
 
 def rebalanced(train: ByteStore, valid: ByteStore, fraction: float) -> tuple[ByteStore, ByteStore] | None:
@@ -299,10 +301,10 @@ def rebalanced(train: ByteStore, valid: ByteStore, fraction: float) -> tuple[Byt
 
 
 def _split_near(store: ByteStore, position: int, slack: int) -> tuple[ByteStore, ByteStore]:
-    """Between two documents, if that is within `slack` or they are pairs."""
+    """Between two documents, if that is within `slack` or they must stay whole."""
     around = store.document_around(position)
     edge = min(around.start, around.stop, key=lambda edge: abs(edge - position))
-    return store.split_at(edge if store.has_pairs or abs(edge - position) <= slack else position)
+    return store.split_at(edge if store.keeps_whole or abs(edge - position) <= slack else position)
 
 
 @dataclass(frozen=True)

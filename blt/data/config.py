@@ -99,6 +99,10 @@ class Source:
 
     transforms: Transforms = ()  # Of the training rows, as they are read.
 
+    label_column: _Name | None = None
+    tagged: bool = False  # Whether it has a label for each word or byte, and not one for the text.
+    long_texts: Literal["refuse", "skip", "cut"] = "refuse"  # Of those with labels.
+
     # Whether it is read as releases up to 0.2.0 read it. See `blt/data/old_stores.py`.
     as_before: ClassVar[bool] = False
 
@@ -132,6 +136,11 @@ class Source:
             "with messages_column, name no other column",
         )
         require(
+            not (self.label_column and self.has_pairs),
+            "labels are for the text of data.column, and not for pairs",
+        )
+        require(not self.column or self.column != self.label_column, "column and label_column must differ")
+        require(
             self.format != "raw" or not (self.splits_text or self.encoding),
             "format=raw keeps each file's bytes, so it takes no documents, separator or encoding",
         )
@@ -150,6 +159,8 @@ class Source:
             unused["valid_fraction"] = "the validation data is named"
         if self.column or (self.has_pairs and not self.is_chat):
             unused["long_conversations"] = "the records are not conversations"
+        if not self.label_column:
+            unused |= dict.fromkeys(("tagged", "long_texts"), "data.label_column is not set")
         of_pairs = dict.fromkeys(("skip_long_pairs", "chat"), "data.prompt_column is not set")
         return unused | ({} if self.response_column else of_pairs)
 
@@ -167,8 +178,13 @@ class Source:
 
     @property
     def has_pairs(self) -> bool:
-        """Whether documents have a prompt, and so are packed whole. Conversations do."""
+        """Whether documents have a prompt. Conversations do."""
         return self.response_column is not None or self.messages_column is not None
+
+    @property
+    def keeps_whole(self) -> bool:
+        """Whether each document must lie in one row."""
+        return self.has_pairs or self.label_column is not None
 
     @property
     def is_chat(self) -> bool:
@@ -177,6 +193,8 @@ class Source:
 
     @property
     def drops_long_records(self) -> bool:
+        if self.label_column:
+            return self.long_texts != "refuse"
         return (self.skip_long_pairs and bool(self.response_column)) or self.long_conversations != "refuse"
 
     @property

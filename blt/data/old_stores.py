@@ -24,7 +24,7 @@ def as_read_before(source: Source) -> Source:
 
 
 def reads_rows_alike(source: Source) -> bool:
-    return not (source.has_pairs or source.skip_broken or "\\n" in source.join)
+    return not (source.keeps_whole or source.skip_broken or "\\n" in source.join)
 
 
 def reads_file_alike(file: Path, source: Source) -> bool:

@@ -181,7 +181,12 @@ class _Probe:
                 if len(data) < _SHORT and found[self.short[data.strip()]]:
                     fresh = []
                 else:
-                    fresh = _fresh_spans(data, covered[own], formula[own], is_pair=document.prompt_bytes > 0)
+                    fresh = _fresh_spans(
+                        data,
+                        covered[own],
+                        formula[own],
+                        stays_whole=bool(document.prompt_bytes or document.labels),
+                    )
                 scored = len(data) - document.prompt_bytes
                 total, copied = total + scored, copied + max(scored - sum(b - a for a, b in fresh), 0)
                 for a, b in fresh:  # With the place of EOS after a document's last byte.
@@ -199,11 +204,11 @@ class _Probe:
 
 
 def _fresh_spans(
-    data: bytes, covered: np.ndarray, formula: np.ndarray, is_pair: bool
+    data: bytes, covered: np.ndarray, formula: np.ndarray, stays_whole: bool
 ) -> list[tuple[int, int]]:
     """The runs of a document's bytes that are no copies. `covered` and `formula` leave out carriage returns."""
     size = len(covered)
-    count = 1 if is_pair else max(size // _PASSAGE, 1)
+    count = 1 if stays_whole else max(size // _PASSAGE, 1)
     passages = pairwise(size * index // count for index in range(count + 1))
     copies = [(a, b) for a, b in passages if _is_copy(covered[a:b], formula[a:b])] if covered.any() else []
     if not copies:

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
+from blt.batch import Labelled, LabelUnit
+from blt.data import labels
 from blt.data.config import CONVERSATION_COLUMNS, Source
 from blt.errors import BLTError, require
 from blt.text.chat import Message, is_empty, messages_of
 
-_TEXT_NAMES = {"text", "content"}
+_TEXT_NAMES, _WORD_NAMES = {"text", "content"}, {"tokens", "words"}
 # Beside a conversation's own columns, those that add to it, and those that we cannot honour.
 _SYSTEM, _HISTORY = ("system", "system_prompt"), "history"
 _MEDIA = ("images", "image", "videos", "audios")
@@ -25,6 +28,8 @@ class Record(NamedTuple):
     place: int = 0  # The line or record, for messages.
     broken: str = ""  # Why it cannot be read. The records around it can.
     messages: Sequence[Message] | None = None  # A conversation has no bytes until a template writes it.
+    labelled: Labelled | None = None
+    unit: LabelUnit = "text"  # What each of its labels is for.
 
 
 @dataclass
@@ -85,6 +90,10 @@ class RowReader:
         """`textual` are the columns that may hold text."""
         source, prompt_key = self.source, "prompt_column" if self.source.prompt_column else "prompt_template"
         keys = [(prompt_key, name) for _, name in self._prompt_parts]
+        label = [_named(names, "label_column", source.label_column, place)] if source.label_column else []
+        if label:
+            others = [name for name in names if name != label[0].name]
+            textual = [name for name in textual if name in others] or others
         keys += [(key, getattr(source, key)) for key in ("column", "response_column", "messages_column")]
         if wanted := [(key, name) for key, name in keys if name]:
             known = [
@@ -93,11 +102,13 @@ class RowReader:
             ]
             self._own = [_named(known, key, name, place) for key, name in wanted]
         else:
-            named = [name for name in names if _plain(name) in _TEXT_NAMES]
+            words = [name for name in names if source.tagged and _plain(name) in _WORD_NAMES]
+            named = words or [name for name in names if _plain(name) in _TEXT_NAMES]
             if len(candidates := named or textual) != 1:
                 raise (BLTError if candidates else _Broken)(_unclear(place, names))
             self._own, self._is_the_only_text = [Column(candidates[0])], not named
-            self._is_named = bool(named)
+            self._is_named = bool(named) and not words
+        self._own += label
         self.columns = [each for each in self._own if each.name in names]
         self.columns += map(Column, self._beside(dict(zip(names, names, strict=True))).values())
         self.findings.columns += [
@@ -129,7 +140,7 @@ class RowReader:
             return Record(broken=str(error))
 
     def _checked(self, row: object, number: int) -> Mapping[str, object] | str:
-        if isinstance(row, str) and not self.source.has_pairs:
+        if isinstance(row, str) and not self.source.keeps_whole:
             return row
         if not isinstance(row, Mapping):
             raise _Broken(f"{self.place(number)}: expected an object, not {type(row).__name__}.")
@@ -139,7 +150,8 @@ class RowReader:
             self.choose(list(row), textual, self.place(number))
         chosen = self.columns[0].name
         if self._is_the_only_text and any(
-            name != chosen and isinstance(value, _MORE_THAN_A_NUMBER) for name, value in row.items()
+            name not in (chosen, self._own[-1].name) and isinstance(value, _MORE_THAN_A_NUMBER)
+            for name, value in row.items()
         ):
             raise BLTError(_unclear(self.place(number), {chosen: None, **row}))
         if self._is_named and any(name in row and name != chosen for name in _TEXT_NAMES):
@@ -159,6 +171,8 @@ class RowReader:
             cells = [row] if isinstance(row, str) else [_within(row.get(name), inner) for name, inner in own]
             if self.source.messages_column:
                 record = self._conversation(_listed(cells[0], str(own[0])), beside)
+            elif self.source.label_column or self.source.tagged:
+                record = self._labelled(*cells)
             else:
                 record = self._text_or_pair(map(self._bytes, cells, own), beside)
         except _Broken as error:
@@ -200,6 +214,23 @@ class RowReader:
             messages[:0] = messages_of([{"role": "system", "content": system}])
         first = int(bool(messages) and messages[0].role == "system")
         return Record(messages=[*messages[:first], *earlier, *messages[first:]])
+
+    def _labelled(self, text: object, label: object = None) -> Record:
+        """With no label column, its words have empty labels."""
+        source, bytes_of = self.source, partial(self._bytes, column=self._own[0] if self._own else Column(""))
+        unit: LabelUnit = "text"
+        try:
+            if not source.label_column:
+                if not isinstance(words := labels.listed(text), list):
+                    return Record((bytes_of(text),))
+                document, unit = labels.of_words([*map(bytes_of, words)], [""] * len(words)), "word"
+            elif source.tagged:
+                document, unit = labels.tagged(text, label, bytes_of)
+            else:
+                document = labels.of_words([bytes_of(text)], [labels.name_of(label)])
+        except BLTError as error:
+            raise _Broken(str(error)) from None
+        return Record((bytes(document.data),), labelled=document, unit=unit)
 
     def _text_or_pair(self, texts: Iterator[bytes], beside: Mapping[str, Any]) -> Record:
         prompt = b"".join(

@@ -29,6 +29,10 @@ _COUNTS_OF_CHAT = _COUNTS | {
     "too_long": "skipped {:,} conversations longer than the context.",
     "cut": "cut {:,} conversations after the last reply that fits the context.",
 }
+_COUNTS_OF_LABELS = _COUNTS | {
+    "too_long": "skipped {:,} texts longer than the context.",
+    "cut": "cut {:,} texts to the context.",
+}
 
 
 def report_splits(source: Source, splits: Splits) -> None:
@@ -130,14 +134,15 @@ def report_reading(
     chosen_alike = {
         "text" if (name := column.strip().casefold()) == "content" else name for column in columns
     }
-    if len(chosen_alike) > 1 and not (source.has_pairs or source.column):
+    if len(chosen_alike) > 1 and not (source.keeps_whole or source.column):
         fact = f"The files of {source.label} differ in their text column: {listing(columns)}."
         Findings().doubt(
             source,
             "columns",
             f"{fact} Name one with data.column, and leave other files out with data.exclude.",
         )
-    for key, sentence in (_COUNTS_OF_CHAT if source.is_chat else _COUNTS).items():
+    sentences = _COUNTS_OF_CHAT if source.is_chat else _COUNTS_OF_LABELS if source.label_column else _COUNTS
+    for key, sentence in sentences.items():
         if count := sum(manifest.get(key, 0) for manifest in manifests):
             first = f" The first: {cause}" if key == "broken" else ""
             log.warning(f"{source.label}: {sentence.format(count)}{first}")

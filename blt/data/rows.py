@@ -116,12 +116,22 @@ class RowValues(Protocol):
 
 
 class Grid:
-    """A store cut into rows of `context` positions; or, for pairs, of as many whole pairs as fit."""
+    """A store cut into rows of `context` positions; or of as many documents as fit, if they must stay whole."""
 
     def __init__(self, store: ByteStore, context: int, seed: int, transforms: Sequence[Plugin] = ()) -> None:
         self.store, self.context, self.seed = store, context, seed
         self.transforms = built(transforms)
-        self._edges = _pack_whole(store.document_starts(), context) if store.has_pairs else None
+        require(
+            not (transforms and "byte" in store.label_units),
+            "data.transforms cannot change a text that has a tag for each byte.",
+        )
+        starts = store.document_starts() if store.keeps_whole else None
+        # Labelled files are often sorted by label, so their rows are packed in another order.
+        self._shuffled = None
+        if starts is not None and store.label_names:
+            order = np.argsort(_mix(np.arange(len(starts) - 1, dtype=np.uint64)))  # type: ignore[arg-type]
+            self._shuffled = starts[order], (starts := np.append(0, np.diff(starts)[order].cumsum()))
+        self._edges = None if starts is None else _pack_whole(starts, context)
         self.rows = len(self._edges) - 1 if self._edges else -(-len(store) // context)
         self.order = RowOrder(self.rows, context, seed)
 
@@ -131,7 +141,13 @@ class Grid:
         return self._edges[row] if self._edges else min(row * self.context, len(self.store))
 
     def segments(self, row: int, epoch: int = 0) -> list[Segment]:
-        segments = self.store.segments(self.edge(row), self.edge(row + 1))
+        spans = [(self.edge(row), self.edge(row + 1))]
+        if self._shuffled:
+            in_store, in_rows = self._shuffled
+            spans = [
+                (start, start + 1) for start in in_store[slice(*in_rows.searchsorted(spans[0]))].tolist()
+            ]
+        segments = [segment for span in spans for segment in self.store.segments(*span)]
         if not self.transforms:
             return segments
         rng = random.Random(f"{self.seed} {self.store.digest} {row} {epoch}")
@@ -146,7 +162,7 @@ def _pack_whole(document_starts: np.ndarray, context: int) -> list[int]:
     edges = [0]
     while edges[-1] < document_starts[-1]:
         edges.append(int(document_starts[document_starts.searchsorted(edges[-1] + context, "right") - 1]))
-        assert edges[-1] > edges[-2], "the store holds no pair longer than the context"
+        assert edges[-1] > edges[-2], "the store holds no such document longer than the context"
     return edges
 
 

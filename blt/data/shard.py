@@ -7,10 +7,13 @@ A shard is a folder with a manifest and, for each of `train` and `valid`:
     .prompts  int64, for pairs only: each document's prompt length
     .gaps     int64, for conversations only: the positions at which each run of turns between two
               replies starts and stops
+    .labels   int64, for labelled texts only: each label's start and stop, as positions, and its place among the
+              manifest's names
 Since version 2, each of these has a .crc beside it, with the checksums of its blocks.
 """
 
 import hashlib
+import json
 import logging
 import multiprocessing
 import os
@@ -26,12 +29,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-from blt.batch import Document
+import numpy as np
+
+from blt.batch import Document, LabelUnit
 from blt.config.schema import stable
 from blt.data.config import Source
 from blt.data.conversations import rendered, writes_reasoning
 from blt.data.files.discovery import FileIdentity, file_identity
 from blt.data.files.formats import read_file
+from blt.data.labels import MOST_LABELS, within
 from blt.data.records import Findings, Record
 from blt.data.store import ByteStore, Shard, matches_sums, write_sums
 from blt.errors import BLTError, require
@@ -56,20 +62,22 @@ _work: Callable[[Any], Any]
 class ShardOptions:
     source: Source
     held_out: float  # The fraction that goes to `valid`.
-    context: int | None  # For pairs, the length that each must fit in.
+    context: int | None  # For pairs and labelled texts, the length that each must fit in.
     chat_template: ChatTemplate | None = None  # For conversations.
 
 
 class _Split:
-    def __init__(self, stem: Path, options: ShardOptions, files: ExitStack) -> None:
+    def __init__(self, stem: Path, options: ShardOptions, files: ExitStack, names: dict[str, int]) -> None:
         def create(suffix: str) -> Any:
             return files.enter_context(stem.with_suffix(suffix).open("wb"))
 
         self.data, self.starts = create(".bytes"), create(".starts")
         self.prompts = create(".prompts") if options.source.has_pairs else None
         self.gaps = create(".gaps") if options.chat_template else None
+        self.labels = create(".labels") if options.source.label_column else None
+        self.names = names
         self.starts.write(_int64(0))
-        self.bytes = self.documents = self.gap_count = 0
+        self.bytes = self.documents = self.gap_count = self.label_count = 0
         self.digest = hashlib.sha256()
 
     def write(self, chunk: bytes) -> None:
@@ -93,18 +101,25 @@ class _Split:
             self.gaps.write(positions)
             self.digest.update(positions)
             self.gap_count += len(document.gaps)
+        if self.labels:
+            numbers = [(start + a, start + b, self.names[name]) for a, b, name in document.labels]
+            self.labels.write(np.array(numbers, "<i8").tobytes())
+            self.digest.update(json.dumps(document.labels).encode())
+            self.label_count += len(numbers)
 
     def summary(self) -> dict[str, Any]:
-        gaps = {"gaps": self.gap_count} if self.gaps else {}
-        return {"documents": self.documents, "bytes": self.bytes, "digest": self.digest.hexdigest()} | gaps
+        more = {"gaps": self.gap_count} if self.gaps else {"labels": self.label_count} if self.labels else {}
+        return {"documents": self.documents, "bytes": self.bytes, "digest": self.digest.hexdigest()} | more
 
 
 class ShardWriter(ExitStack):
     def __init__(self, folder: Path, options: ShardOptions) -> None:
         super().__init__()
         self.folder, self.options = folder, options
-        self.train = _Split(folder / "train", options, self)
-        self.valid = _Split(folder / "valid", options, self)
+        self.names: dict[str, int] = {}  # Of the labels.
+        self.unit: LabelUnit | None = None
+        self.train = _Split(folder / "train", options, self, self.names)
+        self.valid = _Split(folder / "valid", options, self, self.names)
         self.findings = Findings()
         self.records = self.empty = self.too_long = self.cut = self.broken = 0
         self.first_broken = ""
@@ -119,6 +134,9 @@ class ShardWriter(ExitStack):
             return
         if record.messages is not None:
             self._add_conversation(record.messages, f"{origin}:{record.place}")
+            return
+        if record.labelled:
+            self._add_labelled(record.labelled, record.unit, f"{origin}:{record.place}")
             return
         self.records += 1
         chunks, head = iter(record.chunks), b""
@@ -170,6 +188,37 @@ class ShardWriter(ExitStack):
             for document in result.documents:
                 split.add(document)
 
+    def _add_labelled(self, document: Document, unit: LabelUnit, place: str) -> None:
+        source, context, size = self.options.source, self.options.context, len(document.data)
+        if size and self.unit not in (None, unit):
+            self._skip_broken(
+                f"{place}: this record has a tag for each {unit}, and earlier ones for each {self.unit}."
+            )
+            return
+        self.records += 1
+        if not size:
+            self.empty += 1
+            return
+        if context and size >= context:
+            require(
+                source.drops_long_records,
+                f"{place}: this text needs {size + 1:,} positions, and model.context is {context:,}. "
+                "Raise it (and entropy.model.context, if both stages run), or set data.long_texts=cut or skip.",
+            )
+            document = within(document, context - 1, unit)
+            if source.long_texts == "skip" or not document.data:
+                self.too_long += 1
+                return
+            self.cut += 1
+        self.unit = unit
+        for label in document.labels:
+            self.names.setdefault(label.name, len(self.names))
+        require(
+            len(self.names) <= MOST_LABELS,
+            f"{place}: the column {source.label_column!r} has over {MOST_LABELS:,} different labels. Is it the right one?",
+        )
+        self._split_for(bytes(document.data)).add(document)
+
     def _skip_broken(self, cause: str) -> None:
         if not self.options.source.skip_broken:
             # If the first row fails, the cause is more likely a key that is wrong for all.
@@ -194,6 +243,7 @@ class ShardWriter(ExitStack):
             "first_broken": self.first_broken,
             "documents": self.records - self.empty - self.too_long,  # A long one lies in several pieces.
             **asdict(self.findings),
+            **({"label_names": list(self.names), "label_unit": self.unit} if self.unit else {}),
         }
         write_record(self.folder / "manifest.json", manifest | extra)
 

@@ -12,13 +12,14 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from blt.batch import Dialogue, Document, Segment
+from blt.batch import Dialogue, Document, Label, Labelled, Segment
 from blt.errors import BLTError
 from blt.io.files import digest
 
 BLOCK = 2**14
 T = TypeVar("T")
 _DOCUMENTS_AT_ONCE = 512
+_LABELLED_PIECE = 64  # Of a sample. Such files are often sorted by label.
 # A document, and the positions of it that a range covers.
 _Part = tuple[Document, int, int]
 
@@ -77,6 +78,9 @@ class Shard:
     has_sums: bool
     repair: Callable[[], None] = field(compare=False, repr=False)
     gaps: int | None = None  # None unless it holds conversations.
+    labels: int | None = None  # Likewise.
+    label_names: tuple[str, ...] = ()  # Of both splits.
+    label_unit: str = ""
 
     @classmethod
     def open(cls, stem: Path, manifest: dict[str, Any], has_pairs: bool, repair: Callable[[], None]) -> Self:
@@ -92,6 +96,9 @@ class Shard:
             manifest["format_version"] > 1,
             repair,
             manifest[stem.name].get("gaps"),
+            manifest[stem.name].get("labels"),
+            tuple(manifest.get("label_names", ())),
+            manifest.get("label_unit", ""),
         )
 
     def __len__(self) -> int:
@@ -103,11 +110,16 @@ class Shard:
         return self.content if is_whole else digest(self.content, self.start, self.stop)
 
     @property
+    def keeps_whole(self) -> bool:
+        return self.has_pairs or self.labels is not None
+
+    @property
     def files(self) -> dict[Path, int]:
         """With their sizes, and without their checksums."""
         sizes = {".bytes": self.bytes, ".starts": 8 * (self.documents + 1)}
         sizes |= {".prompts": 8 * self.documents} if self.has_pairs else {}
         sizes |= {".gaps": 16 * self.gaps} if self.gaps else {}
+        sizes |= {".labels": 24 * self.labels} if self.labels else {}
         return {self.stem.with_suffix(suffix): size for suffix, size in sizes.items()}
 
     def has_its_sizes(self) -> bool:
@@ -143,7 +155,7 @@ class Shard:
         count, file = len(edges) - 1, self.stem.with_suffix(".bytes")
         prompts = self._numbers(".prompts", index, index + count).tolist() if self.has_pairs else [0] * count
         if self.has_sums:
-            first, last = (edges[0], edges[-1]) if self.has_pairs else (start, min(stop, edges[-1]))
+            first, last = (edges[0], edges[-1]) if self.keeps_whole else (start, min(stop, edges[-1]))
             check_range(file, first - index - 1, last - index)
         data = mapped(file, "u1")
         return [
@@ -158,6 +170,8 @@ class Shard:
         ]
 
     def _document(self, data: np.ndarray, prompt_bytes: int, position: int) -> Document:
+        if self.labels:
+            return Labelled.of(data, self._labels(position, position + len(data) + 1))
         if not self.gaps:
             return Document(data, prompt_bytes)
         first, last = mapped(self.stem.with_suffix(".gaps"), "<i8").searchsorted(
@@ -166,6 +180,16 @@ class Shard:
         self._numbers(".gaps", max(first - 1, 0), last + 1)  # Checks what could have misled the search.
         edges = (self._numbers(".gaps", first, last) - position).tolist()
         return Dialogue.of(data, prompt_bytes, list(zip(edges[::2], edges[1::2], strict=True)))
+
+    def _labels(self, start: int, stop: int) -> list[Label]:
+        first, last = (
+            mapped(self.stem.with_suffix(".labels"), "<i8")[::3].searchsorted([start, stop]).tolist()
+        )
+        self._numbers(
+            ".labels", 3 * max(first - 1, 0), 3 * last + 3
+        )  # Checks what could have misled the search.
+        numbers = self._numbers(".labels", 3 * first, 3 * last).reshape(-1, 3).tolist()
+        return [Label(a - start, b - start, self.label_names[name]) for a, b, name in numbers]
 
     def _numbers(self, suffix: str, start: int, stop: int) -> np.ndarray:
         file = self.stem.with_suffix(suffix)
@@ -224,6 +248,19 @@ class ByteStore:
     def has_pairs(self) -> bool:
         return any(shard.has_pairs for shard in self.shards)
 
+    @cached_property
+    def keeps_whole(self) -> bool:
+        """Whether each document must lie in one row."""
+        return any(shard.keeps_whole for shard in self.shards)
+
+    @cached_property
+    def label_names(self) -> list[str]:
+        return sorted({name for shard in self.shards for name in shard.label_names})
+
+    @property
+    def label_units(self) -> set[str]:
+        return {shard.label_unit for shard in self.shards} - {""}
+
     @property
     def is_chat(self) -> bool:
         return any(shard.gaps is not None for shard in self.shards)
@@ -241,18 +278,20 @@ class ByteStore:
 
     def segments(self, start: int, stop: int) -> list[Segment]:
         return [
-            Segment.of(document.data, first, last, document.prompt_bytes, document.gaps)
+            Segment.labelled(document)
+            if document.labels
+            else Segment.of(document.data, first, last, document.prompt_bytes, document.gaps)
             for document, first, last in self._documents_within(start, stop)
         ]
 
     def documents(self, start: int = 0, stop: int | None = None) -> Iterator[Document]:
-        """Cut to the bytes that are targets from `start` to `stop`. Pairs stay whole, where they begin."""
+        """Cut to the bytes that are targets from `start` to `stop`. Those that stay whole count where they begin."""
         return (document for _, document in self.placed_documents(start, len(self) if stop is None else stop))
 
     def placed_documents(self, start: int, stop: int) -> Iterator[tuple[int, Document]]:
         """Each after the position whose target is its first byte."""
         for document, first, last in self._documents_within(start, stop):
-            if self.has_pairs:
+            if self.keeps_whole:
                 if first == 0:
                     yield start, document
             elif len(data := document.data[first:last]):
@@ -267,6 +306,7 @@ class ByteStore:
     def sample_spans(self, size: int | None, piece: int) -> list[tuple[int, int]]:
         if size is None or len(self) <= size:
             return [(0, len(self))]
+        piece = min(piece, _LABELLED_PIECE) if self.label_names else piece
         pieces = max(size // piece, 1)
         return [(start := index * len(self) // pieces, start + min(piece, size)) for index in range(pieces)]
 

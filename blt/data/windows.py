@@ -20,6 +20,9 @@ def window_start(position: int, context: int) -> int:
 
 def windows(document: Document, context: int, with_eos: bool = False) -> Iterator[Segment]:
     """Segments in which each byte after the prompt is a scored target exactly once, and on request EOS."""
+    if document.labels:
+        yield Segment.labelled(document)
+        return
     position, size = document.prompt_bytes, len(document.data) + with_eos
     while position < size:
         start = window_start(position, context)

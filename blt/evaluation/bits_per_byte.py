@@ -1,19 +1,20 @@
-"""Bits per byte: the summed loss of the byte targets over their count, each scored once."""
+"""Bits per byte: the summed loss of the byte targets over their count, each scored once. Labels are counted beside it."""
 
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import torch
-from torch import Tensor
 
 from blt.batch import BYTE_OFFSET, Batch, Document
 from blt.data.windows import BATCH_BYTES, grouped, windows
 from blt.distributed import ranks
+from blt.evaluation.labels import Confusion, label_metrics
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Model, evaluating
+from blt.models.label_head import label_head_of
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Score:
     documents: int = 0
     patches: int = 0
     characters: int = 0  # Bytes that do not continue a UTF-8 character.
+    confusion: Confusion = field(default_factory=Confusion)
 
     def __add__(self, other: "Score") -> "Score":
         return Score(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -51,6 +53,7 @@ class Score:
             "bytes": self.bytes,
             "documents": self.documents,
             "patch_size": self.patch_size,
+            **({**label_metrics(self.confusion), "labels": self.confusion.total()} if self.confusion else {}),
         }
 
 
@@ -63,18 +66,21 @@ def this_ranks_batches(documents: Iterable[Document], context: int, batch_bytes:
         yield Batch.pack(shares[ranks.rank()]) if ranks.rank() < len(shares) else Batch.filler()
 
 
-def sums_of(model: Model, batch: Batch) -> Tensor:
-    """[nats, bytes, patches, characters] of a prepared batch."""
-    output, scored = model.run(batch), batch.scored_bytes
-    patches = output.layouts[0].ends[scored].sum().item() if output.layouts else 0
-    characters = ((batch.targets[scored] - BYTE_OFFSET) >> 6 != 0b10).sum().item()
+def score_of(model: Model, batch: Batch) -> Score:
+    """Of a prepared batch."""
+    head, confusion = label_head_of(model), Confusion()
+    output, scored = model.run(batch, with_states=bool(head)), batch.scored_bytes
+    if head and batch.labels:
+        predicted = (head.names[each] for each in head.logits(output, batch).argmax(1).tolist())
+        confusion.update(zip(batch.labels.names, predicted, strict=True))
+    patches = int(output.layouts[0].ends[scored].sum()) if output.layouts else 0
+    characters = int(((batch.targets[scored] - BYTE_OFFSET) >> 6 != 0b10).sum())
     losses = output.losses[scored].cpu().double()
-    return losses.new_tensor([losses.sum().item(), len(losses), patches, characters])
+    return Score(losses.sum().item(), len(losses), 0, patches, characters, confusion)
 
 
-def summed_over_ranks(sums: Iterable[Tensor], documents: int = 0) -> Score:
-    nats, size, patches, characters = ranks.summed(sum(sums, torch.zeros(4, dtype=torch.float64))).tolist()
-    return Score(nats, int(size), documents, int(patches), int(characters))
+def summed_over_ranks(own: Score) -> Score:
+    return sum(ranks.gathered(own), Score())
 
 
 @torch.no_grad()
@@ -92,8 +98,8 @@ def score(lm: LanguageModel, documents: Iterable[Document], batch_bytes: int = B
         this_ranks_batches(counted(), lm.model.config.context, batch_bytes), "Scoring", "batch"
     )
     with evaluating(lm.model):
-        sums = [sums_of(lm.model, lm.prepare(batch)) for batch in batches]
-    return summed_over_ranks(sums, count)
+        own = sum((score_of(lm.model, lm.prepare(batch)) for batch in batches), Score())
+    return replace(summed_over_ranks(own), documents=count)
 
 
 def warn_of_drift(name: str, result: Score, trained: float | None) -> None:

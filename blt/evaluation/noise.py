@@ -4,7 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
-from blt.batch import to_bytes
+from blt.batch import Document, to_bytes
+from blt.data.labels import with_words_changed
 from blt.data.transforms import Strategy, with_noise
 
 
@@ -20,8 +21,17 @@ class Noise:
     def completion(self, text: str) -> str:
         return text if self.on == "prompt" else self._apply(text)
 
-    def document(self, data: bytes) -> bytes:
-        return to_bytes(self._apply(data.decode(errors="surrogateescape")))
+    def document(self, document: Document) -> Document:
+        """Each labelled word by itself."""
+        data = bytes(document.data)
+        if len(document.labels) < 2:
+            noised = to_bytes(self._apply(data.decode(errors="surrogateescape")))
+            return with_words_changed(document, lambda _: noised) if document.labels else Document(noised)
+        rng = random.Random(f"{self.seed} ".encode() + data)
+        return with_words_changed(
+            document,
+            lambda word: to_bytes(with_noise(word.decode(errors="surrogateescape"), self.strategy, rng)),
+        )
 
     def _apply(self, text: str) -> str:
         """Seeded by the text, so that a question reads the same before each of its choices."""

@@ -41,8 +41,7 @@ def write_transformers(folder: Path, model: Model, patcher: Patcher | None) -> N
         "use_cache": False,  # Its cache is wrong after the first byte.
     }
     write_json(folder / "generation_config.json", generation)
-    _write_tokenizer(folder, has_mark=model.config.chat_template is not None)
-    write_chat_template(folder, model.config.chat_template)
+    write_byte_tokenizer(folder, model.config.chat_template)
 
 
 def write_chat_template(folder: Path, template: ChatTemplate | None) -> None:
@@ -61,25 +60,30 @@ def transformers_form(model: Model, patcher: Patcher | None) -> tuple[dict[str, 
     _check_equivalent(model.config, patcher, patcher.source.config)
     if (window := model.config.latent.window) and window < model.config.context:
         raise no_equivalent(
-            f"its latent transformer sees {window:,} patches, and theirs sees all. To export it for texts of up to "
-            f"that many bytes, add context={window // 2 * 2}"
+            f"its latent transformer sees {window:,} patches, and theirs sees all, so they would differ "
+            f"beyond context={window // 2 * 2}"
         )
     tensors = renamed(model, _rescaled(model), "model.")
     tensors |= renamed(patcher, patcher.state_dict(), "model.patcher.")
     return _config(model, patcher, patcher.source), tensors
 
 
-def no_equivalent(reason: str) -> BLTError:
-    return BLTError(f"transformers has no equivalent of this model: {reason}.")
+class NoEquivalent(BLTError):
+    pass
+
+
+def no_equivalent(reason: str) -> NoEquivalent:
+    return NoEquivalent(f"transformers has no equivalent of this model: {reason}.")
 
 
 def require_unchanged(model: Model, cls: type[Model]) -> None:
     if (
         type(model) is not cls
+        or model.task_head
         or layers_of(model) != layers_of(skeleton(model.config))
         or any(map(has_hooks, model.modules()))
     ):
-        raise no_equivalent("it has layers or hooks of your own")
+        raise no_equivalent("it has a task head, or layers or hooks of your own")
 
 
 def _check_equivalent(config: BLTConfig, patcher: EntropyPatcher, entropy: ByteLMConfig) -> None:
@@ -199,9 +203,10 @@ def _config(model: BLT, patcher: EntropyPatcher, source: ByteLM) -> dict[str, An
     }
 
 
-def _write_tokenizer(folder: Path, has_mark: bool) -> None:
+def write_byte_tokenizer(folder: Path, template: ChatTemplate | None, **more: str) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+    has_mark = template is not None
     special = list(EXPORTED_NAMES) if has_mark else _SPECIAL_TOKENS
     tokens = special[:BYTE_OFFSET] + byte_characters()
     if has_mark:
@@ -223,7 +228,8 @@ def _write_tokenizer(folder: Path, has_mark: bool) -> None:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / "tokenizer_config.json", settings | more)
+    write_chat_template(folder, template)
 
 
 def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:

@@ -1,4 +1,4 @@
-"""Our model folder: config.json and model.safetensors, which hold the patcher too. Sharded ranks write it together."""
+"""Our model folder: config.json, model.safetensors (with the patcher) and a card. Sharded ranks write it together."""
 
 import json
 import math
@@ -7,19 +7,20 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor, nn
 
-from blt.config.plugins import target_of, targets_in
+from blt.config.plugins import TRUSTED_TARGETS, target_of, targets_in
 from blt.config.schema import stable
 from blt.distributed import ranks
 from blt.distributed.launch import Mesh
 from blt.distributed.sharding import held_rows, is_first_copy, local
 from blt.errors import BLTError, first_line, require
+from blt.formats.card import CARD, card_of
 from blt.formats.checkpoint import damaged_files
 from blt.formats.lora_merge import plain_names
 from blt.formats.weights import (
@@ -35,7 +36,15 @@ from blt.formats.weights import (
     stored_tensors,
     with_heads,
 )
-from blt.io.files import atomic_folder, check_version, flush_to_disk, read_json, write_error, write_record
+from blt.io.files import (
+    atomic_folder,
+    check_version,
+    flush_to_disk,
+    read_json,
+    write_error,
+    write_json,
+    write_record,
+)
 from blt.models.base import Model
 from blt.models.build import parse_model, skeleton
 from blt.patching.base import Patcher, PatcherConfig
@@ -46,15 +55,52 @@ from blt.text import vocabulary
 FORMAT_VERSION = 1
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
+class CardFacts(NamedTuple):
+    """What a model does not tell of itself."""
+
+    rows: Mapping[str, str] = {}
+    hub: Mapping[str, Any] = {}
+
+
+_NO_FACTS = CardFacts()
+
+
+def card_text(
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], facts: CardFacts = _NO_FACTS
+) -> str:
+    own = (
+        value for name, value in tensors.items() if name.startswith("model.") and value.is_floating_point()
+    )
+    return card_of(description, sum(each.numel() for each in own), *facts)
+
+
+def write_tensors(
+    folder: Path, tensors: Mapping[str, Tensor], name: str = "model.safetensors", **metadata: str
+) -> None:
     """After config.json, whose permissions it takes: safetensors makes files that only the owner can read."""
-    file = folder / "model.safetensors"
+    file = folder / name
     try:
-        save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, file, BLANK | metadata)
+        save_file({key: value.cpu().contiguous() for key, value in tensors.items()}, file, BLANK | metadata)
     except SafetensorError as error:
         raise write_error(file, error) from None
     fill_in_checksum(file)
     file.chmod((folder / "config.json").stat().st_mode)
+
+
+def split_weights(folder: Path, size: int) -> None:
+    """Into files of about `size` bytes, with the index that transformers and we read."""
+    from huggingface_hub import split_torch_state_dict_into_shards
+
+    tensors = load_file(folder / "model.safetensors")
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=size)
+    if split.is_sharded:
+        for name, held in split.filename_to_tensors.items():
+            write_tensors(folder, {each: tensors[each] for each in held}, name, format="pt")
+        write_json(
+            folder / "model.safetensors.index.json",
+            {"metadata": split.metadata, "weight_map": split.tensor_to_filename},
+        )
+        (folder / "model.safetensors").unlink()
 
 
 def describe(model: Model, patcher: Patcher | None, patch_size: float | None) -> dict[str, Any]:
@@ -92,6 +138,8 @@ def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mappi
     with atomic_folder(folder) as draft:
         write_record(draft / "config.json", description)
         write_tensors(draft, tensors)
+        if "model" in description:
+            (draft / CARD).write_text(card_text(description, tensors), "utf-8")
 
 
 def write_patcher_folder(folder: Path, patcher: Patcher, **notes: Any) -> None:
@@ -162,7 +210,7 @@ def open_lightning_checkpoint(file: Path, trust_code: bool) -> StoredModel:
 def check_trusted(description: dict[str, Any], folder: Path, trust_code: bool) -> None:
     patcher = description.get("patcher")
     named = [
-        *targets_in(description),
+        *(each for each in targets_in(description) if each not in TRUSTED_TARGETS),
         *([patcher["target"]] if isinstance(patcher, dict) and "target" in patcher else []),
     ]
     require(
@@ -214,12 +262,17 @@ def _adopt_fitted_buffers(patcher: Patcher, files: TensorFiles) -> None:
 
 
 def write_model_together(
-    folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor], mesh: Mesh | None
+    folder: Path,
+    description: dict[str, Any],
+    tensors: Mapping[str, Tensor],
+    mesh: Mesh | None,
+    facts: CardFacts = _NO_FACTS,
 ) -> None:
     """All ranks must call this. An earlier model in `folder` can be loaded until the new one replaces it."""
     with ExitStack() as scope:
         draft = ranks.on_first(lambda: scope.enter_context(atomic_folder(folder, file_by_file=True)))
         ranks.on_first(lambda: write_record(draft / "config.json", description))
+        ranks.on_first(lambda: (draft / CARD).write_text(card_text(description, tensors, facts), "utf-8"))
         if mesh:
             _write_rows(draft / "model.safetensors", tensors, mesh)
             ranks.on_first(lambda: fill_in_checksum(draft / "model.safetensors"))

@@ -33,7 +33,7 @@ def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
     if not (folder / "config.json").exists():
         return open_meta(folder)
     description = read_json(folder / "config.json")
-    if "model_type" in description:
+    if "model_type" in description and "format_version" not in description:
         return (open_transformers if description["model_type"] == "blt" else open_llama)(folder, description)
     if "args" in description:
         return open_meta(folder)

@@ -87,7 +87,7 @@ def _download(name: str) -> Path:
     repository, _, revision = name.partition("@")
     download = partial(snapshot_download, repository, revision=revision or None)
     try:
-        wanted = ["*.json", "chat_template.jinja", "model*.safetensors", "entropy_model/*"]
+        wanted = ["*.json", "README.md", "chat_template.jinja", "model*.safetensors", "entropy_model/*"]
         folder = Path(download(allow_patterns=wanted))
         if not any(folder.glob("*.safetensors")):
             download(allow_patterns=["consolidated.pth"])

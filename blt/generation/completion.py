@@ -1,31 +1,26 @@
-"""One request to the engine: where it stops, how much of it is safe to show, and its state while it runs."""
+"""One request to the engine: what steers it, where it stops, and how much of it is safe to show."""
 
 import random
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any, Generic, Literal, TypeVar
+from collections.abc import Hashable
+from typing import Generic, Literal, TypeVar
 
 import numpy as np
+import torch
 
-from blt.batch import BYTE_OFFSET, EOS, Batch, Segment, to_bytes
-from blt.data.windows import window_start
+from blt.batch import to_bytes
+from blt.data.transforms import filling_prompt
 from blt.errors import require
-from blt.generation.patch_ends import Window
+from blt.generation.constraints import Constraint
 from blt.generation.sampling import (
     ANY_BYTES,
     CHARACTER_BOUNDARY,
     TRANSITIONS,
     Alphabet,
-    SamplerFeatures,
     Sampling,
-    by_spelling,
 )
-from blt.models.base import Model
 
 Text = TypeVar("Text", str, bytes)
-_HEALING_CONTEXT = 64
 FinishReason = Literal["length", "stop", "eos", "cancelled", "error"]
 
 
@@ -48,6 +43,13 @@ class Completion(Generic[Text]):
         whole = all(stop.decode(errors="ignore").encode() == stop for stop in sampling.stop)
         require(whole or not self.is_text, "With a text prompt, each stop string must be valid UTF-8.")
         self.prompt, self.sampling, self.alternatives = to_bytes(prompt), sampling, alternatives
+        self.before = (
+            filling_prompt(sampling.suffix) if sampling.suffix else b""
+        )  # What the model reads first.
+        self.most_bytes = sampling.max_new_bytes
+        self.constraint: Constraint | None = None
+        self.may_not_match = False  # Whether the length has ended it before its constraint was met.
+        self._biases: np.ndarray | None = None
         self.sampled: bytearray = bytearray()  # With a stop string, and a character that was cut short.
         self.finish_reason: FinishReason | None = None if sampling.max_new_bytes else "length"
         # On request, for each sampled byte and for EOS: its log-probability, and those of the likeliest.
@@ -82,6 +84,36 @@ class Completion(Generic[Text]):
         start, self._shown = self._shown, self._safe_length()
         return self._part(start, self._shown)
 
+    def begin(self, alphabet: Alphabet, context: int) -> None:
+        """As it joins an engine."""
+        if self.before:  # A later window would not hold the suffix.
+            self.most_bytes = min(self.most_bytes, context - len(self.before) - len(self.prompt))
+        if self.sampling.logit_bias:
+            self._biases = alphabet.biases_of(self.sampling.logit_bias)
+        if self.sampling.grammar and not self.constraint:
+            self.constraint = Constraint(self.sampling.grammar, alphabet.spellings, alphabet.end_ids)
+            self.finish_reason = "stop" if self.constraint.is_complete else None
+
+    def readings(self, alphabet: Alphabet, start: int) -> list[list[int]]:
+        """The model's inputs from position `start` on, for each way of reading the text's end."""
+        return alphabet.windows(self.before + self.prompt + self.sampled, start)
+
+    def biases(self, logits: np.ndarray | None) -> np.ndarray | float:
+        """For the next id. The model's `logits` are given if there is a processor."""
+        biases: np.ndarray | float = self.constraint.biases() if self.constraint else 0.0
+        if self._biases is not None:
+            biases = biases + self._biases
+        if (process := self.sampling.logits_processor) and logits is not None:
+            result = process(bytes(self.sampled), torch.tensor(logits))
+            require(
+                isinstance(result, torch.Tensor)
+                and result.shape == logits.shape
+                and bool((result < np.inf).all()),
+                f"logits_processor must return a tensor of {len(logits):,} logits, none of them NaN or +inf.",
+            )
+            biases = biases + (result.float().numpy() - logits)
+        return biases
+
     def uniform(self, ahead: int = 0) -> float:
         """The random number for the next id or a later one, the same whenever it is asked for."""
         while len(self._uniforms) <= ahead:
@@ -100,11 +132,20 @@ class Completion(Generic[Text]):
                 break
         if not spelling:
             self.finish_reason = "eos"
+        elif self.constraint:
+            self._follow(self.constraint, bytes(self.sampled[before:]), spelling)
         if log_prob is not None:
             # As in scoring, a token's log-probability goes to its last byte.
             earlier: bytes = bytes(self.sampled[before:-1])
             self.log_probs += [*[0.0] * len(earlier), log_prob]
             self.top_log_probs += [*({bytes([byte]): 0.0} for byte in earlier), top or {}]
+
+    def _follow(self, constraint: Constraint, kept: bytes, spelling: bytes) -> None:
+        """A token that the length has cut short leaves the constraint where it was, and unmet."""
+        if kept == spelling:
+            constraint.add(spelling)
+            self.finish_reason = "stop" if constraint.is_complete else self.finish_reason
+        self.may_not_match = self.finish_reason == "length" and not (kept == spelling and constraint.matches)
 
     def _add_byte(self, byte: int) -> None:
         data, sampling = self.sampled, self.sampling
@@ -115,7 +156,7 @@ class Completion(Generic[Text]):
         if data.endswith(sampling.stop):
             self._whole = len(data) - max(len(stop) for stop in sampling.stop if data.endswith(stop))
             self.finish_reason = "stop"
-        elif len(data) == sampling.max_new_bytes:
+        elif len(data) == self.most_bytes:
             self.finish_reason = "length"
 
     def _safe_length(self) -> int:
@@ -133,108 +174,3 @@ class Completion(Generic[Text]):
 
     def __repr__(self) -> str:
         return f"Completion({self.text!r}, finish_reason={self.finish_reason!r})"
-
-
-@dataclass(eq=False)
-class RunningRequest:
-    index: int
-    completion: Completion[Any]
-    window: Window = field(default_factory=lambda: Window([]))
-    start: int = -1  # The window's first position in the text.
-    closed: int = 0  # The patches that the latent model has seen.
-    drafted: int = 0  # The last ids of the window, if they were guessed without the latest patches.
-    waited: int = 0  # Steps since it came to need the latent model.
-
-    @property
-    def is_behind(self) -> bool:
-        return self.closed < len(self.window.ends)
-
-    def moves_window(self, alphabet: Alphabet, model: Model) -> bool:
-        """Follows the window rule. If that gives the row a new window, it must be filled again."""
-        completion, most = self.completion, model.config.whole_tokens or 0
-
-        def fits(ids: list[int]) -> bool:
-            return len(ids) <= most or model.config.tokens_in(ids) <= most
-
-        if most and self.start <= 0:
-            if self.start == 0 and fits(self.window.ids):
-                return False
-            readings = alphabet.windows(completion.prompt + completion.sampled, 0) if self.start else []
-            if readings and all(map(fits, readings)):
-                self.start, self.window = 0, Window(self._chosen(readings, model))
-                return True
-        start = window_start(len(completion.prompt) + len(completion.sampled), model.config.context)
-        if start == self.start:
-            return False
-        readings = alphabet.windows(completion.prompt + completion.sampled, start)
-        self.start, self.window = start, Window(self._chosen(readings, model))
-        return True
-
-    def _chosen(self, readings: list[list[int]], model: Model) -> list[int]:
-        """Token healing: each reading is as likely as the model finds it, going by the last few ids."""
-        if len(readings) == 1:
-            return readings[0]
-        common = sum(1 for _ in takewhile(lambda ids: len({*ids}) == 1, zip(*readings, strict=False)))
-        skipped = max(common - _HEALING_CONTEXT, 1)
-        tails = [Segment(np.array([ids[0], *ids[skipped:]]), unscored=common - skipped) for ids in readings]
-        batch = Batch.pack(tails).to(model.device)
-        losses = (model.losses_and_hits(batch)[0] * batch.scored).split(batch.segments.lengths)
-        nats = np.array([each.sum().item() for each in losses])
-        require(np.isfinite(nats).all(), "The model gives NaN: its weights are damaged or have diverged.")
-        weights = self.completion.sampling.weights_of(-nats).tolist()
-        # From the next id's random number, and yet independent of it.
-        return random.Random(repr(self.completion.uniform())).choices(readings, weights)[0]
-
-    def may_draft(self, context: int) -> bool:
-        sampling, ids = self.completion.sampling, self.window.ids
-        left = sampling.max_new_bytes - self.completion.new_bytes
-        return self.drafted < min(sampling.draft, left - 1) and len(ids) < context and ids[-1] != EOS
-
-    def drop_drafts(self) -> None:
-        self.window.cut_to(len(self.window.ids) - self.drafted)
-        self.closed, self.drafted = min(self.closed, len(self.window.ends)), 0
-
-    def ids_up_to(self, ahead: int) -> list[int]:
-        """With the first `ahead` of its drafts."""
-        return self.window.ids[: len(self.window.ids) - self.drafted + ahead]
-
-    def numbers(self, ahead: int) -> tuple[float, ...]:
-        """What the sampler needs for the id after the first `ahead` drafts."""
-        completion, sampling, state = self.completion, self.completion.sampling, self.completion.state
-        for drafted in self.ids_up_to(ahead)[-ahead:] if ahead else ():
-            state = TRANSITIONS[state][(drafted - BYTE_OFFSET) % 256]
-        # With 0, a greedy row among others that draw takes the first of the likeliest.
-        uniform = completion.uniform(ahead) if sampling.temperature else 0.0
-        return 2 * state + sampling.allow_eos, uniform, *sampling.numbers
-
-    def deliver(self, alphabet: Alphabet, result: list[float], alternatives: int | None) -> None:
-        """`result` is a row of the sampler's columns, with that many `alternatives`."""
-        spellings, wanted = alphabet.spellings, self.completion.alternatives
-        if wanted is None or alternatives is None:
-            self.completion.add(spellings[int(result[0])])
-            return
-        ids, values = result[3:][:wanted], result[3 + alternatives :][:wanted]
-        self.completion.add(spellings[int(result[0])], result[2], by_spelling(spellings, ids, values))
-
-
-def features_of(rows: Sequence[RunningRequest]) -> SamplerFeatures:
-    options = [row.completion.sampling for row in rows]
-    alternatives = [row.completion.alternatives for row in rows]
-    return SamplerFeatures(
-        any(each.temperature for each in options),
-        any(each.ranks_ids for each in options),
-        any(each.min_p for each in options),
-        max((each for each in alternatives if each is not None), default=None),
-    )
-
-
-def repetition_factors(
-    positions: Sequence[tuple[RunningRequest, int] | None], alphabet: Alphabet
-) -> np.ndarray:
-    """[n, vocab], for rows and how far ahead each is."""
-    factors = np.ones((len(positions), len(alphabet.spellings)), np.float32)
-    for index, position in enumerate(positions):
-        if position:
-            row, ahead = position
-            factors[index] = row.completion.sampling.repetition_factors(row.ids_up_to(ahead), alphabet)
-    return factors

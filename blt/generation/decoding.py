@@ -13,8 +13,8 @@ from torch import Tensor
 from blt.batch import Batch
 from blt.data.windows import BATCH_BYTES, grouped
 from blt.errors import require
-from blt.generation.completion import RunningRequest, repetition_factors
 from blt.generation.patch_ends import PatchStream, RouterStream
+from blt.generation.running import RunningRequest, adjustments
 from blt.generation.sampling import Alphabet, Sampler, SamplerFeatures, Sampling
 from blt.models.base import Model
 from blt.models.cache import PatchBytes
@@ -102,18 +102,24 @@ class Decoding(ABC):
         rows: Sequence[RunningRequest],
         features: SamplerFeatures,
         others: Sequence[RunningRequest | None],
+        logits: np.ndarray | None = None,
     ) -> list[list[float]]:
-        """Add an id to each window. Returns the sampler's columns. `others` holds what is in each row."""
+        """Add an id to each window. Returns the sampler's columns. `others` holds what is in each row.
 
-    def _factors(self, positions: Sequence[tuple[RunningRequest, int] | None]) -> list[np.ndarray]:
-        wanted = any(each and each[0].completion.sampling.repetition_penalty != 1 for each in positions)
-        return [repetition_factors(positions, self.alphabet)] if wanted else []
+        `logits` take the place of the model's, if `predict` has run already.
+        """
+
+    @abstractmethod
+    def predict(self, rows: Sequence[RunningRequest], others: Sequence[RunningRequest | None]) -> np.ndarray:
+        """[rows, ids]: the logits, for the host."""
 
 
 def _sound(results: list[list[float]]) -> list[list[float]]:
     require(
         all(-np.inf < result[1] < np.inf for result in results),
-        "The model gives NaN: its weights are damaged or have diverged.",
+        "The options rule out every id that could come next."
+        if any(result[1] == -np.inf for result in results)
+        else "The model gives NaN: its weights are damaged or have diverged.",
     )
     return results
 
@@ -131,18 +137,20 @@ class UncachedDecoding(Decoding):
         rows: Sequence[RunningRequest],
         features: SamplerFeatures,
         others: Sequence[RunningRequest | None],
+        logits: np.ndarray | None = None,
     ) -> list[list[float]]:
-        batch = Batch.of_inputs([row.window.ids for row in rows]).to(self.model.device)
-        output = self.model.run(self.patcher.patch(batch) if self.patcher else batch)
-        logits = output.logits[batch.segments.offsets[1:] - 1].float().cpu().numpy()
-        numbers, factors = (
-            np.array([row.numbers(0) for row in rows]).T,
-            self._factors([(row, 0) for row in rows]),
-        )
-        ids, columns = self.sampler(logits, numbers, factors[0] if factors else None, features)
+        logits = self.predict(rows, others) if logits is None else logits
+        numbers = np.array([row.numbers(0) for row in rows]).T
+        adjusted = adjustments([(row, 0) for row in rows], self.alphabet, logits)
+        ids, columns = self.sampler(logits, numbers, adjusted[0] if adjusted else None, features)
         for row, new_id in zip(rows, ids.tolist(), strict=True):
             row.window.ids.append(new_id)
         return _sound(np.concatenate(columns, axis=1).tolist())
+
+    def predict(self, rows: Sequence[RunningRequest], others: Sequence[RunningRequest | None]) -> np.ndarray:
+        batch = Batch.of_inputs([row.window.ids for row in rows]).to(self.model.device)
+        output = self.model.run(self.patcher.patch(batch) if self.patcher else batch)
+        return output.logits[batch.segments.offsets[1:] - 1].float().cpu().numpy()
 
 
 class _StepShape(NamedTuple):
@@ -189,15 +197,19 @@ class CachedDecoding(Decoding):
         rows: Sequence[RunningRequest],
         features: SamplerFeatures,
         others: Sequence[RunningRequest | None],
+        logits: np.ndarray | None = None,
     ) -> list[list[float]]:
-        first, last, asked = rows[0].index, rows[-1].index, {row.index: row for row in rows}
-        # A few rows that are not asked for cost less than gathering the keys of those that are.
-        indices: Sequence[int] = range(first, last + 1) if last - first < 2 * len(rows) else list(asked)
-        if self.run.has_fixed_shapes:
-            indices = range(self.capacity.rows)
-        table = [_line(index, others[index], index in asked) for index in indices]
-        positions = [(row, row.drafted) if (row := asked.get(index)) else None for index in indices]
-        inputs = [np.array(table).T, *self._factors(positions)]
+        table, positions = self._table(rows, others)
+        if logits is None:
+            inputs = [np.array(table).T, *adjustments(positions, self.alphabet)]
+        else:
+            given = np.zeros((len(table), logits.shape[1]), np.float32)
+            given[[bool(each) for each in positions]] = logits
+            inputs = [
+                np.array(table).T,
+                *(adjustments(positions, self.alphabet, given) or [0 * given[None]]),
+                given,
+            ]
         read = self.capacity.arrays.read(
             self.run(self._advance, inputs, self._shape(table, features))
         ).tolist()
@@ -208,12 +220,29 @@ class CachedDecoding(Decoding):
             self.patches.extend([row.window for row in rows], [result[-1] for result in results])
         return results
 
+    def predict(self, rows: Sequence[RunningRequest], others: Sequence[RunningRequest | None]) -> np.ndarray:
+        table, positions = self._table(rows, others)
+        logits = self.capacity.arrays.read(self.run(self._predict, [np.array(table).T], self._shape(table)))
+        return logits[[bool(each) for each in positions]]
+
+    def _table(
+        self, rows: Sequence[RunningRequest], others: Sequence[RunningRequest | None]
+    ) -> tuple[list[tuple[float, ...]], list[tuple[RunningRequest, int] | None]]:
+        """A step's lines. Beside each is its row and how far ahead that is, if it is one of `rows`."""
+        first, last, asked = rows[0].index, rows[-1].index, {row.index: row for row in rows}
+        # A few rows that are not asked for cost less than gathering the keys of those that are.
+        indices: Sequence[int] = range(first, last + 1) if last - first < 2 * len(rows) else list(asked)
+        if self.run.has_fixed_shapes:
+            indices = range(self.capacity.rows)
+        table = [_line(index, others[index], index in asked) for index in indices]
+        return table, [(row, row.drafted) if (row := asked.get(index)) else None for index in indices]
+
     def check(self, rows: Sequence[RunningRequest], features: SamplerFeatures) -> list[list[float]]:
         positions, table = [(row, ahead) for row in rows for ahead in range(row.drafted)], []
         for row, ahead in positions:
             entry = len(row.window.ids) - 1 - row.drafted + ahead
             table.append((row.index, entry, bisect_right(row.window.ends, entry) - 1, 0, *row.numbers(ahead)))
-        inputs = [np.array(table).T, *self._factors(positions)]
+        inputs = [np.array(table).T, *adjustments(positions, self.alphabet)]
         return _sound(
             self.capacity.arrays.read(self.run(self._check, inputs, self._shape(table, features))).tolist()
         )
@@ -262,10 +291,17 @@ class CachedDecoding(Decoding):
 
     # The rest runs on the device.
 
-    def _advance(self, shape: _StepShape, table: Array, factors: Array | None = None) -> Array:
+    def _predict(self, shape: _StepShape, table: Array) -> Array:
+        at = _places(shape, *self.xp.asarray(table[:3], dtype=self.xp.int64))
+        return self.xp.asarray(self.cache.predict(at), dtype=self.xp.float32)
+
+    def _advance(
+        self, shape: _StepShape, table: Array, adjusted: Array | None = None, logits: Array | None = None
+    ) -> Array:
         rows, entries, patches, since_reset = self.xp.asarray(table[:4], dtype=self.xp.int64)
         at = _places(shape, rows, entries, patches)
-        ids, columns = self.sampler(self.cache.predict(at), table[4:], factors, shape.features)
+        logits = self.cache.predict(at) if logits is None else logits
+        ids, columns = self.sampler(logits, table[4:], adjusted, shape.features)
         following = entries + 1
         at = StepPositions(rows, following, following, patches, at.held, shape.used + 1, shape.least + 1)
         self.cache.read(ids, at)
@@ -273,9 +309,8 @@ class CachedDecoding(Decoding):
             columns.append(signals[:, None])
         return self._joined(columns)
 
-    def _check(self, shape: _StepShape, table: Array, factors: Array | None = None) -> Array:
-        at = _places(shape, *self.xp.asarray(table[:3], dtype=self.xp.int64))
-        return self._joined(self.sampler(self.cache.predict(at), table[4:], factors, shape.features)[1])
+    def _check(self, shape: _StepShape, table: Array, adjusted: Array | None = None) -> Array:
+        return self._joined(self.sampler(self._predict(shape, table), table[4:], adjusted, shape.features)[1])
 
     def _close(self, shape: _StepShape, patches: Array, patch_bytes: Array) -> None:
         (rows, entries), count = patches, patches.shape[1] + self.run.has_fixed_shapes

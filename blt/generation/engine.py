@@ -12,8 +12,9 @@ import torch
 
 from blt.data.windows import BATCH_BYTES
 from blt.errors import require
-from blt.generation.completion import Completion, RunningRequest, Text, features_of
+from blt.generation.completion import Completion, Text
 from blt.generation.decoding import CachedDecoding, Decoding, FixedShapeRunner, StepRunner, UncachedDecoding
+from blt.generation.running import RunningRequest, features_of
 from blt.generation.sampling import BYTES, SamplerFeatures, Sampling, alphabet_of
 from blt.models.base import Model, evaluating
 from blt.nn.cache import ArrayBackend, CacheSize
@@ -104,9 +105,25 @@ class Engine:
         return self.add(Completion(prompt, Sampling.of(max_new_bytes, options), variant, alternatives))
 
     def add(self, completion: Completion[Text]) -> Completion[Text]:
+        self.check(completion)
+        if not completion.done:
+            completion.begin(self.alphabet, self.model.config.context)
         if not completion.done:
             self._queue.append(completion)
         return completion
+
+    def check(self, completion: Completion[Any]) -> None:
+        """Refuses what this model cannot do. Any thread may call it."""
+        if completion.before:
+            config, size = self.model.config, len(completion.before) + len(completion.prompt)
+            require(
+                config.provenance.fills_in_the_middle,
+                "This model cannot use a suffix. Train it with data.transforms=[fill_in_the_middle].",
+            )
+            require(
+                size < config.context,
+                f"The prompt and the suffix take {size:,} bytes, and the model's context holds {config.context - 1:,}.",
+            )
 
     def cancel(self, completion: Completion[Any]) -> None:
         """Its row is free at once. It keeps the text that it has."""
@@ -170,7 +187,9 @@ class Engine:
         # Checked drafts may have ended a request, or filled its window.
         ready = [row for row in self._running if row not in grown and self._is_ready(row)]
         was_behind = [self._is_behind(row) for row in ready]
-        results = self._decoding.advance(ready, self._features, self._rows) if ready else []
+        is_processed = any(row.completion.sampling.logits_processor for row in ready)
+        logits = self._decoding.predict(ready, self._rows) if is_processed else None
+        results = self._decoding.advance(ready, self._features, self._rows, logits) if ready else []
         for row, is_draft, result in zip(ready, was_behind, results, strict=True):
             if is_draft:
                 row.drafted += 1
@@ -229,7 +248,7 @@ class Engine:
         )
 
     def _entries(self, row: RunningRequest) -> int:
-        left, held = row.completion.sampling.max_new_bytes - row.completion.new_bytes, len(row.window.ids)
+        left, held = row.completion.most_bytes - row.completion.new_bytes, len(row.window.ids)
         coming = -(-min(left, _RESERVED_BYTES) // self.alphabet.id_bytes)
         # A pretrained vocabulary may spell a byte with two ids, and so hold more than the context.
         return max(min(held + coming, self._longest), held) + 1

@@ -4,18 +4,21 @@ Each request has its own options, and its own uniform number as its only chance.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from pydantic import BeforeValidator, Field
+from torch import Tensor
 
-from blt.batch import BOS, BYTE_OFFSET, EOS, byte_ids, to_bytes
+from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE, byte_ids, to_bytes
 from blt.config.schema import parse
 from blt.errors import require, require_at_most, require_positive
+from blt.generation.constraints import grammar_of, schema_text
 from blt.nn.cache import Array, ArrayBackend, log_softmax
 from blt.patching.base import Patcher
 
@@ -67,7 +70,7 @@ class Alphabet:
         spellings = list(spellings)
         for each in end_ids:
             spellings[each] = b""
-        self.spellings, self.readings, self.id_bytes = spellings, readings, id_bytes
+        self.spellings, self.readings, self.end_ids, self.id_bytes = spellings, readings, end_ids, id_bytes
         # The ids that make a repetition, unless the user says. Nearly every single byte has come before.
         self.repeat_length = _TOKEN_BYTES // id_bytes
         sizes, table = np.array([*map(len, spellings)]), _transitions()
@@ -79,6 +82,15 @@ class Alphabet:
         # [2 · state + whether EOS is allowed, id]: to be added to the logits.
         self.penalties = np.where(states < 0, np.float32(-np.inf), np.float32(0)).repeat(2, axis=0)
         self.penalties[np.ix_([2 * ANY_BYTES + 1, 2 * CHARACTER_BOUNDARY + 1], end_ids)] = 0
+
+    def biases_of(self, by_byte_id: Mapping[int, float]) -> np.ndarray:
+        """[ids], from biases for a byte model's ids. A token has the sum of its bytes'."""
+        table = np.zeros(VOCAB_SIZE, np.float32)
+        table[list(by_byte_id)] = list(by_byte_id.values())
+        owners = np.arange(len(self.spellings)).repeat([*map(len, self.spellings)])
+        biases = np.bincount(owners, table[byte_ids(b"".join(self.spellings))], len(self.spellings))
+        biases[list(self.end_ids)] = table[EOS]
+        return biases.astype(np.float32)
 
     def windows(self, text: bytes, start: int) -> list[list[int]]:
         """The inputs from position `start` on, for each way of reading the text's end."""
@@ -121,6 +133,12 @@ class Sampling:
     min_p: float = 0.0  # Of the likeliest id's probability.
     repetition_penalty: float = 1.0
     repetition_length: int | None = None  # By default 4 bytes, or one token.
+    regex: str | None = None
+    choices: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] | None = None
+    json_schema: Annotated[str, BeforeValidator(schema_text)] | None = None
+    logit_bias: dict[int, float] | None = field(default=None, hash=False)  # By a byte model's ids.
+    logits_processor: Callable[[bytes, Tensor], Tensor] | None = None
+    suffix: Annotated[bytes, BeforeValidator(to_bytes)] | None = None  # What is to follow the new text.
 
     def __post_init__(self) -> None:
         require_positive(self, "top_k", "repetition_length")
@@ -132,6 +150,26 @@ class Sampling:
         require(0.01 <= self.repetition_penalty <= 100, "repetition_penalty must be 0.01 to 100")
         require(all(self.stop), "a stop string cannot be empty")
         require(self.draft >= 0, "draft cannot be negative")
+        require(
+            all(
+                (each == EOS or BYTE_OFFSET <= each < VOCAB_SIZE) and abs(bias) <= 100
+                for each, bias in (self.logit_bias or {}).items()
+            ),
+            f"logit_bias takes -100 to 100 for each id. An id is a byte's value plus {BYTE_OFFSET}, or {EOS} for the end",
+        )
+        require(
+            not (self.grammar and self.stop),
+            "a stop string would cut the text short of its constraint. Leave it out",
+        )
+
+    @cached_property
+    def grammar(self) -> str | None:
+        return grammar_of(self.regex, self.choices, self.json_schema)
+
+    @cached_property
+    def is_steered(self) -> bool:
+        """Whether the host must see each id before the next can be chosen."""
+        return bool(self.grammar or self.logits_processor)
 
     @classmethod
     def of(cls, max_new_bytes: int, options: dict[str, Any]) -> Self:
@@ -164,6 +202,10 @@ class Sampling:
         weights[ranked] = own * (own >= self.min_p) * (own.cumsum() - own < (self.top_p or 2) * own.sum())
         return weights
 
+    @cached_property
+    def adjusts_logits(self) -> bool:
+        return bool(self.is_steered or self.logit_bias or self.repetition_penalty != 1)
+
     def repetition_factors(self, ids: Sequence[int], alphabet: Alphabet) -> np.ndarray:
         """[vocab]: the penalty for each id that would complete a run which stands in `ids` already, and 1 for the rest."""
         factors, length = (
@@ -192,16 +234,21 @@ class Sampler:
         self.ids = arrays.twin(torch.arange(len(alphabet.spellings), device=arrays.device))
 
     def __call__(
-        self, logits: Array, numbers: Array, factors: Array | None, features: SamplerFeatures
+        self, logits: Array, numbers: Array, adjustments: Array | None, features: SamplerFeatures
     ) -> tuple[Array, list[Array]]:
         """`numbers` is [7, n]: a row of the penalties, the uniform number, and `Sampling.numbers`.
+        `adjustments` is [1 or 2, n, vocab]: biases, and then any repetition factors.
 
         Returns the ids, and what the host is to know of them, in columns: whether the logits were sound, and on request
         each id's log-probability, the likeliest ids and theirs.
         """
         xp = self.xp
         logits = xp.asarray(logits, dtype=xp.float32)
-        scores = logits if factors is None else xp.where(logits > 0, logits / factors, logits * factors)
+        scores = logits
+        if adjustments is not None:
+            if len(adjustments) > 1:
+                scores = xp.where(logits > 0, logits / adjustments[1], logits * adjustments[1])
+            scores = scores + adjustments[0]
         scores = scores + self.penalties[xp.asarray(numbers[0], dtype=xp.int64)]
         highest = xp.amax(scores, -1)[:, None]
         ids = (

@@ -22,6 +22,7 @@ from blt.formats.weights import stored_tensors
 from blt.generation.completion import Completion, Text, Variants
 from blt.generation.engine import Engine, wanted_alternatives
 from blt.generation.sampling import Sampling
+from blt.inference.labels import predictions
 from blt.inference.scoring import States, entropies_of, scores, split_into_patches, states_of
 from blt.models.base import Model
 from blt.models.build import cast
@@ -98,6 +99,15 @@ class LanguageModel:
         ]
         return torch.stack(means) if isinstance(texts, list | tuple) else means[0]
 
+    def predict(self, texts: Any, *, probabilities: bool = False) -> Any:
+        """A classifier's label for each text. A tagger's for each word of a list, or for each byte of a plain text.
+
+        With `probabilities`, a dict of all labels stands for each, the likeliest first. One text needs no list.
+        """
+        is_one = isinstance(texts, str | bytes | bytearray) or not isinstance(texts, Iterable)
+        results = predictions(self.model, self.prepare, [texts] if is_one else list(texts), probabilities)
+        return results[0] if is_one else results
+
     def score(
         self, documents: Sequence[Document], batch_bytes: int = BATCH_BYTES
     ) -> list[tuple[Tensor, bool]]:
@@ -126,10 +136,12 @@ class LanguageModel:
 
         Options: `temperature` (0 is greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`, `repetition_length`,
         `seed`, `stop` (one string or several, left out of the result), `allow_eos`, and `draft` (bytes per round of
-        self-speculative decoding).
+        self-speculative decoding). To steer it: `regex`, `choices`, `json_schema`, `logit_bias`, `logits_processor`
+        and `suffix`.
         """
         Sampling.of(max_new_bytes, options)  # Those of `complete` alone would give nothing here.
         results = self.complete(prompt, max_new_bytes, batch_size=batch_size, **options)
+        _warn_of_unmet(results if isinstance(results, list) else [results])
         return [each.text for each in results] if isinstance(results, list) else results.text
 
     @overload
@@ -167,7 +179,13 @@ class LanguageModel:
     def stream(self, prompt: Text, max_new_bytes: int = 256, **options: Any) -> Iterator[Text]:
         """As `generate`, piece by piece. A piece of text never splits a character."""
         engine = Engine(self, 1)
-        return engine.stream(engine.add(Completion(prompt, Sampling.of(max_new_bytes, options))))
+        completion = engine.add(Completion(prompt, Sampling.of(max_new_bytes, options)))
+
+        def pieces() -> Iterator[Text]:
+            yield from engine.stream(completion)
+            _warn_of_unmet([completion])
+
+        return pieces()
 
     def chat(
         self, messages: Any, max_new_bytes: int = CHAT_BYTES, *, stream: bool = False, **options: Any
@@ -176,7 +194,7 @@ class LanguageModel:
 
         A message is a dict of `role` and `content`. The options are those of `generate`.
         """
-        template = template_of(self.model)
+        lead = reply_lead(template_of(self.model), Sampling.of(max_new_bytes, options))
         is_several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         require(not (stream and is_several), "stream takes one conversation.")
         # As text, so that the reply is valid text too. The template's marks stand in it as surrogates.
@@ -186,11 +204,8 @@ class LanguageModel:
         ]
         if stream:
             pieces = enumerate(self.stream(prompts[0], max_new_bytes, **options))
-            return (each if index else each.removeprefix(template.reply_lead) for index, each in pieces)
-        replies = [
-            each.removeprefix(template.reply_lead)
-            for each in self.generate(prompts, max_new_bytes, **options)
-        ]
+            return (each if index else each.removeprefix(lead) for index, each in pieces)
+        replies = [each.removeprefix(lead) for each in self.generate(prompts, max_new_bytes, **options)]
         return replies if is_several else replies[0]
 
     def with_threshold(self, threshold: float) -> "LanguageModel":
@@ -279,6 +294,13 @@ def usable_device(name: str | torch.device) -> torch.device:
         raise BLTError(f"The device {name} is not available here.") from None
 
 
+def _warn_of_unmet(completions: Sequence[Completion[Any]]) -> None:
+    if count := sum(each.may_not_match for each in completions):
+        log.warning(
+            f"Warning: max_new_bytes has ended {count:,} of {len(completions):,} texts before they met their constraint."
+        )
+
+
 def _documents(texts: Any) -> list[Document]:
     return [Document(to_bytes(text)) for text in (texts if isinstance(texts, list | tuple) else [texts])]
 
@@ -290,6 +312,12 @@ def template_of(model: Model) -> ChatTemplate:
             "Fine-tune it on some (see docs/chat.md), or give it plain text to continue."
         )
     return model.config.chat_template
+
+
+def reply_lead(template: ChatTemplate, sampling: Sampling) -> str:
+    """What to take off a reply's start. Under a constraint, all of it is the message."""
+    require(not sampling.suffix, "A chat takes no suffix.")
+    return "" if sampling.grammar else template.reply_lead
 
 
 def why_too_long(model: Model, patcher: Patcher | None, prompt: bytes) -> str | None:

@@ -81,7 +81,7 @@ def legible(data: bytes) -> str:
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for index, column in enumerate(columns):
-        table.add_column(column, justify="right" if index else "left", overflow="fold")
+        table.add_column(Text(printable(column)), justify="right" if index else "left", overflow="fold")
     for row in rows:
         # As Text, a user's "[bold]" stays "[bold]".
         table.add_row(*(Text(printable(_cell(value))) for value in row))

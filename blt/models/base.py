@@ -14,6 +14,7 @@ from blt.batch import VOCAB_SIZE, Batch, PatchLayout
 from blt.config.plugins import defining_class, reset_outdated, target_of
 from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
+from blt.models.head import HeadField, TaskHead
 from blt.nn.cache import CacheSize
 from blt.nn.config import Activations, TransformerConfig, UnknownCost
 from blt.nn.kernels.fused import cross_entropy
@@ -30,6 +31,7 @@ class Provenance:
 
     trained_on: Literal["text", "pairs", "conversations"] = "text"  # In its latest run.
     latent_lr_scale: float | None = None  # If its latent transformer came from another model.
+    fills_in_the_middle: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class ModelConfig(ABC):
     context: int  # Positions in a training row, and in a window when scoring longer text.
     chat_template: ChatTemplate | None = None  # Training on conversations sets it.
     provenance: Provenance = Provenance()
+    task_head: HeadField | None = None
 
     # Whether batches must arrive patched. A model that chooses its own patches does not need that.
     needs_patches: ClassVar[bool] = False
@@ -279,8 +282,16 @@ class Model(nn.Module, ABC):
         return {}
 
     def run_with_terms(self, batch: Batch, with_states: bool = False) -> Output:
-        output = self.run(batch, with_states or type(self).extra_terms is not Model.extra_terms)
-        return replace(output, terms={**output.terms, **self.extra_terms(output, batch)})
+        head = self.task_head
+        output = self.run(batch, with_states or bool(head) or type(self).extra_terms is not Model.extra_terms)
+        terms = {**output.terms, **self.extra_terms(output, batch), **(head(output, batch) if head else {})}
+        return replace(output, terms=terms)
+
+    @property
+    def task_head(self) -> TaskHead | None:
+        """That which its config names."""
+        head = self._modules.get("task_head")
+        return head if isinstance(head, TaskHead) else None
 
     def calibrate(self, scores: Tensor) -> None:
         """Called after each step with its "patch_scores", if the forward pass gives that state."""
@@ -327,6 +338,17 @@ class Model(nn.Module, ABC):
     def state_layers(self) -> dict[str, nn.Module]:
         """The layers whose outputs are the states of these names."""
         return {}
+
+    @property
+    def state_width(self) -> int:
+        """Of the state "bytes"."""
+        layer = self.state_layers().get("bytes")
+        width = getattr(layer, "width", None) or len(getattr(layer, "weight", ()))
+        require(
+            width,
+            f'{type(self).__name__} needs the state "bytes" for a head. Define state_layers or state_width.',
+        )
+        return int(width)
 
     def parts_of(self, name: str) -> list[str]:
         """The parts, as `optimizer.freeze` names them, that the weight `name` belongs to; narrowest first."""

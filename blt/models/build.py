@@ -14,6 +14,7 @@ from blt.models.blt.model import BLTConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
 from blt.models.converted.model import ConvertedConfig
+from blt.models.head import TaskHead
 from blt.models.hnet.model import HNetConfig
 from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
@@ -93,8 +94,10 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 def _built(config: ModelConfig, seed: int, weight_for: Callable[[nn.Module], Tensor | None]) -> Model:
     with weights_from(weight_for), seeded(seed):
         before, model = torch.get_rng_state(), config.build()
+        require(isinstance(model, Model), f"{type(config).__name__}.build must return a blt.Model.")
+        if config.task_head:
+            model._modules["task_head"] = config.task_head.build(TaskHead, model.state_width)  # type: ignore[type-abstract]
         has_drawn = not torch.get_rng_state().equal(before)
-    require(isinstance(model, Model), f"{type(config).__name__}.build must return a blt.Model.")
     # Such a seed is saved with the model, since it also decides what the constructor keeps out of state_dict.
     vars(model).update(config=config, build_seed=seed if has_drawn else None)
     return model

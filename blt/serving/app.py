@@ -22,7 +22,6 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from blt.errors import BLTError
-from blt.inference.language_model import template_of
 from blt.serving.chat import ChatReply, ChatRequest
 from blt.serving.completions import (
     BOS_NAME,
@@ -36,6 +35,7 @@ from blt.serving.completions import (
     bytes_of,
     ids_of,
 )
+from blt.serving.embeddings import EmbeddingReply, EmbeddingRequest
 from blt.serving.worker import Job, Piece, Worker
 
 log = logging.getLogger(__name__)
@@ -115,6 +115,7 @@ class Service:
         keyed.get("/v1/models/{name:path}")(self.model)
         keyed.post("/v1/completions")(self.completions)
         keyed.post("/v1/chat/completions")(self.chat)
+        keyed.post("/v1/embeddings")(self.embeddings)
         # As vLLM has them, since lm-evaluation-harness asks a server for its tokenizer in that way.
         keyed.get("/tokenizer_info")(self.tokenizer_info)
         keyed.post("/tokenize")(self.tokenize)
@@ -156,7 +157,14 @@ class Service:
     async def completions(self, request: Request) -> Response:
         asked = await self._body(request, CompletionRequest)
         await self.model(asked.model or self.name)
-        job = Job(asked.completions(self.limits), bool(asked.stream), bool(asked.echo))
+        read = partial(asked.completions, self.limits)
+        # A constraint may take a second to fail.
+        completions = (
+            await asyncio.to_thread(read) if asked.regex or asked.choices or asked.response_format else read()
+        )
+        for each in completions:
+            self.worker.engine.check(each)
+        job = Job(completions, bool(asked.stream), bool(asked.echo))
         return _Answer(self, job, TextReply(asked, job.completions, self.name))
 
     async def chat(self, request: Request) -> Response:
@@ -165,9 +173,17 @@ class Service:
         model = self.worker.engine.model
         # A template may take seconds to fail.
         completions = await asyncio.to_thread(asked.completions, model, self.worker.patcher, self.limits)
-        lead = await asyncio.to_thread(lambda: template_of(model).reply_lead)
+        lead = await asyncio.to_thread(asked.lead, model, completions)
         job = Job(completions, bool(asked.stream), echoes=False)
         return _Answer(self, job, ChatReply(asked, completions, self.name, lead))
+
+    async def embeddings(self, request: Request) -> Response:
+        asked = await self._body(request, EmbeddingRequest)
+        await self.model(asked.model or self.name)
+        texts = asked.texts(self.worker.engine.model, self.limits)
+        return _Answer(
+            self, Job([], streams=False, echoes=False, texts=texts), EmbeddingReply(asked, texts, self.name)
+        )
 
     def end_requests(self) -> int:
         """Each gets an error as its last word. Returns how many there were."""
@@ -218,7 +234,7 @@ class Service:
 class _Answer(Response):
     """Generates for as long as the client is there to hear it."""
 
-    def __init__(self, service: Service, job: Job, reply: Reply) -> None:
+    def __init__(self, service: Service, job: Job, reply: Reply | EmbeddingReply) -> None:
         super().__init__()
         self.service, self.job, self.reply = service, job, reply
 
@@ -237,8 +253,10 @@ class _Answer(Response):
         done.pop().result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.job.streams:
-            await StreamingResponse(self._events(), media_type="text/event-stream").stream_response(send)
+        if self.job.streams and isinstance(self.reply, Reply):
+            await StreamingResponse(self._events(self.reply), media_type="text/event-stream").stream_response(
+                send
+            )
             return
         entries = 0
         async for piece in self._pieces():
@@ -246,14 +264,14 @@ class _Answer(Response):
                 await JSONResponse(_error(failure[1], failure[0]), failure[0])(scope, receive, send)
                 return
             self.reply.add(piece)
-            entries += len(piece.log_probs) + sum(map(len, piece.top_log_probs))
+            entries += len(piece.log_probs) + sum(map(len, piece.top_log_probs)) + len(piece.embedding)
         if entries < _FEW_ENTRIES:
             await JSONResponse(self.reply.whole())(scope, receive, send)
         else:
             await StreamingResponse(self._in_slices(), media_type="application/json").stream_response(send)
 
     async def _pieces(self) -> AsyncIterator[Piece]:
-        left, count = len(self.job.completions), 0
+        left, count = len(self.job.completions or self.job.texts), 0
         while left:
             piece = await self.job.pieces.get()
             left -= piece.finish_reason is not None
@@ -269,14 +287,14 @@ class _Answer(Response):
             yield text
             await self.service.pacer.between_parts()
 
-    async def _events(self) -> AsyncIterator[str]:
+    async def _events(self, reply: Reply) -> AsyncIterator[str]:
         async for piece in self._pieces():
             if failure := _FAILURES.get(str(piece.finish_reason)):
                 yield _event(_error(failure[1], failure[0]))
                 return
-            yield _event(self.reply.chunk(piece))
-        if (options := self.reply.request.stream_options) and options.include_usage:
-            yield _event(self.reply.last_chunk())
+            yield _event(reply.chunk(piece))
+        if (options := reply.request.stream_options) and options.include_usage:
+            yield _event(reply.last_chunk())
         yield "data: [DONE]\n\n"
 
 
@@ -288,11 +306,11 @@ def _json_parts(value: Any) -> Iterator[str]:
             yield from _json_parts(item)
         yield "}"
     elif isinstance(value, list) and value:
-        is_choices = isinstance(value[0], dict) and "finish_reason" in value[0]
-        for start in range(0, len(value), 1 if is_choices else 64):
+        are_large = isinstance(value[0], dict) and "index" in value[0]
+        for start in range(0, len(value), 1 if are_large else 64):
             yield "," if start else "["
             yield from (
-                _json_parts(value[start]) if is_choices else [json.dumps(value[start : start + 64])[1:-1]]
+                _json_parts(value[start]) if are_large else [json.dumps(value[start : start + 64])[1:-1]]
             )
         yield "]"
     else:

@@ -8,12 +8,12 @@ from pydantic import Field
 from blt.errors import require
 from blt.generation.completion import Completion
 from blt.generation.engine import MOST_ALTERNATIVES
-from blt.inference.language_model import CHAT_BYTES, template_of, why_too_long
+from blt.inference.language_model import CHAT_BYTES, reply_lead, template_of, why_too_long
 from blt.models.base import Model
 from blt.patching.base import Patcher
 from blt.serving.completions import Limits, Reply, Request, name_of, option
 from blt.serving.worker import Piece
-from blt.text.chat import messages_of
+from blt.text.chat import ChatTemplate, Message, messages_of
 
 _MOST_MESSAGES = 4096
 
@@ -25,14 +25,16 @@ class ChatRequest(Request):
     max_completion_tokens: int | None = option("a whole number, 0 or more", ge=0)
     logprobs: bool | None = option("true or false")
     top_logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
+    # As vLLM has them.
+    continue_final_message: bool | None = option("true or false")
+    add_generation_prompt: bool | None = option("true, or false with continue_final_message")
 
     neutral = {  # noqa: RUF012
         **Request.neutral,
         **dict.fromkeys(("tools", "functions"), ([],)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        **dict.fromkeys(("echo", "continue_final_message"), (False,)),
+        "echo": (False,),
         "parallel_tool_calls": None,
-        "add_generation_prompt": (True,),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
         "verbosity": ("medium",),
@@ -51,7 +53,7 @@ class ChatRequest(Request):
         )
         sizes = (self.max_completion_tokens, self.max_tokens, min(CHAT_BYTES, limits.max_tokens))
         completions = self.completions_of(
-            [prompt := template.prompt(messages)],
+            [prompt := self._prompt(template, messages)],
             next(size for size in sizes if size is not None),
             self.top_logprobs or 0 if self.logprobs else None,
             limits,
@@ -59,6 +61,23 @@ class ChatRequest(Request):
         cause = why_too_long(model, patcher, prompt)
         require(not cause, f"The conversation is too long: {cause}. Leave out its oldest turns.")
         return completions
+
+    def _prompt(self, template: ChatTemplate, messages: Sequence[Message]) -> bytes:
+        prompt, goes_on = template.prompt(messages), bool(self.continue_final_message)
+        require(self.add_generation_prompt in (None, not goes_on), self._expectation("add_generation_prompt"))
+        if not goes_on:
+            return prompt
+        *earlier, last = messages
+        require(
+            earlier and last.role == "assistant" and not last.reasoning,
+            "continue_final_message needs a last message of the assistant's, after another and with no reasoning field.",
+        )
+        return template.prompt(earlier) + (template.reply_lead + last.content).encode() * bool(last.content)
+
+    def lead(self, model: Model, completions: Sequence[Completion[str]]) -> str:
+        """What to take off the start of each reply."""
+        has_begun = self.continue_final_message and messages_of(self.messages[-1:])[0].content
+        return "" if has_begun else reply_lead(template_of(model), completions[0].sampling)
 
 
 class ChatReply(Reply):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from pydantic_core import from_json
@@ -23,6 +23,9 @@ BOS_NAME, EOS_NAME = "<|begin_of_text|>", "<|end_of_text|>"
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 128, 16, 256
 DEFAULT_MAX_TOKENS = 256
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Prompts = (
+    str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+)
 
 
 class Body(BaseModel):
@@ -37,7 +40,9 @@ class Body(BaseModel):
     @classmethod
     def may_be_long(cls, key: str, value: Any) -> bool:
         """Only a list of ids or of messages, whose validation stops at the first bad item."""
-        is_ids = key in ("prompt", "tokens") and isinstance(value, list) and {*map(type, value)} == {int}
+        is_ids = (
+            key in ("prompt", "input", "tokens") and isinstance(value, list) and {*map(type, value)} == {int}
+        )
         return is_ids or key == "messages"
 
     @classmethod
@@ -91,8 +96,29 @@ def option(expectation: str, **bounds: Any) -> Any:
     return Field(None, description=expectation, **bounds)
 
 
+def prompts_field() -> Any:
+    return Field(description="a text, a list of ids, or a list of either")
+
+
+def listed(prompts: Any) -> Sequence[str | Ids]:
+    return [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
+    own_schema: dict[str, Any] | None = Field(None, alias="schema")  # Where llama.cpp's clients put it.
+
+    def wanted(self) -> Any:
+        if self.type != "json_schema":
+            return None if self.type == "text" else self.own_schema or {"type": "object"}
+        schema = (self.json_schema or {}).get("schema", self.own_schema)
+        require(isinstance(schema, dict), "response_format must have its schema in json_schema.schema.")
+        return schema
 
 
 class Request(Body):
@@ -109,12 +135,18 @@ class Request(Body):
     temperature: float | None = option("a number, 0 or more", ge=0)
     top_p: float | None = option("a number from 0 to 1", ge=0, le=1)
     seed: int | None = option("a whole number")
+    logit_bias: dict[int, float] | None = option("an object from ids to numbers")
+    response_format: ResponseFormat | None = option(
+        "an object whose type is text, json_object or json_schema"
+    )
     # Beyond OpenAI's.
     top_k: int | None = option("a whole number, or 0 or -1 for no limit", ge=-1)
     min_p: float | None = option("a number from 0 to 1", ge=0, le=1)
     repetition_penalty: float | None = option("a number")
     repetition_length: int | None = option("a whole number")
     allow_eos: bool | None = option("true or false")
+    regex: str | None = option("a regular expression")
+    choices: list[str] | None = option(f"a list of at most {_MOST_ITEMS:,} texts")
 
     neutral: ClassVar[Mapping[str, tuple[Any, ...] | None]] = {
         **dict.fromkeys(("user", "metadata", "store", "service_tier", "safety_identifier")),
@@ -124,9 +156,8 @@ class Request(Body):
         **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_tokens"), (0,)),
         **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
         **dict.fromkeys(("ignore_eos", "use_beam_search", "include_stop_str_in_output"), (False,)),
-        **dict.fromkeys(("logit_bias", "stop_token_ids", "chat_template_kwargs"), ({}, [])),
+        **dict.fromkeys(("stop_token_ids", "chat_template_kwargs"), ({}, [])),
         "skip_special_tokens": (True,),
-        "response_format": ({"type": "text"},),
     }
 
     def completions_of(
@@ -173,28 +204,27 @@ class Request(Body):
         options["top_k"] = max(self.top_k or 0, 0) or None
         if self.top_p == 0:  # Only the likeliest is left.
             options |= {"top_p": None, "temperature": 0}
-        return Sampling.of(size, options | {"stop": stops})
+        schema = self.response_format.wanted() if self.response_format else None
+        return Sampling.of(size, options | {"stop": stops, "json_schema": schema})
 
 
 class CompletionRequest(Request):
-    prompt: (
-        str | Ids | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
-    ) = Field(description="a text, a list of ids, or a list of either")
+    prompt: Prompts = prompts_field()
     echo: bool | None = option("true or false")
     logprobs: int | None = option(f"0 to {MOST_ALTERNATIVES}", ge=0, le=MOST_ALTERNATIVES)
 
-    neutral = {**Request.neutral, "suffix": ("",)}
+    suffix: str | None = option("a text")
 
     @property
     def prompts(self) -> Sequence[str | Ids]:
-        prompt: Any = self.prompt
-        return [prompt] if isinstance(prompt, str) or (prompt and isinstance(prompt[0], int)) else prompt
+        return listed(self.prompt)
 
     def completions(self, limits: Limits) -> list[Completion[str]]:
         require(
             0 < len(self.prompts) * (self.n or 1) <= MOST_CHOICES,
             f"Prompts times n must be 1 to {MOST_CHOICES}.",
         )
+        require(not (self.echo and self.suffix), "Give echo or suffix, not both.")
         size = min(DEFAULT_MAX_TOKENS, limits.max_tokens) if self.max_tokens is None else self.max_tokens
         return self.completions_of(
             [bytes_of(each) for each in self.prompts], size, self.logprobs, limits, bool(self.echo)

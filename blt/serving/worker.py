@@ -13,13 +13,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
+import torch.nn.functional as F
+
+from blt.data.windows import grouped
+from blt.errors import require
 from blt.generation.completion import Completion, FinishReason
 from blt.generation.engine import Engine
+from blt.inference.language_model import LanguageModel
 from blt.inference.scoring import with_alternatives
 from blt.patching.base import Patcher
 
 log = logging.getLogger(__name__)
 
+_EMBEDDED_BYTES = 2048  # In one pass.
 _PIECE_BYTES = 128  # With log-probabilities. The event loop takes a piece at a time.
 _MOST_UNREAD = (
     1024  # Pieces. Beyond that a request starts nothing new, and its choices keep their text for now.
@@ -37,6 +43,7 @@ class Piece:
     top_log_probs: Sequence[dict[bytes, float]] = ()
     finish_reason: FinishReason | None = None
     starts_prompt: bool = False
+    embedding: Sequence[float] = ()
 
     def in_parts(self) -> list["Piece"]:
         if len(self.log_probs) <= _PIECE_BYTES:
@@ -51,11 +58,12 @@ class Piece:
 
 @dataclass(eq=False)
 class Job:
-    """The choices of one HTTP request."""
+    """The choices of one HTTP request, or the texts that it wants embedded."""
 
     completions: list[Completion[str]]
     streams: bool
     echoes: bool
+    texts: Sequence[bytes] = ()
     pieces: asyncio.Queue[Piece] = field(default_factory=asyncio.Queue)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
@@ -69,7 +77,7 @@ class _Turn:
     """A request's place in the queue."""
 
     waiting: deque[int]
-    echo: Iterator[list[Piece]] | None  # Until it has all been sent.
+    passes: Iterator[list[Piece]] | None  # Over its echo or its texts, until all has been sent.
     running: int = 0
 
 
@@ -86,7 +94,7 @@ class Worker:
         self._orders = SimpleQueue[Callable[[], None] | None]()
         self._turns: dict[Job, _Turn] = {}
         self._choices: dict[Completion[str], _Choice] = {}  # Those that the engine has.
-        self._next_echo = 0.0
+        self._next_pass = 0.0
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
 
     @contextmanager
@@ -107,7 +115,8 @@ class Worker:
         return self.engine.queued + sum(len(turn.waiting) for turn in tuple(self._turns.values()))
 
     def submit(self, job: Job) -> None:
-        turn = _Turn(deque(range(len(job.completions))), self._echo(job) if job.echoes else None)
+        passes = self._echo(job) if job.echoes else self._embeddings(job) if job.texts else None
+        turn = _Turn(deque(range(len(job.completions))), passes)
         self._orders.put(partial(self._turns.__setitem__, job, turn))
 
     def cancel(self, job: Job) -> None:
@@ -124,7 +133,7 @@ class Worker:
                     order()
                     seconds = 0.0
                 return
-            has_worked = self._echo_a_window()
+            has_worked = self._take_a_pass()
             self._share_out_rows()
             if self.engine.busy:
                 has_worked = True
@@ -147,7 +156,7 @@ class Worker:
             asking = [
                 (job, turn)
                 for job, turn in self._turns.items()
-                if turn.waiting and not turn.echo and job.is_read and (not turn.running or free > rows // 4)
+                if turn.waiting and not turn.passes and job.is_read and (not turn.running or free > rows // 4)
             ]
             if not asking:
                 return
@@ -158,21 +167,21 @@ class Worker:
             if self.engine.add(completion).done:
                 self._report([completion])
 
-    def _echo_a_window(self) -> bool:
+    def _take_a_pass(self) -> bool:
         """While others generate, scoring gets half of the time."""
-        job = next((job for job, turn in self._turns.items() if turn.echo and job.is_read), None)
-        if job is None or ((start := time.monotonic()) < self._next_echo and self.engine.busy):
+        job = next((job for job, turn in self._turns.items() if turn.passes and job.is_read), None)
+        if job is None or ((start := time.monotonic()) < self._next_pass and self.engine.busy):
             return False
         turn = self._turns[job] = self._turns.pop(job)
         try:
-            pieces = next(turn.echo or iter(()), None)
+            pieces = next(turn.passes or iter(()), None)
         except Exception:
-            log.exception("A prompt could not be scored.")
+            log.exception("A text could not be scored or embedded.")
             pieces = [Piece(0, "", finish_reason="error")]
             self._cancel(job)
-        turn.echo = None if pieces is None else turn.echo
+        turn.passes = None if pieces is None else turn.passes
         _send([(job, part) for piece in pieces or () for part in piece.in_parts()])
-        self._next_echo = 2 * time.monotonic() - start
+        self._next_pass = 2 * time.monotonic() - start
         return True
 
     def _echo(self, job: Job) -> Iterator[list[Piece]]:
@@ -191,6 +200,18 @@ class Worker:
                 data, is_first = prompt[done : done + len(values)], not done
                 yield [Piece(index, text * is_first, data, values, tops, None, is_first) for index in indices]
                 done += len(values)
+
+    def _embeddings(self, job: Job) -> Iterator[list[Piece]]:
+        lm = LanguageModel(self.engine.model, self.patcher)
+        for group in grouped(enumerate(job.texts), _EMBEDDED_BYTES, lambda each: len(each[1])):
+            vectors = F.normalize(lm.embed([text for _, text in group]))
+            require(
+                vectors.isfinite().all(), "The model gives NaN: its weights are damaged or have diverged."
+            )
+            yield [
+                Piece(index, "", finish_reason="stop", embedding=each.tolist())
+                for (index, _), each in zip(group, vectors, strict=True)
+            ]
 
     def _cancel(self, job: Job) -> None:
         self._turns.pop(job, None)

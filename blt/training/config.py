@@ -57,10 +57,11 @@ class OptimizerConfig:
     lora_rank: int | None = None  # Trains adapters of this rank in place of the weights.
     lora_parts: tuple[str, ...] = ()  # If named, only these get adapters, and the other parts train in full.
     lora_scale: float = 1.0  # Of an adapter's output: peft's alpha over the rank.
+    task_head_lr: float = 3e-3  # Its weights are new, whatever the others are.
 
     def __post_init__(self) -> None:
         require_positive(self, "lr", "muon_lr", "embedding_lr_scale", "eps", "clip", "average_steps")
-        require_positive(self, "lora_rank", "lora_scale")
+        require_positive(self, "lora_rank", "lora_scale", "task_head_lr")
         require_at_most(self, lora_rank=4096)
         require(all(0 <= beta < 1 for beta in self.betas), "betas must be at least 0 and below 1")
         require(min(self.weight_decay, self.embedding_weight_decay) >= 0, "weight decay cannot be negative")
@@ -98,6 +99,7 @@ class TrainerConfig(Hardware):
     checkpoint_every: int = 250
     keep_checkpoints: int = 2
     keep_best: bool = True
+    best_by: Literal["accuracy", "macro_f1", "mcc"] = "accuracy"  # For data with labels.
     progress_bar: bool = True
     frozen_precision: Literal["auto", "fp32", "bf16"] = "auto"
 
@@ -234,6 +236,10 @@ class RunConfig:
             unused |= dict.fromkeys(keys, "nothing here patches by entropy")
         if not (self.optimizer.freeze or self.optimizer.lora_rank):
             unused["trainer.frozen_precision"] = "nothing is frozen"
+        if not self.model.task_head:
+            unused |= dict.fromkeys(
+                ("optimizer.task_head_lr", "trainer.best_by"), "the model has no task head"
+            )
         takes_patcher = self.patcher or self.model.patch_targets
         return unused | ({} if takes_patcher else {"patcher": "this model takes no patcher"})
 

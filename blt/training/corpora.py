@@ -8,10 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from blt.data.build import Corpus, StoreBuilder
+from blt.data.config import DataConfig
+from blt.data.labels import MOST_LABELS
 from blt.data.overlap import without_copies
+from blt.data.records import listing
 from blt.data.rows import Grid, Mixture, Start
 from blt.data.store import Copies
+from blt.data.transforms import FillInTheMiddle, built
 from blt.distributed import ranks
+from blt.errors import require
+from blt.evaluation.labels import check_labels
 from blt.formats.checkpoint import checkpoints_in
 from blt.models.base import ModelConfig
 from blt.training.config import RunConfig
@@ -66,14 +72,46 @@ def with_stage_one(config: RunConfig, corpora: Mapping[str, Corpus]) -> RunConfi
     return replace(config, entropy_model=ranks.on_first(lambda: find_entropy_model(config, corpora)))
 
 
-def as_trained_on(model: ModelConfig, corpora: Mapping[str, Corpus]) -> ModelConfig:
+def as_trained_on(model: ModelConfig, data: DataConfig, corpora: Mapping[str, Corpus]) -> ModelConfig:
     """A model keeps the form of its prompts, and the template that its conversations were written with."""
     stores = [corpus.train for corpus in corpora.values()]
+    transforms = (each for source in data.named_sources().values() for each in built(source.transforms))
+    if any(isinstance(each, FillInTheMiddle) for each in transforms):
+        model = replace(model, provenance=replace(model.provenance, fills_in_the_middle=True))
     if any(store.is_chat for store in stores):
         provenance = replace(model.provenance, trained_on="conversations")
         return replace(model, chat_template=model.template_for_training, provenance=provenance)
     form: Any = "pairs" if any(store.has_pairs for store in stores) else "text"
     return replace(model, provenance=replace(model.provenance, trained_on=form))
+
+
+def with_labels_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> RunConfig:
+    """A head that has all of the data's labels already keeps its own."""
+    head, stores = config.model.task_head, [corpus.train for corpus in corpora.values()]
+    if not (head and any(store.label_names for store in stores)):
+        return config
+    units = {unit for store in stores for unit in store.label_units or {"none"}}
+    require(
+        len(units) == 1,
+        f"All data must be labelled alike, and its labels are for: {', '.join(sorted(units))}.",
+    )
+    (unit,), names = units, sorted({name for store in stores for name in store.label_names})
+    if head.options.get("unit") == unit and {*names} <= {*head.options.get("names", ())}:
+        names = head.options["names"]
+    else:
+        require(
+            not config.continue_from,
+            f"This data has other labels than {config.continue_from}. Use init_from, which gives it a new head.",
+        )
+    require(
+        1 < len(names) <= MOST_LABELS,
+        f"The data must have 2 to {MOST_LABELS:,} different labels, not {len(names):,}.",
+    )
+    log.info(f"{len(names):,} labels, one for each {unit}: {listing(names[:8])}{', …' * (len(names) > 8)}")
+    for corpus in corpora.values():
+        check_labels("the held-out data", corpus.valid, names, unit)
+    head = replace(head, options=head.options | {"names": names, "unit": unit})
+    return replace(config, model=replace(config.model, task_head=head))
 
 
 def with_copies_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> dict[str, Corpus]:

@@ -43,6 +43,7 @@ from blt.training.corpora import (
     build_corpora,
     mixture_of,
     with_copies_known,
+    with_labels_known,
     with_stage_one,
 )
 from blt.training.cpu_tuning import keep_freed_memory, sharing_busy_cores
@@ -78,7 +79,8 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
         keep_freed_memory()
     ranks.on_first(lambda: run.check_can_hold(config))
     corpora = build_corpora(config)
-    config = replace(with_stage_one(config, corpora), model=as_trained_on(config.model, corpora))
+    config = replace(with_stage_one(config, corpora), model=as_trained_on(config.model, config.data, corpora))
+    config = with_labels_known(config, corpora)
     corpora = with_copies_known(config, corpora)
     config = fitted_to_devices(config, corpora, device)
     with ExitStack() as scope:

@@ -70,6 +70,8 @@ def _changes(model: Model) -> Iterator[tuple[str, Callable[[float], float]]]:
     # No gradient flows into the layers before the first that trains. A static model lists them in their order of use.
     is_reached = not model.config.declares("is_static")
     for name, layer in model.named_modules():
+        if layer is model.task_head:  # It comes last, and is not counted.
+            return
         if isinstance(layer, nn.Linear | TiedHead):
             products = 1 + layer.weight.requires_grad + is_reached - (0 if name in added else 3)
             yield name, partial(_products_of, layer, products)

@@ -40,7 +40,11 @@ def add_adapters(model: Model, config: OptimizerConfig, seed: int) -> None:
     in_full = {
         weight
         for name, weight in model.named_parameters()
-        if weight.requires_grad and config.lora_parts and not {*model.parts_of(name)} & {*config.lora_parts}
+        if weight.requires_grad
+        and (
+            "task_head" in (parts := {*model.parts_of(name)})
+            or (config.lora_parts and not parts & {*config.lora_parts})
+        )
     }
     linears = _unshared(model, nn.Linear).items()
     names = [name for name, layer in linears if layer.weight.requires_grad and layer.weight not in in_full]

@@ -28,6 +28,7 @@ from blt.formats.weights import StoredModel, stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Model, evaluating
 from blt.models.build import deferred_weights, initialised, materialise, skeleton
+from blt.models.label_head import label_head_of
 from blt.nn.hash_embedding import HashEmbedding
 from blt.nn.kernels import table_lookup
 from blt.nn.kernels.attention import Backend, choose_backend
@@ -160,7 +161,7 @@ def _inherited(config: RunConfig, stored: StoredModel) -> list[str]:
 
 
 def _meanings(model: Model) -> dict[str, object]:
-    """Each tensor's shape, and for a table which n-grams it is for."""
+    """Each tensor's shape, and which n-grams a table is for, or which labels a head."""
     meanings: dict[str, object] = {name: value.shape for name, value in stored_tensors(model).items()}
     for name, layer in model.named_modules():
         if isinstance(layer, HashEmbedding):
@@ -169,6 +170,11 @@ def _meanings(model: Model) -> dict[str, object]:
                 for key, ngrams in layer.ngrams_by_weight().items()
                 if f"{name}.{key}" in meanings
             }
+    if head := label_head_of(model):
+        meanings |= {
+            name: (meanings[name], head.unit, head.names)
+            for name in ("task_head.out.weight", "task_head.bias.weight")
+        }
     return meanings
 
 

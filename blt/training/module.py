@@ -18,7 +18,8 @@ from blt.distributed import fsdp, ranks
 from blt.distributed.hash_tables import table_rows
 from blt.distributed.sharding import whole
 from blt.errors import require
-from blt.evaluation.bits_per_byte import Score, summed_over_ranks, sums_of
+from blt.evaluation.bits_per_byte import Score, score_of, summed_over_ranks
+from blt.evaluation.labels import label_metrics
 from blt.formats.folder import describe, named_as_stored
 from blt.formats.lora_merge import merged
 from blt.formats.weights import stored_tensors
@@ -74,7 +75,7 @@ class Module(LightningModule):
         self._has_run = False
         self._patch_scores: list[Tensor] = []  # Of the step under way.
         self._step_counts: Sums | None = None
-        self._validation: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._validation: defaultdict[int, Score] = defaultdict(Score)
 
     @property
     def data(self) -> DataModule | None:
@@ -251,11 +252,11 @@ class Module(LightningModule):
         )
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._validation[dataloader_idx].append(sums_of(self.model, self._patched(batch)))
+        self._validation[dataloader_idx] += score_of(self.model, self._patched(batch))
 
     def on_validation_epoch_end(self) -> None:
         self.swap_averages()
-        sums, self._validation = self._validation, defaultdict(list)
+        sums, self._validation = self._validation, defaultdict(Score)
         names = list(self.data.corpora) if self.data else [str(index) for index in sorted(sums)]
         scores = {name: summed_over_ranks(sums[index]) for index, name in enumerate(names)}
         self.log_exactly(self.validation_metrics(scores), on_epoch=True)
@@ -270,6 +271,10 @@ class Module(LightningModule):
             "valid_bpc": sum(weights[name] * each.bpc for name, each in scores.items()) / total,
             "valid_patch_size": sum(scores.values(), Score()).patch_size,
         }
+        for name, each in scores.items():
+            for key, value in label_metrics(each.confusion).items() if each.confusion else ():
+                metrics[f"valid_{key}"] = (metrics.get(f"valid_{key}") or 0) + weights[name] / total * value
+                metrics |= {f"valid_{key}/{name}": value} if len(scores) > 1 else {}
         for name, each in scores.items() if len(scores) > 1 else ():
             metrics |= {f"valid_{key}/{name}": getattr(each, key) for key in ("bpb", "bpc", "patch_size")}
         return {key: value for key, value in metrics.items() if value is not None}

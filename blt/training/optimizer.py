@@ -72,6 +72,8 @@ def treatment(model: Model, name: str, config: OptimizerConfig) -> tuple[str, fl
     module, parts = model.get_submodule(name.rpartition(".")[0]), model.parts_of(name)
     scales = (value or 1.0 for part, value in config.lr_scale.items() if part in parts)
     scale = math.prod(scales) * model.rate_of(name)
+    if "task_head" in parts:
+        return "adamw", config.task_head_lr * scale, 0.0
     if isinstance(module, nn.Embedding):
         lr = config.lr * config.embedding_lr_scale * scale
         return "rows" if module.sparse else "adamw", lr, config.embedding_weight_decay

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from blt.config import Request
-from blt.config.plugins import TARGET, TRUSTED_TARGETS, import_class, targets_in
+from blt.config.plugins import (
+    HEAD_LOSS,
+    LABEL_HEAD,
+    TARGET,
+    TRUSTED_TARGETS,
+    Plugin,
+    import_class,
+    targets_in,
+)
 from blt.config.schema import flatten, plain
 from blt.distributed.launch import Hardware
 from blt.errors import BLTError, require
@@ -58,6 +66,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
     _refuse_contradictions(request, last, bool(start and start.resized))
     written, last = last, _with_latent_rate(_from_start(last, start) if start else _with_its_parts(last))
+    last = last if asked == "entropy_lm" else _with_its_head(last)
     stage: Any = last.model.stage if asked == "both" else asked
     both = asked == "both" and stage == "blt"
     run_dir = _run_dir(values["run_dir"] or default_run_dir(stage, command), both)
@@ -179,7 +188,8 @@ class _Start:
 def _start(request: Request) -> _Start:
     name, trusted = request.values["init_from"], request.values["trust_code"]
     if begun := own_run(request.values["run_dir"], "init_from", name):
-        trusted = trusted or {*targets_in(begun.record["config"]["model"])} <= {*targets_in(request.values)}
+        known = {*targets_in(request.values), *TRUSTED_TARGETS}
+        trusted = trusted or {*targets_in(begun.record["config"]["model"])} <= known
     stored = open_model(begun.folder if begun else name, trusted)
     model, changes = stored.config, _model_changes(request)
     if not begun and (run := Run(run_folder_of(locate(name)))).is_started:
@@ -252,6 +262,24 @@ def _with_its_parts(config: RunConfig) -> RunConfig:
     # A run that is continued has its patcher's other settings.
     own = plain(config.patcher) if required and config.continue_from and config.patcher else {}
     return replace(config, model=model, patcher=parse_patcher(own | required) if required else config.patcher)
+
+
+def _with_its_head(config: RunConfig) -> RunConfig:
+    """Labels bring their head. Without them, that of `init_from` is left out."""
+    head, has_labels = (
+        config.model.task_head,
+        any(each.label_column for each in config.data.named_sources().values()),
+    )
+    require(
+        config.objective or not has_labels, "data.label_column needs objective=classify or objective=tag."
+    )
+    if has_labels or (head and head.target == LABEL_HEAD):
+        head = (head or Plugin(LABEL_HEAD)) if has_labels else None
+    require(
+        head or not (config.objective and config.objective.target == HEAD_LOSS),
+        "This objective needs labels. Name their column with data.label_column.",
+    )
+    return replace(config, model=replace(config.model, task_head=head))
 
 
 def _with_latent_rate(config: RunConfig) -> RunConfig:

@@ -43,7 +43,7 @@ STATE_KEYS = (
 )
 _FIXED_KEYS = (*STATE_KEYS, "stage", "init_from", "continue_from", "recalibrate", "latent_from")
 # These follow from the data, whose content is checked, or from how the run began.
-_DERIVED = ("model.chat_template", "model.provenance")
+_DERIVED = ("model.chat_template", "model.provenance", "model.task_head.names", "model.task_head.unit")
 # What says where and how a run was started, and not what it does.
 _NOT_SETTINGS = ("overrides", "run_dir", "sweep_dir", "cache_dir", "entropy_model", "continue_from")
 

@@ -38,7 +38,7 @@ def in_the_reference(key):
 @pytest.mark.parametrize("verb", VERBS)
 def test_every_verbs_help_names_all_of_its_keys(verb, capsys):
     text = help_of(capsys, verb)
-    required = {"export": ["output=x"], "convert": ["checkpoint=x", "output=x"]}
+    required = {"export": ["output=x"], "publish": ["repo=a/b"], "convert": ["checkpoint=x", "output=x"]}
     values = compose(verb, required.get(verb, [])).values
     assert f"blt {verb} " in text.splitlines()[0]
     assert [key for key in values if not re.search(rf"^(  - )?{key}[:=.]", text, re.MULTILINE)] == []

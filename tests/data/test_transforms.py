@@ -1,4 +1,5 @@
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import blt
 from blt.batch import BOS, BYTE_OFFSET, EOS, Segment
-from blt.data.transforms import STRATEGIES, Noise, transformed
+from blt.data.transforms import STRATEGIES, FillInTheMiddle, Noise, ReverseComplement, transformed
 from blt.training.corpora import build_corpora, mixture_of
 from tests import commands
 from tests.commands import logged, refusal, stages, stop_at, train, training, weights
@@ -127,3 +128,46 @@ def test_a_noised_run_with_entropy_patches_resumes_exactly_and_validates_on_clea
 )
 def test_a_mistake_is_refused(corpus, capsys, value, message):
     assert message in refusal(capsys, *training(corpus, *SPACE, f"data.transforms={value}"))
+
+
+@given(
+    st.lists(st.text("aé字\n", min_size=1, max_size=12), min_size=1, max_size=4),
+    st.integers(0, 12),
+    st.integers(0, 99),
+)
+def test_filling_in_loses_text_only_at_the_end_of_a_full_row(texts, spare, seed):
+    row = [Segment.of(each.encode()) for each in texts]
+    context = sum(map(len, row)) + spare
+    changed = transformed(row, [FillInTheMiddle(1)], random.Random(seed), context)
+    assert sum(map(len, changed)) <= context
+    found = []
+    for segment in changed:
+        suffix, mark, start = text_of(segment).removeprefix(b"\xfd").rpartition(b"\xfe")
+        assert not mark or (segment.ids[0], segment.ids[-1]) == (BOS, EOS)
+        found.append(start + suffix)
+    assert found[:-1] == [each.encode() for each in texts[: len(found) - 1]]
+    assert texts[len(found) - 1].encode().startswith(found[-1])
+    assert spare < 2 * len(texts) or found == [each.encode() for each in texts]
+
+
+@pytest.mark.slow
+def test_a_model_learns_to_stop_where_its_suffix_begins():
+    Path("a.txt").write_text("abcdefgh\n" * 3000)
+    Path("b.txt").write_text("abcdefg\n")
+    keys = ("data.valid_path=b.txt", "data.documents=line", "data.score_copies=true", "trainer.max_steps=300")
+    train("a.txt", "stage=baseline", "model=byte_micro", "data.transforms=[fill_in_the_middle]", *keys)
+    lm = blt.load("run")
+    assert [lm.generate("ab", suffix=each, temperature=0) for each in ("gh\n", "efgh\n")] == ["cdef", "cd"]
+    context = lm.model.config.context
+    assert lm.complete("a" * (context - 9), suffix="h\n", allow_eos=False).new_bytes == 5
+    with pytest.raises(blt.BLTError, match="context holds"):
+        lm.generate("a" * context, suffix="h")
+
+
+@given(st.text("ACGTNRYKMBDHVSWacgtn", max_size=30))
+def test_the_other_strand_of_the_other_strand_is_the_first(bases):
+    other = partial(ReverseComplement(1), rng=random.Random(0))
+    assert other(other(blt.Document(bases.encode()))).data == bases.encode()
+    assert [other(blt.Document(each)).data for each in (b"AACgtRB\n", b"AUG")] == [b"VYacGTT\n", b"CAU"]
+    with pytest.raises(blt.BLTError, match="for DNA"):
+        other(blt.Document(commands.TEXT[:200]))

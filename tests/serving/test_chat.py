@@ -92,7 +92,7 @@ def test_the_openai_client_chats_and_streams(tuned):
             ({"messages": [{"role": "robot", "content": "Hi"}]}, "Message 1 has the role"),
             ({"messages": [{"role": "user", "content": "a" * 2000}]}, "at most 1,000 bytes"),
             ({"messages": ASKED, "tools": [{"type": "function"}]}, "tools"),
-            ({"messages": ASKED, "response_format": {"type": "json_object"}}, "response_format"),
+            ({"messages": ASKED, "response_format": {"type": "grammar"}}, "response_format"),
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
                 create(model="blt", **options)
@@ -156,3 +156,22 @@ def test_a_run_on_text_continues_on_conversations_and_both_stages_start_on_them(
     commands.train(chats)
     for name in ("on", "run"):
         assert isinstance(blt.load(name).chat(ASKED, 3), str)
+
+
+def test_a_last_message_of_the_assistant_is_continued_on_request(tuned):
+    with serving(blt.load(tuned)) as http:
+        create, more = (
+            official(http).chat.completions.create,
+            {"continue_final_message": True, "add_generation_prompt": False},
+        )
+        begun = [*ASKED, {"role": "assistant", "content": "No"}]
+        assert (
+            create(model="blt", messages=begun, temperature=0, extra_body=more).choices[0].message.content
+            == "ted."
+        )
+        with pytest.raises(openai.BadRequestError, match="last message"):
+            create(model="blt", messages=ASKED, extra_body=more)
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": {"a": 1}}}}
+        assert (
+            create(model="blt", messages=ASKED, response_format=form).choices[0].message.content == '{"a": 1}'
+        )

@@ -264,3 +264,45 @@ def test_many_clients_of_the_command_get_right_replies_while_some_hang_up():
     result = read_json("result.json")
     assert result["replies"].keys() == {"right", "hung_up"}
     assert result["rows_in_use_afterwards"] == 0
+
+
+def test_constraints_and_biases_are_those_of_generate(http, complete):
+    lm, schema = (
+        zoo.lm("global"),
+        {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3},
+    )
+    for asked, own in (
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}},
+            {"json_schema": schema},
+        ),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        ({"regex": "[é字]{3}"}, {"regex": "[é字]{3}"}),
+        ({"choices": ["yes", "no"]}, {"choices": ["yes", "no"]}),
+        ({"logit_bias": {"101": 100}}, {"logit_bias": {101: 100}}),
+    ):
+        (choice,) = complete(prompt="a", max_tokens=30, seed=0, extra_body=asked).choices
+        assert choice.text == lm.generate("a", 30, seed=0, **own) != lm.generate("a", 30, seed=0)
+    for asked, cause in (
+        ({"regex": "("}, "unclosed"),
+        ({"suffix": "a"}, "fill_in"),
+        ({"response_format": {"type": "json_schema"}}, "schema"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            complete(prompt="a", extra_body=asked)
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
+def test_embeddings_are_ours_at_unit_length(http, options):
+    create, texts = official(http).embeddings.create, ["The ferry", "字", "a" * 47]
+    answer = create(model="blt", input=texts, **options)
+    expected = torch.nn.functional.normalize(zoo.lm("global").embed(texts))
+    torch.testing.assert_close(torch.tensor([each.embedding for each in answer.data]), expected)
+    assert ([each.index for each in answer.data], answer.usage.prompt_tokens) == ([0, 1, 2], 59)
+    for asked, cause in (
+        ({"input": ""}, "empty"),
+        ({"input": "a" * 48}, "at most 47"),
+        ({"input": "a", "dimensions": 3}, "dimensions"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            create(model="blt", **asked)

@@ -42,7 +42,7 @@ def read_delimited(delimiter: str, file: DataFile) -> Iterator[Record]:
         raise BLTError(f"{error}\n{_HINT}") from None
     indices = [names.index(column.name) for column in columns]
     if has_header and len(columns[0].name) >= 40:
-        is_named = file.source.column or file.source.has_pairs
+        is_named = file.source.column or file.source.keeps_whole
         (file.warn if is_named else file.doubt)(
             "header", f"{place} is taken for a header. If it is a record, set data.header=false."
         )

@@ -70,8 +70,9 @@ def read_file(path: Path, source: Source, findings: Findings | None = None) -> I
     if suffix == ".warc" and source.format == "auto":
         file.doubt("warc", f"{path} is a web archive, with headers and HTML. Take its WET file, {leave_out}")
     require(
-        form in TABLES or not source.has_pairs,
-        f"{path} is read as {form.replace('text', 'plain text')}, which has no prompt column. Set data.format, {leave_out}",
+        form in TABLES or not source.keeps_whole,
+        f"{path} is read as {form.replace('text', 'plain text')}, which has no "
+        f"{'label' if source.label_column else 'prompt'} column. Set data.format, {leave_out}",
     )
     if form in ("text", "raw"):
         require(
@@ -88,7 +89,7 @@ def with_conversations_named(source: Source, file: Path) -> Source:
     """Where no column is named and none holds text, one that holds conversations is taken."""
     if (
         source.column
-        or source.has_pairs
+        or source.keeps_whole
         or format_of(file, source) not in TABLES
         or _reads(replace(source, strict=True), file)
     ):

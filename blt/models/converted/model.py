@@ -275,6 +275,10 @@ class Converted(Model):
             return output.losses, hits
         return batch.by_byte(output.losses), batch.by_byte((~hits).float()) == 0
 
+    @property
+    def state_width(self) -> int:
+        return self.config.decoder.width
+
     def rate_of(self, name: str) -> float:
         return _PROJECTION_RATE if name.startswith("projection.") else 1.0
 

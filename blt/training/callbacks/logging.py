@@ -19,7 +19,13 @@ from blt.training.module import Module
 
 log = logging.getLogger(__name__)
 
-_SHOWN = {"bpb": ".2f", "valid_bpb": ".2f", "patch_size": ".2f", "bytes_per_second": ",.0f"}
+_SHOWN = {
+    "bpb": ".2f",
+    "valid_bpb": ".2f",
+    "valid_accuracy": ".3f",
+    "patch_size": ".2f",
+    "bytes_per_second": ",.0f",
+}
 _SECONDS_A_LINE = 30
 
 

@@ -17,6 +17,7 @@ from blt.io.files import digest, read_json
 from blt.nn.config import UnknownCost
 from blt.training.callbacks.checkpointing import StopOnSignal
 from blt.training.callbacks.logging import passes
+from blt.training.card_facts import card_facts
 from blt.training.data_module import DataModule
 from blt.training.lora import adapters
 from blt.training.module import Module
@@ -24,38 +25,45 @@ from blt.training.run_folder import Run
 
 log = logging.getLogger(__name__)
 
-# In bits per byte. A smaller rise is usually the optimizer's noise.
-_RISE = 0.01
+# A smaller step back is usually noise: the optimizer's in bits per byte, and the sample's in a score of labels.
+_RISE, _FALL = 0.01, 0.03
 
 
 class KeepBest(Callback):
     def __init__(self, data: DataModule, is_resumed: bool) -> None:
-        trainer = data.config.trainer
+        self.data, trainer = data, data.config.trainer
         self.folder = folder = data.config.run_dir / "best" if trainer.keep_best else None
         # Scores compare only if they are of the same bytes.
         self.sample = digest([corpus.scored.digest for corpus in data.corpora.values()], trainer.valid_bytes)
-        self.best: dict[str, Any] = {"step": 0, "valid_bpb": math.inf}
+        has_labels = data.config.model.task_head and any(
+            each.train.label_names for each in data.corpora.values()
+        )
+        self.key, self.sign = (f"valid_{trainer.best_by}", -1) if has_labels else ("valid_bpb", 1)
+        self.best: dict[str, Any] = {"step": 0, self.key: self.sign * math.inf}
         self.has_warned = False
         if is_resumed and folder and ranks.on_first(folder.exists):
             kept = ranks.on_first(lambda: read_json(folder / "config.json")["best"])
-            self.best = kept if kept["sample"] == self.sample else self.best
+            self.best = kept if kept["sample"] == self.sample and self.key in kept else self.best
 
     def on_validation_end(self, trainer: Trainer, module: Module) -> None:  # type: ignore[override]
-        score, step = float(trainer.callback_metrics["valid_bpb"]), trainer.global_step
-        if score < self.best["valid_bpb"]:
-            self.best, self.has_warned = {"step": step, "valid_bpb": score, "sample": self.sample}, False
+        score, step = float(trainer.callback_metrics[self.key]), trainer.global_step
+        worse_by = self.sign * (score - self.best[self.key])
+        # Accuracies often tie, and the later model is then the surer one.
+        if worse_by < 0 or (worse_by == 0 > self.sign):
+            self.best, self.has_warned = {"step": step, self.key: score, "sample": self.sample}, False
             self._save(module)
         # After a resume, the best may lie at a later step than this one.
         elif (
-            score > self.best["valid_bpb"] + _RISE
+            worse_by > (_RISE if self.sign > 0 else _FALL)
             and step > self.best["step"]
             and (trainer.should_stop or not self.has_warned)
         ):
             self.has_warned = True
             kept = f", and that model is in {self.folder}" if self.folder else ""
             log.warning(
-                f"Warning: valid_bpb has risen to {score:.3f} at step {step}, so the model may be over-fitting. "
-                f"The best was {self.best['valid_bpb']:.3f} at step {self.best['step']}{kept}."
+                f"Warning: {self.key} has {'risen' if self.sign > 0 else 'fallen'} to {score:.3f} at step {step}, "
+                "so the model may be over-fitting. "
+                f"The best was {self.best[self.key]:.3f} at step {self.best['step']}{kept}."
             )
 
     def _save(self, module: Module) -> None:
@@ -64,7 +72,15 @@ class KeepBest(Callback):
         lm = module.lm
         description = describe(lm.model, lm.patcher, module.metrics.read().patch_size) | {"best": self.best}
         weights = named_as_stored(module.trained_tensors(), lm.patcher)
-        write_model_together(folder, description, weights, module.mesh)
+        config, metrics = (
+            self.data.config,
+            dict[str, Any](module.trainer.callback_metrics)
+            | {"train_bytes": module.metrics.totals.positions},
+        )
+        facts = ranks.on_first(
+            lambda: card_facts(config, self.data.corpora, metrics, config.trainer.valid_bytes)
+        )
+        write_model_together(folder, description, weights, module.mesh, facts)
 
 
 class FinalModel(Callback):
@@ -100,12 +116,17 @@ class FinalModel(Callback):
             **self._overlaps(),
         }
         folder, weights = run.folder / "model", named_as_stored(module.trained_tensors(), lm.patcher)
-        write_model_together(folder, describe(lm.model, lm.patcher, patch_size), weights, module.mesh)
+        config = self.data.config
+        facts = ranks.on_first(
+            lambda: card_facts(config, self.data.corpora, metrics, config.trainer.final_valid_bytes)
+        )
+        write_model_together(folder, describe(lm.model, lm.patcher, patch_size), weights, module.mesh, facts)
         self._exit_if_asked(step)
         ranks.on_first(lambda: run.finish(metrics))
-        log.info(
-            f"{validation['valid_bpb']:.3f} bits per byte on held-out data. The model is in {run.folder}"
-        )
+        result = "{valid_bpb:.3f} bits per byte"
+        if "valid_accuracy" in validation:
+            result = "Accuracy {valid_accuracy:.3f}, macro F1 {valid_macro_f1:.3f} and MCC {valid_mcc:.3f}"
+        log.info(f"{result.format_map(validation)} on held-out data. The model is in {run.folder}")
 
     def _validate(self, module: Module) -> dict[str, float]:
         data = self.data
