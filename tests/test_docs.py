@@ -9,6 +9,7 @@ import pytest
 import blt
 from blt.compose import generated
 from blt.config.schema import flatten
+from blt.evaluation.labels import METRICS
 from tests.commands import ROOT, read_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,6 +69,7 @@ def test_every_metric_is_listed(trained):
     assert {name for name in listed("Metrics") if "/" not in name} == {
         *columns,
         "inner_patch_size",
+        *(f"valid_{each}" for each in METRICS),
         *read_json(trained / "blt/metrics.json"),
     }
 

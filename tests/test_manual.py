@@ -1,8 +1,10 @@
 """Runs the README, the tutorial and the how-to pages as they are written, block by block and at toy size."""
 
+import gzip
 import io
 import json
 import math
+import random
 import re
 import runpy
 import shlex
@@ -18,6 +20,7 @@ import pytest
 import blt
 from tests import commands, llamas
 from tests.commands import ROOT, read_json
+from tests.test_labels import sentences, texts, written
 
 pytestmark = pytest.mark.slow
 
@@ -45,8 +48,10 @@ TOY = {
 }
 
 
-def blocks(page):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, until="\0"):
+    found = re.findall(
+        r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text().partition(until)[0], re.DOTALL | re.MULTILINE
+    )
     assert {language for language, _ in found} <= {"bash", "python", "text"}
     return found
 
@@ -92,8 +97,8 @@ class Reader:
         train = blt.train
         monkeypatch.setattr(blt, "train", lambda *keys, **more: train(*keys, *TOY["train"], **more))
 
-    def follow(self, page):
-        for language, text in blocks(page):
+    def follow(self, page, until="\0"):
+        for language, text in blocks(page, until):
             if language == "python":
                 exec(text, self.names)
                 self.note("python")
@@ -203,3 +208,31 @@ def test_the_page_on_conversion(reader, monkeypatch):
     assert (
         blt.load("outputs/bytes").patch_size < 2.2 < blt.load(next(Path("outputs/blt").iterdir())).patch_size
     )
+
+
+def test_the_page_on_labels(reader, trained, monkeypatch):
+    monkeypatch.setitem(TOY, "train", TOY["train"][:5])
+    shutil.copytree(trained, "outputs/first")
+    for name in ("train.csv", "test.csv"):
+        Path(name).write_text(
+            "text,category\n" + "".join("{text},{label}\n".format_map(each) for each in texts()), "utf-8"
+        )
+    written(sentences(), "tags.jsonl")
+    reader.follow("docs/labels.md", until="## Figures")
+
+    assert "macro F1" in reader.printed["eval"][0]
+    assert len(Path("labels.jsonl").read_text().splitlines()) == len(texts())
+    assert len(json.loads(reader.printed["predict"][1])["tags"]) == 2
+
+
+def test_the_page_on_dna(reader, monkeypatch):
+    monkeypatch.setitem(TOY, "generate", ())
+    bases = "".join(random.Random(0).choices("ACGT", k=70_000))
+    Path("genome.fna.gz").write_bytes(
+        gzip.compress("\n".join([">one", *re.findall(".{70}", bases)]).encode())
+    )
+    reader.follow("docs/dna.md")
+
+    assert re.fullmatch("[ACGT]{120}\n", reader.printed["generate"][0])
+    stops = [each in ("TAA", "TAG", "TGA") for each in re.findall("...", reader.names["gene"])]
+    assert stops == [False] * 31 + [True]

@@ -10,7 +10,7 @@ VERBS = {
     "generate": "continue a prompt",
     "chat": "talk to a model in the terminal",
     "predict": "label texts with a classifier or a tagger",
-    "serve": "answer OpenAI's completions and chat API over HTTP",
+    "serve": "answer OpenAI's completions, chat and embeddings API over HTTP",
     "patch": "show where patches fall",
     "prepare": "build the byte and entropy stores ahead of training",
     "plan": "print a run's parameters, FLOPs, memory, disk and time",

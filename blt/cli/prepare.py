@@ -61,5 +61,9 @@ def _show(corpora: Mapping[str, Corpus], documents: int) -> None:
             parts = zip(cycle(["prompt: ", "response: "]), (data[a:b] for a, b in pairwise(edges)))
             for label, part in parts if corpus.train.has_pairs else [("", data)]:
                 print(f"  {label}{legible(bytes(part[:_SHOWN_BYTES]))}{'…' * (len(part) > _SHOWN_BYTES)}")
+            if document.labels:
+                print(
+                    f"  labels: {legible(' '.join(each.name for each in document.labels).encode()[:_SHOWN_BYTES])}"
+                )
     rows = [(name, len(corpus.train), len(corpus.scored)) for name, corpus in corpora.items()]
     print_table(("source", "training positions", "validation positions"), rows)

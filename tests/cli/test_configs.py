@@ -55,7 +55,7 @@ def check(arguments):
     "option",
     [
         each
-        for group in ("model", "patcher", "data", "optimizer", "trainer", "logger")
+        for group in ("model", "patcher", "data", "optimizer", "trainer", "logger", "objective")
         for each in options(group)
     ],
 )

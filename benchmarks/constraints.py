@@ -1,0 +1,50 @@
+"""What a constraint costs: bytes per second under each, over those of free text.
+
+python benchmarks/constraints.py MODEL
+
+`regex_any_text` writes just what free requests do. The others write other text, with other patches.
+"""
+
+import time
+
+from harness import parser, report
+
+import blt
+
+SIZE = 400
+WORDS = {"type": "string", "minLength": 60, "maxLength": 80}
+RECORD = {
+    "type": "object",
+    "properties": {"name": WORDS, "ok": {"type": "boolean"}},
+    "required": ["name", "ok"],
+    "additionalProperties": False,
+}
+CONSTRAINTS = {
+    "free": {},
+    "regex_any_text": {"regex": "(?s).*"},
+    "regex_words": {"regex": "([a-z]{1,9}[ ,.])+"},
+    "json_schema": {"json_schema": {"type": "array", "items": RECORD, "minItems": 9}},
+}
+
+
+def main():
+    options = parser(__doc__)
+    options.add_argument("model")
+    arguments = options.parse_args()
+    lm, results = blt.load(arguments.model, device=arguments.device), {}
+    for rows, rounds in ((1, 12), (8, 6)):
+        seconds = dict.fromkeys(CONSTRAINTS, 0.0)
+        for seed in range(rounds + 1):  # The first round compiles the grammars.
+            for name, constraint in CONSTRAINTS.items():
+                start = time.perf_counter()
+                done = lm.complete(["def "] * rows, SIZE, seed=seed, allow_eos=False, **constraint)
+                seconds[name] += (time.perf_counter() - start) * bool(seed)
+                assert all(each.new_bytes == SIZE for each in done)
+        results[f"{rows} at once"] = {"free_bytes_per_second": rows * rounds * SIZE / seconds["free"]} | {
+            name: seconds["free"] / each for name, each in seconds.items() if name != "free"
+        }
+    report(results, arguments)
+
+
+if __name__ == "__main__":
+    main()
