@@ -33,15 +33,17 @@ def main():
     arguments = options.parse_args()
     lm, results = blt.load(arguments.model, device=arguments.device), {}
     for rows, rounds in ((1, 12), (8, 6)):
-        seconds = dict.fromkeys(CONSTRAINTS, 0.0)
+        seconds, patches = dict.fromkeys(CONSTRAINTS, 0.0), dict.fromkeys(CONSTRAINTS, 0)
         for seed in range(rounds + 1):  # The first round compiles the grammars.
             for name, constraint in CONSTRAINTS.items():
                 start = time.perf_counter()
                 done = lm.complete(["def "] * rows, SIZE, seed=seed, allow_eos=False, **constraint)
                 seconds[name] += (time.perf_counter() - start) * bool(seed)
+                patches[name] += sum(len(lm.patches(each.text)) for each in done)
                 assert all(each.new_bytes == SIZE for each in done)
-        results[f"{rows} at once"] = {"free_bytes_per_second": rows * rounds * SIZE / seconds["free"]} | {
-            name: seconds["free"] / each for name, each in seconds.items() if name != "free"
+        results[f"{rows} at once"] = {
+            name: {"speed": seconds["free"] / seconds[name], "patches": patches[name] / patches["free"]}
+            for name in CONSTRAINTS
         }
     report(results, arguments)
 

@@ -9,7 +9,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
@@ -54,7 +54,7 @@ def main():
             for path in (arguments.train, arguments.test)
         )
         vectors = (
-            DictVectorizer()
+            FeatureHasher(2**22)
             if tagged
             else TfidfVectorizer(analyzer="char", ngram_range=(2, 5), sublinear_tf=True)
         )

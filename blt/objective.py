@@ -10,7 +10,7 @@ from torch import nn
 
 from blt.batch import Batch
 from blt.errors import require
-from blt.models.base import Output, Term
+from blt.models.output import Output, Term
 from blt.nn.config import UnknownCost
 
 

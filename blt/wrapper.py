@@ -30,6 +30,8 @@ from blt.text.chat import messages_of
 
 _OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
+_HARMLESS = ("return_dict", "use_cache", "position_ids", "logits_to_keep")  # Positions follow from the mask.
+
 
 def _folder(name: str | Path, options: Mapping[str, Any]) -> Path:
     if not Path(name).is_dir():
@@ -51,6 +53,7 @@ class _Output(ModelOutput):
 
 class ByteLatentForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = ByteLatentConfig
+    accepts_loss_kwargs = False
 
     def __init__(self, config: ByteLatentConfig, lm: LanguageModel) -> None:
         super().__init__(config)
@@ -88,10 +91,15 @@ class ByteLatentForCausalLM(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         follower: Follower | None = None,
-        return_dict: bool | None = None,
-        use_cache: bool | None = None,
+        **others: Any,
     ) -> _Output:
         """Padding is left out, wherever it stands, and has logits of 0."""
+        asked = [
+            key
+            for key, value in others.items()
+            if value is not None and value is not False and key not in _HARMLESS
+        ]
+        require(not asked, f"This model does not take {', '.join(asked)}. model.lm.states gives its states.")
         is_real = (
             torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         )

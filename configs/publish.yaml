@@ -1,4 +1,4 @@
-# blt publish repo=OWNER/NAME [key=value …]    Log in first, with hf auth login. Run it again to carry on after a break.
+# blt publish checkpoint=MODEL repo=OWNER/NAME [key=value …]    Log in first, with hf auth login. Run it again to carry on after a break.
 defaults:
   - model_keys
   - _self_

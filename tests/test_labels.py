@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -207,21 +208,40 @@ def test_the_command_labels_every_record(classifier, tagger, capsys):
         return [json.loads(each) for each in capsys.readouterr().out.splitlines()]
 
     Path("new.csv").write_text('id,text\n1,"bb cat, bb"\n2,\n3,hh dog\n')
-    Path("new.txt").write_bytes(b"bb cat\r\nhh dog\r\n")
+    Path("new.txt").write_bytes(b"\xef\xbb\xbfbb cat\r\n\r\nhh dog\r\n")
     assert [each["text"] for each in lines(classifier, "data.path=new.csv")] == ["bb cat, bb", "", "hh dog"]
-    assert lines(classifier, "data.path=new.txt") == [
-        {"text": "bb cat", "label": "1"},
-        {"text": "hh dog", "label": "2"},
-    ]
+    first, _, third = lines(classifier, "data.path=new.txt")
+    assert (first, third) == (
+        {"line": 1, "text": "bb cat", "label": "1"},
+        {"line": 3, "text": "hh dog", "label": "2"},
+    )
+    long = f"data.path={written([{'review': 'bb dog ' * size, 'label': None} for size in (99, 1)], 'long.jsonl')}"
+    assert "long.jsonl:1 has 693 bytes" in refusal(capsys, "predict", f"checkpoint={classifier}", long)
+    assert [each["label"] for each in lines(classifier, long, "data.long_texts=cut")] == ["2", "2"]
+    assert [each["line"] for each in lines(classifier, long, "data.long_texts=skip")] == [2]
     (line,) = lines(classifier, "text=bb dog, [x]", "probabilities=true")
     assert line["probabilities"][line["label"]] > 0.5
-    expected = [{"words": ["bk", "zoo"], "tags": ["BEFORE", "O"]}]
+    expected = [{"line": 1, "words": ["bk", "zoo"], "tags": ["BEFORE", "O"]}]
     assert (
         lines(tagger, "text=bk zoo")
         == lines(tagger, f"data.path={written([{'tokens': ['bk', 'zoo']}])}")
         == expected
     )
     assert "exists already" in refusal(capsys, "predict", f"checkpoint={tagger}", "text=a", "output=new.csv")
+
+
+def test_a_report_and_an_exports_card_are_about_the_labels(classifier, monkeypatch, capsys):
+    commands.blt("report", f"runs=[{classifier}]", "output=report")
+    assert "| 1.000 | 1.000 | 1.000 |" in Path("report/report.md").read_text()
+    commands.blt("export", f"checkpoint={classifier}", "output=out")
+    card = Path("out/README.md").read_text()
+    assert "| Held-out accuracy | 1.000 |" in card
+    assert "bits per byte" not in card
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    monkeypatch.chdir("out")
+    capsys.readouterr()
+    exec("".join(re.findall("```python\n(.*?)```", card, re.DOTALL)), {})
+    assert capsys.readouterr().out == f"{blt.load(classifier).predict(['Some text'])}\n" * 2
 
 
 def corpus_of(file, *keys):

@@ -8,9 +8,11 @@ from pathlib import Path
 from blt.cli.jobs import single_request
 from blt.config.schema import parse
 from blt.errors import require
+from blt.formats.card import lineage
 from blt.formats.convert import LocalSizes, converted
-from blt.formats.folder import write_model_folder
+from blt.formats.folder import CardFacts, write_model_folder
 from blt.formats.load import open_model
+from blt.formats.paths import locate
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,8 @@ def main(arguments: Sequence[str]) -> None:
     description, tensors = converted(
         open_model(config.checkpoint, config.trust_code), config.model, config.seed
     )
-    write_model_folder(output, description, tensors)
+    facts = CardFacts(hub=lineage(config.checkpoint, locate(config.checkpoint)))
+    write_model_folder(output, description, tensors, facts)
     log.info(
         f"The byte model is in {output}. To train it: blt train experiment=convert init_from={output} data.path=…"
     )

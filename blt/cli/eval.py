@@ -14,7 +14,7 @@ from blt.batch import Document
 from blt.cli.eval_sets import DataSets, named_sets, shares_trained_on
 from blt.cli.eval_tables import show
 from blt.cli.jobs import run_jobs
-from blt.cli.model_keys import ModelKeys, run_of, with_the_runs_columns
+from blt.cli.model_keys import ModelKeys, run_of, with_the_runs_labels
 from blt.config import Request
 from blt.config.schema import Texts, parse
 from blt.data.build import StoreBuilder
@@ -254,12 +254,8 @@ def _load(config: EvalConfig, name: str, device: torch.device) -> LanguageModel:
 
 def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, ByteStore]:
     builder = StoreBuilder(config.cache_dir.expanduser(), chat_template=model.template_for_training)
-    data = config.data
-    if head := _labels_of(model):
-        data, is_tagger = with_the_runs_columns(data, name), head["unit"] != "text"
-        data = replace(
-            data, label_column=data.label_column or ("tags" if is_tagger else "label"), tagged=is_tagger
-        )
+    head = _labels_of(model)
+    data = with_the_runs_labels(config.data, name, head["unit"]) if head else config.data
     builder = replace(builder, context=model.context) if data.label_column else builder
     stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, name, config.trust_code)
     if data.path or data.valid_path or data.hub or data.sources:

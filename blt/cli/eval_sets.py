@@ -48,7 +48,7 @@ class DataSets:
             # Any length can be scored, but pairs that training skipped are not its held-out data.
             context = (
                 open_model(self.model, self.trust_code).config.context
-                if source.drops_long_records
+                if source.drops_long_records and (held_out or not source.label_column)
                 else self.builder.context
             )
             builder = replace(self.builder, context=context)

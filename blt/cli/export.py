@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,15 +14,16 @@ from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys
 from blt.config.schema import parse
 from blt.errors import require
-from blt.formats.card import CARD, for_transformers, own_card
+from blt.formats.card import CARD, for_transformers, lineage, own_card
 from blt.formats.export import NoEquivalent, write_llama, write_transformers
-from blt.formats.folder import card_text, describe, named_as_stored
+from blt.formats.folder import CardFacts, card_text, describe, named_as_stored
 from blt.formats.paths import locate
 from blt.formats.weights import stored_tensors
 from blt.formats.wrapped import write_wrapped
 from blt.generation.sampling import alphabet_of
 from blt.inference.language_model import LanguageModel, floating_type, load
 from blt.io.files import atomic_folder
+from blt.models.label_head import label_head_of
 from blt.text.chat import EXPORTED_BYTE_TEMPLATE, ChatTemplate, Message
 from blt.text.vocabulary import obtain_tokenizer
 
@@ -71,12 +73,18 @@ def export(lm: LanguageModel, name: str, folder: Path, config: ModelKeys, wraps:
         wraps = True
     if wraps:
         write_wrapped(folder, lm.model, lm.patcher, lm.patch_size)
-    # The scores on a card are those of the model as it was trained.
-    card = None if config.threshold or config.context else own_card(locate(name))
-    card = card or card_text(
-        describe(lm.model, lm.patcher, lm.patch_size), named_as_stored(stored_tensors(lm.model), None)
+    description, tensors = (
+        describe(lm.model, lm.patcher, lm.patch_size),
+        named_as_stored(stored_tensors(lm.model), None),
     )
-    (folder / CARD).write_text(for_transformers(card, wraps, not (wraps or reads_tokens)), "utf-8")
+    card = own_card(source := locate(name)) or card_text(
+        description, tensors, CardFacts(hub=lineage(name, source))
+    )
+    form: Any = (
+        "labels" if label_head_of(lm.model) else "wrapper" if wraps else "native" if reads_tokens else "blt"
+    )
+    is_changed = config.threshold is not None or config.context is not None
+    (folder / CARD).write_text(for_transformers(card, form, is_changed), "utf-8")
     return _checked(lm, folder, config, checks_template=not (wraps and reads_tokens))
 
 

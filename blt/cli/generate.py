@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from blt.batch import to_bytes
 from blt.cli.jobs import single_request
@@ -14,7 +17,7 @@ from blt.errors import require
 from blt.generation.sampling import Sampling
 from blt.io.console import printable
 
-TYPED_OPTIONS = ("stop", "regex", "json_schema", "suffix")  # Hydra does not read these.
+TYPED_OPTIONS = ("stop", "regex", "choices", "json_schema", "suffix")  # Hydra does not read these.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,9 @@ def read_input(text: str | None, file: Path | None, key: str, limit: int = -1) -
 def sampling_options(values: dict[str, Any], arguments: Sequence[str]) -> dict[str, Any]:
     """Takes them out of `values`."""
     del values["stop"]
+    if isinstance(typed := values["choices"], str):
+        with suppress(yaml.YAMLError):  # This loader leaves 007 and true as they are typed.
+            values["choices"] = yaml.load(typed, yaml.BaseLoader)
     options = {field.name: values.pop(field.name) for field in fields(Sampling) if field.name in values}
     parse(Sampling, options)  # So that a mistake is refused before the model is read.
     return options | {"stop": [each.removeprefix("stop=") for each in arguments if each.startswith("stop=")]}

@@ -70,8 +70,14 @@ def training_data(name: str) -> DataConfig | None:
     return parse(DataConfig, run.config_from_here()["data"], "data") if run else None
 
 
-def with_the_runs_columns(data: DataConfig, name: str) -> DataConfig:
-    """For a classifier or a tagger. Those that are typed come first."""
+def with_the_runs_labels(data: DataConfig, name: str, unit: str) -> DataConfig:
+    """Reads a file as a classifier's or a tagger's run has read its own. Keys that are typed come first."""
     trained = training_data(name)
     own = next(iter(trained.named_sources().values())) if trained else data
-    return replace(data, column=data.column or own.column, label_column=data.label_column or own.label_column)
+    return replace(
+        data,
+        column=data.column or own.column,
+        label_column=data.label_column or own.label_column or ("label" if unit == "text" else "tags"),
+        tagged=unit != "text",
+        long_texts="cut" if (data.long_texts, own.long_texts) == ("refuse", "cut") else data.long_texts,
+    )

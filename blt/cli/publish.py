@@ -13,9 +13,9 @@ from huggingface_hub import HfApi
 from blt.cli.export import export
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys
-from blt.config.schema import flatten, parse
+from blt.config.schema import parse
 from blt.errors import BLTError, first_line, require, require_positive
-from blt.formats.card import CARD, as_published
+from blt.formats.card import CARD, as_published, split_card
 from blt.formats.folder import split_weights
 from blt.io.files import read_json
 
@@ -33,6 +33,7 @@ class PublishConfig(ModelKeys):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "shard_bytes")
+        require(self.checkpoint, "name the model to publish with checkpoint=")
         require(
             re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.repo, re.ASCII),
             f"repo must look like OWNER/NAME, not {self.repo!r}",
@@ -47,18 +48,25 @@ def main(arguments: Sequence[str]) -> None:
     # The files come out the same each time, so the hub skips what an earlier attempt has sent.
     with tempfile.TemporaryDirectory(dir=cache, prefix="publish-") as scratch:
         folder = Path(scratch)
-        export(lm, name, folder, config, wraps=lm.model.config.kind != "token_lm")
-        _refuse_local_paths(folder)
-        card = as_published((folder / CARD).read_text("utf-8"), config.repo, config.license)
-        (folder / CARD).write_text(card, "utf-8")
+        # A Llama loses nothing in its own form. A BLT would lose its cache there.
+        export(lm, name, folder, config, wraps=not (lm.patcher and lm.patcher.token_vocabulary()))
+        _refuse_local_paths(read_json(folder / "config.json"), "")
+        card = (folder / CARD).read_text("utf-8")
+        licence = config.license or split_card(card)[0].get("license", "unknown")
         split_weights(folder, config.shard_bytes)
         with _failures_explained(config.repo):
             url = api.create_repo(config.repo, private=config.private, exist_ok=True)
-            is_private = api.repo_info(config.repo).private
+            is_private = (info := api.model_info(config.repo)).private
             require(
                 is_private or not config.private,
                 f"{config.repo} exists, and is public. To upload there, add private=false.",
             )
+            if any(each.rfilename == "config.json" for each in info.siblings or ()):
+                log.info(
+                    f"This replaces the model in {config.repo}, which stays as {config.repo}@{info.sha}."
+                )
+            licence = info.card_data.get("license") if licence == "unknown" and info.card_data else licence
+            (folder / CARD).write_text(as_published(card, config.repo, licence), "utf-8")
             api.upload_folder(
                 repo_id=config.repo,
                 folder_path=folder,
@@ -68,13 +76,17 @@ def main(arguments: Sequence[str]) -> None:
     log.info(f"The model is at {url}, which is {'private' if is_private else 'public'}.")
 
 
-def _refuse_local_paths(folder: Path) -> None:
-    """The options of a user's own class may hold one."""
-    for key, value in flatten(read_json(folder / "config.json")):
-        require(
-            not (isinstance(value, str) and re.match(r"(/|~/|[A-Za-z]:\\)[\w.-]+[/\\]", value)),
-            f"The model's {key} is the local path {value}, which would be published. Remove it from the model.",
-        )
+def _refuse_local_paths(value: object, key: str) -> None:
+    """The options of a user's own class may hold one. Labels and a tokenizer's texts are no paths."""
+    if isinstance(value, dict):
+        for name, each in value.items():
+            _refuse_local_paths(None if name in ("names", "chat_template") else each, f"{key}.{name}")
+    for each in value if isinstance(value, list) else ():
+        _refuse_local_paths(each, key)
+    require(
+        not (isinstance(value, str) and re.match(r"((~|\.\.?)?/|[A-Za-z]:\\)[\w.]", value)),
+        f"The model's {key[1:]} holds the local path {value}, which would be published. Remove it from the model.",
+    )
 
 
 @contextmanager

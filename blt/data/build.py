@@ -84,6 +84,9 @@ class StoreBuilder:
     def corpus(self, source: Source, pin: Pin = Pin()) -> Corpus:
         """The source's training and validation stores, built if need be."""
         source = pin.applied_to(source)
+        require(
+            source.path or source.hub or not source.label_column, "Name the labelled data with data.path."
+        )
         self._check_patterns(source)
         splits = joined(parts := self._splits_by_path(source))
         report_splits(source, splits)
@@ -118,7 +121,12 @@ class StoreBuilder:
                 replace(corpus, train=train, valid=valid),
                 "at the end of the data, since documents are few",
             )
-        if pin.version > 1 and (nearer := rebalanced(corpus.train, corpus.valid, fraction)):
+        # The end of a labelled file is often all of one label.
+        if (
+            pin.version > 1
+            and not source.label_column
+            and (nearer := rebalanced(corpus.train, corpus.valid, fraction))
+        ):
             corpus = replace(corpus, train=nearer[0], valid=nearer[1])
             how = how.replace("by content", "by content and at the end of the data, since documents are few")
         log.info(

@@ -105,6 +105,8 @@ class Source:
 
     # Whether it is read as releases up to 0.2.0 read it. See `blt/data/old_stores.py`.
     as_before: ClassVar[bool] = False
+    # If not, `label_column` only says which column is not the text.
+    reads_labels: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         require_positive(self, "weight", "max_record_bytes", "max_bytes")

@@ -90,9 +90,10 @@ class RowReader:
         """`textual` are the columns that may hold text."""
         source, prompt_key = self.source, "prompt_column" if self.source.prompt_column else "prompt_template"
         keys = [(prompt_key, name) for _, name in self._prompt_parts]
-        label = [_named(names, "label_column", source.label_column, place)] if source.label_column else []
-        if label:
-            others = [name for name in names if name != label[0].name]
+        label = []
+        if source.label_column:
+            label = [_named(names, "label_column", source.label_column, place)] if source.reads_labels else []
+            others = [name for name in names if not self._holds_labels(name)]
             textual = [name for name in textual if name in others] or others
         keys += [(key, getattr(source, key)) for key in ("column", "response_column", "messages_column")]
         if wanted := [(key, name) for key, name in keys if name]:
@@ -115,6 +116,10 @@ class RowReader:
             str(each) for each in self.columns if str(each) not in self.findings.columns
         ]
         return self.columns
+
+    def _holds_labels(self, name: str) -> bool:
+        wanted = _plain(self.source.label_column or "")
+        return bool(wanted) and _plain(name) in (wanted, wanted.partition(".")[0])
 
     def _may_lack(self, name: str) -> bool:
         """Instructions that need no input often have no such field."""
@@ -150,7 +155,7 @@ class RowReader:
             self.choose(list(row), textual, self.place(number))
         chosen = self.columns[0].name
         if self._is_the_only_text and any(
-            name not in (chosen, self._own[-1].name) and isinstance(value, _MORE_THAN_A_NUMBER)
+            name != chosen and isinstance(value, _MORE_THAN_A_NUMBER) and not self._holds_labels(name)
             for name, value in row.items()
         ):
             raise BLTError(_unclear(self.place(number), {chosen: None, **row}))
@@ -171,7 +176,7 @@ class RowReader:
             cells = [row] if isinstance(row, str) else [_within(row.get(name), inner) for name, inner in own]
             if self.source.messages_column:
                 record = self._conversation(_listed(cells[0], str(own[0])), beside)
-            elif self.source.label_column or self.source.tagged:
+            elif self.source.label_column:
                 record = self._labelled(*cells)
             else:
                 record = self._text_or_pair(map(self._bytes, cells, own), beside)
@@ -216,12 +221,12 @@ class RowReader:
         return Record(messages=[*messages[:first], *earlier, *messages[first:]])
 
     def _labelled(self, text: object, label: object = None) -> Record:
-        """With no label column, its words have empty labels."""
+        """Where labels are not read, words have empty ones."""
         source, bytes_of = self.source, partial(self._bytes, column=self._own[0] if self._own else Column(""))
         unit: LabelUnit = "text"
         try:
-            if not source.label_column:
-                if not isinstance(words := labels.listed(text), list):
+            if not source.reads_labels:
+                if not (source.tagged and isinstance(words := labels.listed(text), list)):
                     return Record((bytes_of(text),))
                 document, unit = labels.of_words([*map(bytes_of, words)], [""] * len(words)), "word"
             elif source.tagged:

@@ -202,8 +202,8 @@ class ShardWriter(ExitStack):
         if context and size >= context:
             require(
                 source.drops_long_records,
-                f"{place}: this text needs {size + 1:,} positions, and model.context is {context:,}. "
-                "Raise it (and entropy.model.context, if both stages run), or set data.long_texts=cut or skip.",
+                f"{place}: this text needs {size + 1:,} positions, and the context is {context:,}. Set data.long_texts=cut "
+                "or skip, or raise context (in training model.context, and entropy.model.context if both stages run).",
             )
             document = within(document, context - 1, unit)
             if source.long_texts == "skip" or not document.data:

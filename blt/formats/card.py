@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
 from blt.config.plugins import TRUSTED_TARGETS, targets_in
+from blt.errors import BLTError, require
+from blt.formats.paths import hub_commit
 from blt.version import __version__
 
 CARD = "README.md"
@@ -20,7 +22,7 @@ _TITLES = {
 }
 _TASKS = {None: "text-generation", "text": "text-classification"}
 _SHOWN_LABELS = 20
-_IN_TRANSFORMERS = "\n## In transformers\n"
+_BEGIN, _END = "<!-- blt export writes from here -->", "<!-- to here -->"
 
 
 def card_of(
@@ -80,35 +82,68 @@ print({use})
 """
 
 
-def for_transformers(card: str, is_wrapped: bool, is_native_blt: bool) -> str:
-    trust = ", trust_remote_code=True" * is_wrapped
-    caution = "\nPass one unpadded text at a time, and leave `use_cache` off.\n" * is_native_blt
-    return f"""{card.partition(_IN_TRANSFORMERS)[0]}{_IN_TRANSFORMERS}
-```python
-from transformers import pipeline
+def for_transformers(card: str, form: Literal["native", "blt", "wrapper", "labels"], is_changed: bool) -> str:
+    """With a section on how to open it there, in the place of an earlier one."""
+    trust = ", trust_remote_code=True" * (form == "wrapper")
+    code = f"""from transformers import pipeline
 
 {HERE}
 generator = pipeline("text-generation", name{trust})
-print(generator("The ", max_new_tokens=64)[0]["generated_text"])
-```
-{caution}"""
+print(generator("The ", max_new_tokens=64)[0]["generated_text"])"""
+    if form == "labels":
+        code = f"""from transformers import AutoModelForCausalLM
+
+{HERE}
+model = AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True)
+print(model.lm.predict(["Some text"]))"""
+    notes = "\nPass one unpadded text at a time, and leave `use_cache` off.\n" * (form == "blt")
+    notes += (
+        "\nThis copy was given another context or threshold, so the figures above may not hold.\n"
+        * is_changed
+    )
+    section = f"{_BEGIN}\n## In transformers\n\n```python\n{code}\n```\n{notes}{_END}\n"
+    before, _, rest = card.partition(_BEGIN)
+    return f"{before.rstrip()}\n\n{section}{rest.partition(_END)[2].lstrip()}"
 
 
 def as_published(card: str, repository: str, licence: str | None) -> str:
-    card = card.replace(HERE, f'name = "{repository}"')
-    if licence is None:
-        return card
-    from huggingface_hub import ModelCard
+    metadata, text = split_card(card.replace(HERE, f'name = "{repository}"'))
+    metadata |= {"license": licence} if licence else {}
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n{text}"
 
-    edited = ModelCard(card)
-    edited.data["license"] = licence
-    return str(edited)
+
+def split_card(card: str) -> tuple[dict[str, Any], str]:
+    """Its metadata, and its text."""
+    found = re.match(r"\s*---\n(.*?)^---\n", card, re.DOTALL | re.MULTILINE)
+    try:
+        metadata = (yaml.safe_load(found[1]) if found else None) or {}
+    except yaml.YAMLError:
+        metadata = None
+    require(isinstance(metadata, dict), f"The metadata at the top of the model's {CARD} is not valid YAML.")
+    return dict(metadata or {}), card[found.end() if found else 0 :]
 
 
 def own_card(folder: Path) -> str | None:
-    """That of one of our model folders, with whatever its user has added."""
-    text = (folder / CARD).read_text("utf-8-sig") if (folder / CARD).is_file() else ""
-    return re.sub(r'(?m)^name = "[\w./-]+"$', HERE, text) if "byte-latent-transformer" in text else None
+    """That of a folder which this package wrote, with whatever its user has changed."""
+    text = _read(folder / CARD)
+    is_ours = text and (_BEGIN in text or "format_version" in _read(folder / "config.json"))
+    return re.sub(r'(?m)^name = "[\w./-]+"$', HERE, text) if is_ours else None
+
+
+def lineage(name: str, folder: Path) -> dict[str, Any]:
+    """The metadata for a model that has the weights of `name`, which lie in `folder`."""
+    metadata = split_card(_read(folder / CARD))[0]
+    licence = {key: value for key, value in metadata.items() if str(key).startswith("license")}
+    return licence | (
+        {"base_model": name.partition("@")[0]} if not Path(name).exists() and hub_commit(folder) else {}
+    )
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig") if file.is_file() else ""
+    except UnicodeDecodeError:
+        raise BLTError(f"{file} is not in UTF-8. Save it so.") from None
 
 
 def _escaped(text: str) -> str:

@@ -236,6 +236,8 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     if not (isinstance(model, TokenLM) and model.config.special_ids and patcher):
         raise no_equivalent(f"it is of kind {model.config.kind} with ids for bytes, and not a BLT or a Llama")
     require_unchanged(model, TokenLM)
+    if model.config.provenance.fills_in_the_middle:
+        raise no_equivalent("its tokenizer there cannot write the marks around a suffix")
     config, ids = model.config, model.config.special_ids
     features = {key: True for key in ("qkv_bias", "qk_norm", "qk_gain") if getattr(config, key)}
     family = "mistral" if config.window else next(name for name, each in FAMILIES.items() if each == features)

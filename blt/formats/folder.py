@@ -133,13 +133,15 @@ def named_as_stored(weights: Mapping[str, Tensor], patcher: Patcher | None) -> d
     return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
 
 
-def write_model_folder(folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def write_model_folder(
+    folder: Path, description: dict[str, Any], tensors: Mapping[str, Tensor], facts: CardFacts = _NO_FACTS
+) -> None:
     require(not folder.exists() or not any(folder.iterdir()), f"{folder} exists already. Name a new folder.")
     with atomic_folder(folder) as draft:
         write_record(draft / "config.json", description)
         write_tensors(draft, tensors)
         if "model" in description:
-            (draft / CARD).write_text(card_text(description, tensors), "utf-8")
+            (draft / CARD).write_text(card_text(description, tensors, facts), "utf-8")
 
 
 def write_patcher_folder(folder: Path, patcher: Patcher, **notes: Any) -> None:

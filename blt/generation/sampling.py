@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 from torch import Tensor
 
 from blt.batch import BOS, BYTE_OFFSET, EOS, VOCAB_SIZE, byte_ids, to_bytes
@@ -134,7 +134,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     repetition_length: int | None = None  # By default 4 bytes, or one token.
     regex: str | None = None
-    choices: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] | None = None
+    choices: tuple[str, ...] | None = None
     json_schema: Annotated[str, BeforeValidator(schema_text)] | None = None
     logit_bias: dict[int, float] | None = field(default=None, hash=False)  # By a byte model's ids.
     logits_processor: Callable[[bytes, Tensor], Tensor] | None = None

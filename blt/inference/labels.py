@@ -18,6 +18,7 @@ from blt.models.label_head import LabelHead, label_head_of
 def required_head(model: Model) -> LabelHead:
     if (head := label_head_of(model)) is None:
         raise BLTError("This model gives no labels. Train it with objective=classify or objective=tag.")
+    require(head.names, "This model has no labels yet, since they come from its training data.")
     return head
 
 

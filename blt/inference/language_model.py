@@ -104,7 +104,7 @@ class LanguageModel:
 
         With `probabilities`, a dict of all labels stands for each, the likeliest first. One text needs no list.
         """
-        is_one = isinstance(texts, str | bytes | bytearray) or not isinstance(texts, Iterable)
+        is_one = isinstance(texts, str | bytes | bytearray | dict) or not isinstance(texts, Iterable)
         results = predictions(self.model, self.prepare, [texts] if is_one else list(texts), probabilities)
         return results[0] if is_one else results
 

@@ -4,17 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from blt.batch import VOCAB_SIZE, Batch, PatchLayout
+from blt.batch import VOCAB_SIZE, Batch
 from blt.config.plugins import defining_class, reset_outdated, target_of
 from blt.errors import BLTError, require, require_at_most
 from blt.models.cache import Cache
 from blt.models.head import HeadField, TaskHead
+from blt.models.output import Output, Term
 from blt.nn.cache import CacheSize
 from blt.nn.config import Activations, TransformerConfig, UnknownCost
 from blt.nn.kernels.fused import cross_entropy
@@ -211,27 +212,6 @@ def layers_of(model: nn.Module) -> dict[str, object]:
         for name, layer in model.named_modules()
         if name
     }
-
-
-@dataclass(frozen=True)
-class Term:
-    """A loss term. A step minimises `weight · total / count`, each summed over its passes and ranks."""
-
-    total: Tensor
-    count: Tensor | float | None = None  # By default, the batch's scored targets.
-    weight: float = 1.0
-
-
-@dataclass(frozen=True)
-class Output:
-    """What `forward` returns if it has more to say than its logits."""
-
-    logits: Tensor  # [n, vocab]
-    terms: Mapping[str, Term] = field(default_factory=dict)  # Added to the loss, never to bits per byte.
-    layouts: tuple[PatchLayout, ...] = ()  # The patches that it used, finest first. By default the batch's.
-    # "bytes" and "encoder": [n, width]; "patches": [slots, width]; "patch_scores": [n]
-    states: Mapping[str, Tensor] = field(default_factory=dict)
-    losses: Tensor = field(default_factory=lambda: torch.empty(0))  # [n], in nats. `Model.run` fills it in.
 
 
 class Model(nn.Module, ABC):

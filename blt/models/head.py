@@ -2,25 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import PlainValidator
 from torch import nn
 
 from blt.batch import Batch
 from blt.config.plugins import LABEL_HEAD, TARGET, Plugin
-
-if TYPE_CHECKING:
-    from blt.models.base import Output, Term
+from blt.models.output import Output, Term
 
 
 class TaskHead(nn.Module, ABC):
     """The constructor gets the width of the state "bytes", and then the keys beside its `_target_`."""
 
-    __call__: Callable[..., Mapping[str, "Term"]]
+    __call__: Callable[..., Mapping[str, Term]]
 
     @abstractmethod
-    def forward(self, output: "Output", batch: Batch) -> Mapping[str, "Term"]:
+    def forward(self, output: Output, batch: Batch) -> Mapping[str, Term]:
         """Its loss terms. It may read all of a segment, since the next byte's logits do not depend on it."""
 
 

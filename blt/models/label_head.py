@@ -8,8 +8,9 @@ from torch import Tensor
 
 from blt.batch import BYTE_OFFSET, Batch, Labels, LabelUnit, to_device
 from blt.errors import require
-from blt.models.base import Model, Output, Term
+from blt.models.base import Model
 from blt.models.head import TaskHead
+from blt.models.output import Output, Term
 from blt.nn.hash_embedding import NgramConfig, ngram_hashes
 from blt.nn.kernels.by_patch import sum_by_patch
 from blt.nn.layers import Bias, embedding, linear

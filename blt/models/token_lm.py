@@ -8,8 +8,8 @@ from torch import Tensor
 
 from blt.batch import VOCAB_SIZE, Batch
 from blt.errors import require, require_at_most, require_positive
-from blt.models.base import Output
 from blt.models.byte_lm import ByteLM, ByteLMConfig
+from blt.models.output import Output
 from blt.nn.config import Activations
 from blt.nn.transformer import stack_activations, stack_flops
 from blt.text.chat import BYTE_TEMPLATE, ChatTemplate, plain_template

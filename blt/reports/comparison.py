@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache, cached_property
 from math import exp, log
 from pathlib import PurePath
@@ -39,6 +39,7 @@ _IS_AN_ARM = (
     "trainer.final_valid_bytes",
 )
 _LONGEST_VALUE = 40
+_OF_LABELS = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mcc": "MCC"}
 _BUDGETS_FOR_A_FIT = 3
 
 
@@ -154,6 +155,7 @@ class Row:
     parameters: int
     train_bytes: float
     train_seconds: float  # Of the last stage's steps.
+    labels: Mapping[str, float] = field(default_factory=dict)  # A classifier's or a tagger's scores.
 
 
 def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
@@ -178,6 +180,11 @@ def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
             parameters=runs[0]["parameters"],
             train_bytes=average("train_bytes"),
             train_seconds=average("train_seconds"),
+            labels={
+                key: average(f"valid_{key}")
+                for key in _OF_LABELS
+                if all(f"valid_{key}" in run for run in runs)
+            },
         )
 
     return [row(arm, runs) for (arm, _), runs in sorted(groups.items())]
@@ -223,6 +230,12 @@ def as_markdown(rows: Sequence[Row]) -> str:
             f"| {escaped(row.arm)} | {figure(row.total_flops, 2)} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
             f"| {figure(row.flops_per_byte, 3)} | {row.parameters:,} | {row.train_bytes:,.0f} | {row.train_seconds:,.0f} |"
         )
+    if labelled := [row for row in rows if row.labels]:
+        lines += ["", f"| Arm | {' | '.join(_OF_LABELS.values())} |", "|---|--:|--:|--:|"]
+        lines += [
+            f"| {escaped(row.arm)} | {' | '.join(f'{each:.3f}' for each in row.labels.values())} |"
+            for row in labelled
+        ]
     fits = [
         f"- {escaped(arm)}: bits per byte = {a:.3g} · FLOPs^{b:.4f}"
         for arm, (a, b) in power_laws(rows).items()
@@ -233,11 +246,16 @@ def as_markdown(rows: Sequence[Row]) -> str:
 def as_csv(tables: Mapping[str, Sequence[Row]]) -> str:
     """`tables` has the rows for each validation set."""
     table = io.StringIO()
-    writer = csv.DictWriter(table, [*(each.name for each in fields(Row)), "validation"], lineterminator="\n")
+    columns = [*(each.name for each in fields(Row) if each.name != "labels"), "validation"]
+    columns += _OF_LABELS if any(row.labels for rows in tables.values() for row in rows) else ()
+    writer = csv.DictWriter(table, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     # A spreadsheet would take Hydra's leading + for a formula.
     for name, rows in tables.items():
         writer.writerows(
-            asdict(row) | {"arm": row.arm.lstrip("+=-@"), "validation": name.lstrip("+=-@")} for row in rows
+            asdict(row)
+            | dict(row.labels)
+            | {"arm": row.arm.lstrip("+=-@"), "validation": name.lstrip("+=-@")}
+            for row in rows
         )
     return table.getvalue()

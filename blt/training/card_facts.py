@@ -21,9 +21,12 @@ def card_facts(
     data = (f"{_name(sources[name])} ({len(each.train):,} bytes)" for name, each in corpora.items())
     start = config.init_from or config.latent_from
     on_the_hub = start in run.record.get("hub_commits", {})
+    origin = (
+        "An earlier run" if config.continue_from else start and (start if on_the_hub else "A local model")
+    )
     facts = {
-        **({"Started from": str(start) if on_the_hub else "A local model"} if start else {}),
-        "Training data": "; ".join(data) + ", after an earlier run" * bool(config.continue_from),
+        **({"Started from": origin} if origin else {}),
+        "Training data": "; ".join(data),
         "Bytes read in training": f"{int(metrics['train_bytes']):,}",
     }
     if not run.scored_copies:  # Or the scores are not of held-out text.
@@ -32,7 +35,7 @@ def card_facts(
         facts |= {
             f"Held-out {label}": f"{metrics[f'valid_{key}']:.3f}"
             for key, label in _SCORES.items()
-            if f"valid_{key}" in metrics
+            if f"valid_{key}" in metrics and (key != "bpb" or "valid_accuracy" not in metrics)
         }
     hub = {
         "datasets": [each.hub for each in sources.values() if _is_on_the_hub(each)],

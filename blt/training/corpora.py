@@ -75,8 +75,16 @@ def with_stage_one(config: RunConfig, corpora: Mapping[str, Corpus]) -> RunConfi
 def as_trained_on(model: ModelConfig, data: DataConfig, corpora: Mapping[str, Corpus]) -> ModelConfig:
     """A model keeps the form of its prompts, and the template that its conversations were written with."""
     stores = [corpus.train for corpus in corpora.values()]
-    transforms = (each for source in data.named_sources().values() for each in built(source.transforms))
-    if any(isinstance(each, FillInTheMiddle) for each in transforms):
+    plain = (
+        each
+        for each, store in zip(data.named_sources().values(), stores, strict=True)
+        if not store.keeps_whole
+    )
+    if any(
+        isinstance(each, FillInTheMiddle) and each.share
+        for source in plain
+        for each in built(source.transforms)
+    ):
         model = replace(model, provenance=replace(model.provenance, fills_in_the_middle=True))
     if any(store.is_chat for store in stores):
         provenance = replace(model.provenance, trained_on="conversations")

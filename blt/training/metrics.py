@@ -11,7 +11,7 @@ from torch import Tensor
 from blt.batch import Batch
 from blt.distributed import ranks
 from blt.errors import require
-from blt.models.base import Output, Term
+from blt.models.output import Output, Term
 
 Sums = dict[str, Tensor]
 

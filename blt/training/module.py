@@ -25,8 +25,8 @@ from blt.formats.lora_merge import merged
 from blt.formats.weights import stored_tensors
 from blt.inference.language_model import LanguageModel
 from blt.io.files import digest
-from blt.models.base import Output, Term
 from blt.models.build import seeded
+from blt.models.output import Output, Term
 from blt.nn.config import UnknownCost
 from blt.nn.kernels.attention import noting_kernels
 from blt.objective import Objective, check_frozen

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from blt.formats.card import split_card
+
 TOKEN = "hf_not_a_real_token"
 
 
@@ -96,7 +98,8 @@ class Handler(BaseHTTPRequestHandler):
                 for name, data in hub.files.items()
             ]
         siblings = [{"rfilename": name} for name in hub.files]
-        return {"id": "me/model", "sha": hub.commit, "private": hub.private, "siblings": siblings}
+        card = {"cardData": split_card(hub.files["README.md"].decode())[0]} if hub.files else {}
+        return card | {"id": "me/model", "sha": hub.commit, "private": hub.private, "siblings": siblings}
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from tests.data.reading import put
 DAMAGE = st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 8))
 CHECKPOINT = "checkpoints/step_00000002.ckpt"
 RUN_FILES = [
+    "model/README.md",
+    "best/README.md",
     *("run.json", "config.yaml", "scored.json", "metrics.csv", "metrics.json"),
     *(
         f"{folder}/{name}"

@@ -17,7 +17,11 @@ VERSION_1 = FIXTURES / "format-1"
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_a_folder_holds_the_model_and_its_patcher_whole(name):
     zoo.lm(name).save("model")
-    assert {file.name for file in Path("model").iterdir()} == {"config.json", "model.safetensors"}
+    assert {file.name for file in Path("model").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "README.md",
+    }
     assert (
         blt.load("model", trust_code=name == "custom")
         .log_probs(zoo.PROSE)

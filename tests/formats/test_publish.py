@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 import blt
-from tests import commands, zoo
+from blt.cli.publish import _refuse_local_paths
+from tests import commands, llamas, zoo
 from tests.commands import read_json, refusal
 from tests.formats.stand_in_model_hub import TOKEN, running
 
@@ -97,5 +98,37 @@ def test_an_interrupted_upload_carries_on_and_the_model_loads_by_its_name(traine
 
         hub.private = False
         assert "is public" in python(*publish).stderr
-        assert python(*publish, "private=false").returncode == 0
+        assert python(*publish[:-1], "private=false").returncode == 0
         assert [name for name in hub.files if "safetensors" in name] == ["model.safetensors"]
+        assert ModelCard(hub.files["README.md"].decode()).data.license == "mit"
+
+
+def test_an_export_keeps_what_the_user_has_written_in_the_card(trained, capsys):
+    blt.load(trained).save("saved")
+    Path("saved/README.md").write_text("---\nlicense: mit\n---\n# Mine\n")
+    commands.blt("export", "checkpoint=saved", "output=first", "threshold=1")
+    Path("first/README.md").write_text(Path("first/README.md").read_text() + "More of mine.\n")
+    commands.blt("export", "checkpoint=first", "output=second")
+    card = Path("second/README.md").read_text()
+    assert [
+        card.count(each) for each in ("license: mit", "# Mine", "More of mine", "## In transformers")
+    ] == [1] * 4
+    for content, cause in ((b"\xe9", "UTF-8"), (b"---\na: b: c\n---\n", "YAML")):
+        Path("saved/README.md").write_bytes(content)
+        assert cause in refusal(capsys, "publish", "checkpoint=saved", "repo=me/model")
+
+
+def test_a_conversion_keeps_its_teachers_licence():
+    llamas.saved("llama")
+    Path("llama/README.md").write_text("---\nlicense: llama3\n---\n")
+    commands.blt("convert", "checkpoint=llama", "output=bytes", "model.ngrams.rows=97")
+    commands.blt("export", "checkpoint=llama", "output=out")
+    assert [ModelCard.load(Path(each, "README.md")).data.license for each in ("bytes", "out")] == [
+        "llama3"
+    ] * 2
+
+
+@pytest.mark.parametrize("path", ["/home/me/a.txt", "../a", "~/a", "C:\\a"])
+def test_a_local_path_among_a_classs_options_is_refused(path):
+    with pytest.raises(blt.BLTError, match=r"model\.mixer\.files holds"):
+        _refuse_local_paths({"model": {"names": ["/a"], "mixer": [{"files": [path]}]}}, "")

@@ -239,6 +239,6 @@ def test_on_a_gpu(cuda_graphs, tmp_path):
 
 
 def test_the_command_takes_them_as_typed(trained, capsys):
-    for key in (r"regex=\[x,\]{2}", 'json_schema={"const": [1, "a"]}', "choices=[7]"):
+    for key in (r"regex=\[x,\]{2}", 'json_schema={"const": [1, "a"]}', "choices=[007]"):
         commands.blt("generate", f"checkpoint={trained}", "prompt=a", key)
-    assert capsys.readouterr().out == '[x,]]\n[1, "a"]\n7\n'
+    assert capsys.readouterr().out == '[x,]]\n[1, "a"]\n007\n'

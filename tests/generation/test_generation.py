@@ -163,7 +163,8 @@ def test_sampling_follows_the_distribution(options, expected, arrays):
     sampling, logits = Sampling(**options), np.full((1000, 260), -999, np.float32)
     logits[:, 4:7] = np.log([0.2, 0.5, 0.3])
     numbers = np.array([(0, (index + 0.5) / 1000, *sampling.numbers) for index in range(1000)]).T
-    inputs = map(arrays.of, (logits, numbers, sampling.repetition_factors([9, 5, 5], BYTES)))
+    factors = sampling.repetition_factors([9, 5, 5], BYTES)
+    inputs = map(arrays.of, (logits, numbers, np.stack([0 * factors, factors])))
     counts = Counter(Sampler(BYTES, arrays)(*inputs, SamplerFeatures(True, True, True))[0].tolist())
     assert [counts[index] / 1000 for index in (4, 5, 6)] == pytest.approx(expected, abs=2e-3)
 

@@ -1,7 +1,8 @@
 """No request changes or ends another, and the cache follows the rows in use."""
 
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import fields, replace
+from operator import or_
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import blt
 from blt.generation.sampling import Sampling
+from blt.models.base import Provenance
 from tests import zoo
 
 OPTIONS = {
@@ -25,9 +27,17 @@ OPTIONS = {
     "repetition_penalty": st.sampled_from([1, 0.01, 100]),
     "repetition_length": st.sampled_from([None, 1, 256]),
     "top_log_probs": st.sampled_from([0, 2, 20]),
+    "logit_bias": st.sampled_from([None, None, {2: -100, 101: 3}]),
+    "logits_processor": st.sampled_from([None, None, lambda text, logits: logits.roll(len(text))]),
+    "suffix": st.sampled_from([None, "end"]),
 }
+# A request takes one of these, in the place of its stop strings.
+CONSTRAINTS = {"regex": "[a-c字]{2,}", "choices": ["yes", "né"], "json_schema": {"type": "boolean"}}
+HELD = st.sampled_from([{}] * 3 + [{key: value, "stop": ()} for key, value in CONSTRAINTS.items()])
 REQUESTS = st.tuples(
-    st.sampled_from(["", "The fer", "字", b"\xff"]), st.fixed_dictionaries(OPTIONS), st.integers(0, 3)
+    st.sampled_from(["", "The fer", "字", b"\xff"]),
+    st.builds(or_, st.fixed_dictionaries(OPTIONS), HELD),
+    st.integers(0, 3),
 )
 GREEDY, SAMPLED = (
     {"max_new_bytes": 9, "seed": 0} | each for each in ({"temperature": 0, "top_k": 40}, {"top_p": 0.9})
@@ -35,7 +45,7 @@ GREEDY, SAMPLED = (
 
 
 def test_every_option_is_drawn():
-    assert OPTIONS.keys() == {each.name for each in fields(Sampling)} | {"top_log_probs"}
+    assert OPTIONS.keys() | CONSTRAINTS.keys() == {each.name for each in fields(Sampling)} | {"top_log_probs"}
 
 
 @pytest.mark.parametrize("name", ["space", "token_lm", pytest.param("own_mixers", marks=pytest.mark.slow)])
@@ -43,7 +53,9 @@ def test_every_option_is_drawn():
 @given(st.lists(REQUESTS, min_size=2, max_size=5))
 @example([("a", GREEDY, 0), ("b", SAMPLED, 0)])
 def test_each_request_gives_what_it_gives_alone(name, requests):
-    engine, together = blt.Engine(lm := zoo.lm(name), 4), []
+    lm = deepcopy(zoo.lm(name))
+    lm.model.config = replace(lm.model.config, provenance=Provenance(fills_in_the_middle=True))
+    engine, together = blt.Engine(lm, 4), []
     for prompt, options, steps_before in requests:
         for _ in range(steps_before):
             engine.step()

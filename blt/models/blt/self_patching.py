@@ -10,9 +10,9 @@ from torch import Tensor
 
 from blt.batch import Batch
 from blt.errors import BLTError, require
-from blt.models.base import Output
 from blt.models.blt.cache import BLTCache
 from blt.models.blt.model import BLT, BLTConfig
+from blt.models.output import Output
 from blt.nn.cache import Array, CacheSize, StepPositions
 
 _FOLLOWING = 0.5  # How far the threshold moves towards the one that would have suited the latest step.

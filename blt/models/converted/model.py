@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from blt.batch import Batch, PatchLayout, Segments, on_host
 from blt.compiling import between_graphs
 from blt.errors import require, require_positive
-from blt.models.base import Model, ModelConfig, Output
+from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache
 from blt.models.converted.cache import ConvertedCache, States
 from blt.models.converted.parts import Decoder, Encoder, Projection, added_flops, plain_ids
@@ -33,6 +33,7 @@ from blt.models.converted.trie import (
     Walk,
     flags_of,
 )
+from blt.models.output import Output
 from blt.models.token_lm import TokenLMConfig
 from blt.nn.cache import CacheSize
 from blt.nn.config import Activations, TransformerConfig

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, PatchLayout, Segments
 from blt.compiling import between_graphs
-from blt.models.base import Model, Output, Term
+from blt.models.base import Model
 from blt.models.cache import Cache
 from blt.models.hnet.cache import HNetCache
 from blt.models.hnet.config import HNetSizes
 from blt.models.hnet.parts import Chunks, Decoder, Encoder, Latent
+from blt.models.output import Output, Term
 from blt.nn.cache import CacheSize
 from blt.nn.config import Activations
 from blt.nn.hash_embedding import HashEmbedding
