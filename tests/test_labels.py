@@ -6,6 +6,7 @@ import random
 import re
 from collections import Counter
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,7 +21,7 @@ from sklearn import metrics
 import blt
 from blt.data.labels import words_of
 from blt.evaluation.labels import label_metrics
-from blt.training.corpora import build_corpora, mixture_of
+from blt.training.corpora import build_corpora, mixture_of, with_labels_known
 from tests import commands, llamas, zoo
 from tests.commands import (
     logged,
@@ -323,6 +324,17 @@ def test_an_epoch_has_each_text_once_and_a_row_has_all_labels(transforms):
     assert all(len({*row.labels.names}) == 3 for row in rows if len(row) > 400)
     assert all(len(row) <= 512 and (row.targets[row.labels.stops] == blt.batch.EOS).all() for row in rows)
     assert len({each.labels[0].name for each in corpora["data"].train.sample(500, piece=2048)}) == 3
+
+
+def test_labels_that_differ_in_spelling_alone_are_pointed_out(caplog):
+    rows = [each | {"label": label} for each, label in zip(texts(), cycle(["yes", "Yes.", "no"]))]
+    config = stages("experiment=smoke", *FRESH, "objective=classify", f"data.path={written(rows)}")[-1]
+    assert with_labels_known(config, build_corpora(config)).model.task_head.options["names"] == [
+        "Yes.",
+        "no",
+        "yes",
+    ]
+    assert "'Yes.', 'yes' count as different" in caplog.text
 
 
 def test_a_damaged_store_of_labels_is_mended():

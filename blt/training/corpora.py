@@ -1,11 +1,13 @@
 """A run's data: its stores, and the rows that it reads from them."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from blt.data.build import Corpus, StoreBuilder
 from blt.data.config import DataConfig
@@ -116,6 +118,11 @@ def with_labels_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> RunCo
         f"The data must have 2 to {MOST_LABELS:,} different labels, not {len(names):,}.",
     )
     log.info(f"{len(names):,} labels, one for each {unit}: {listing(names[:8])}{', …' * (len(names) > 8)}")
+    by_spelling = defaultdict(list)
+    for name in (each for each in names if len(each) > 1):
+        by_spelling[normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    for alike in (each for each in by_spelling.values() if len(each) > 1):
+        log.warning(f"Warning: {listing(alike)} count as different labels.")
     for corpus in corpora.values():
         check_labels("the held-out data", corpus.valid, names, unit)
     head = replace(head, options=head.options | {"names": names, "unit": unit})
