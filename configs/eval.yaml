@@ -15,6 +15,7 @@ split: auto # all of data.path; or valid, for only the part that training holds 
 sets: null # {name: path, …}
 max_bytes: null # score an evenly spread sample of each set
 batch_bytes: 8192 # scored at once
+latent_use: false # also score without the latent model's output, by place in a patch and by patch length
 
 tasks: [] # names in lm-eval, or local files and folders
 num_fewshot: null # solved examples before each item of a task

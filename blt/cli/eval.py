@@ -28,6 +28,7 @@ from blt.distributed.spawn import run_on_ranks
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.labels import Confusion, check_labels
+from blt.evaluation.latent_use import latent_use
 from blt.evaluation.noise import Noise
 from blt.evaluation.tasks import PromptForm, TaskChoice, Tasks
 from blt.formats.load import open_model
@@ -50,6 +51,7 @@ class EvalConfig(ModelKeys):
     sets: dict[str, Paths] | None
     max_bytes: int | None
     batch_bytes: int
+    latent_use: bool
     tasks: list[str | TaskChoice]
     num_fewshot: int | None
     limit: int | None
@@ -203,6 +205,10 @@ def _scores(
         result["sets"] = {
             name: each.summary() | {"overlap": samples[name].overlap} | _matrix(each.confusion)
             for name, each in scores.items()
+        }
+    if config.latent_use:
+        result["latent_use"] = {
+            name: latent_use(lm, each.documents, config.batch_bytes) for name, each in samples.items()
         }
     for noise in noises if samples else ():
         result.setdefault("noised_sets", {})[noise.strategy] = {

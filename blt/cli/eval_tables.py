@@ -22,6 +22,8 @@ def show(results: Sequence[Result]) -> None:
         figures = [dict(_figures(each)) for each in results]
         rows = [(*key, *(each[key] for each in figures)) for key in figures[0]]
         print_table(("set or task", "metric", "noise", *(each["checkpoint"] for each in results)), rows)
+    for result in results:
+        _show_latent_use(result, with_name=len(results) > 1)
     if any(name.startswith("cute_") for name in results[0].get("tasks", ())):
         log.info("CUTE's prompts here are our own, so its scores are not comparable with published ones.")
 
@@ -93,3 +95,11 @@ def _show_confusion(matrix: dict[str, dict[str, int]]) -> None:
         print_table(
             ("true", "predicted", "count"), sorted(errors, key=lambda each: -each[2])[:_COMMONEST_ERRORS]
         )
+
+
+def _show_latent_use(result: Result, with_name: bool) -> None:
+    for name, views in result.get("latent_use", {}).items():
+        for title, bins in zip(("place in a patch", "patch length"), views.values(), strict=True):
+            rows = [(key, *each.values(), each["bpb_without"] - each["bpb"]) for key, each in bins.items()]
+            first = f"{result['checkpoint']}, " * with_name + f"{name}: {title}"
+            print_table((first, "bytes", "bits per byte", "without the latent model", "its gain"), rows)

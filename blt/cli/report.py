@@ -3,31 +3,23 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from blt.cli.jobs import single_request
 from blt.compose import generated
 from blt.config import Request
 from blt.config.schema import flatten, parse
 from blt.data.config import label_of
-from blt.errors import require
+from blt.errors import require, require_positive
 from blt.formats.paths import run_folder_of
 from blt.io.console import legible
 from blt.io.files import digest, read_json
-from blt.reports.comparison import (
-    Result,
-    Row,
-    arm_names,
-    as_csv,
-    as_markdown,
-    escaped,
-    rows_of,
-    sets_an_arm,
-    swept_key,
-)
+from blt.reports.comparison import Comparison, Result, arm_names, sets_an_arm
 from blt.reports.metrics_file import read_rows
-from blt.reports.run_plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
+from blt.reports.run_plots import curves_figure, isoflop_figure, ranking_figure, scaling_figure, sweep_figure
+from blt.reports.tables import as_csv, as_markdown, escaped
 from blt.training.run_folder import Run, runs_under
 
 log = logging.getLogger(__name__)
@@ -37,6 +29,12 @@ log = logging.getLogger(__name__)
 class ReportConfig:
     runs: list[Path]
     output: Path
+    formats: list[Literal["png", "svg", "pdf"]]
+    size_keys: list[str]
+    predict: float | None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "predict")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -55,19 +53,20 @@ def main(arguments: Sequence[str]) -> None:
     config.output.mkdir(parents=True, exist_ok=True)
     tables = {}
     for number, (name, results) in enumerate(groups.items(), 1):
-        if rows := _draw(results, config.output, f"-{number}" * (number > 1)):
-            tables[name, number] = rows
+        if comparison := _draw(results, config, f"-{number}" * (number > 1)):
+            tables[name, number] = comparison
     if unfinished := sum(not run.is_finished for run in runs):
         log.info(f"{unfinished} of {len(runs)} runs have not finished, and appear in the curves only.")
     if tables:
         has_headings = len(groups) > 1 or any(run.scored_copies for run in runs)
         text = "\n".join(
-            f"## {number}. Validated on {escaped(name)}\n\n" * has_headings + as_markdown(rows)
-            for (name, number), rows in tables.items()
+            f"## {number}. Validated on {escaped(name)}\n\n" * has_headings
+            + as_markdown(each, config.predict)
+            for (name, number), each in tables.items()
         )
         (config.output / "report.md").write_text(text, "utf-8")
         (config.output / "report.csv").write_text(
-            as_csv({name: rows for (name, _), rows in tables.items()}), "utf-8"
+            as_csv({name: each for (name, _), each in tables.items()}), "utf-8"
         )
         print(text, end="")
     log.info(f"The report is in {config.output}")
@@ -117,22 +116,22 @@ def _validation_names(record: dict[str, Any]) -> list[str]:
     ]
 
 
-def _draw(results: list[Result], output: Path, suffix: str) -> list[Row]:
-    """The figures of runs whose scores compare. Returns the rows of those that have finished."""
+def _draw(results: list[Result], config: ReportConfig, suffix: str) -> Comparison | None:
+    """The figures of runs whose scores compare. Returns the comparison of those that have finished."""
     arms = arm_names(results)
-    curves_figure(results, arms).savefig(output / f"curves{suffix}.png", dpi=120)
-    arms = [arm for result, arm in zip(results, arms, strict=True) if result.metrics]
-    if not (results := [result for result in results if result.metrics]):
-        return []
-    rows, key = rows_of(results, arms), swept_key(results)
-    has_budgets = len({result.budget for result in results}) > 1 and all(row.total_flops for row in rows)
-    sweep = sweep_figure(results, arms, key) if key else None
-    (scaling_figure(rows) if has_budgets else sweep or ranking_figure(rows)).savefig(
-        output / f"report{suffix}.png", dpi=120
-    )
-    if sweep and has_budgets:
-        sweep.savefig(output / f"sweep{suffix}.png", dpi=120)
-    return rows
+    figures, comparison = {"curves": curves_figure(results, arms)}, None
+    if finished := [result for result in results if result.metrics]:
+        own = [arm for result, arm in zip(results, arms, strict=True) if result.metrics]
+        comparison = Comparison(finished, own, config.size_keys)
+        rows, sweep = comparison.rows, sweep_figure(comparison) if comparison.key else None
+        has_budgets = len({row.budget for row in rows}) > 1 and all(row.total_flops for row in rows)
+        figures["report"] = scaling_figure(comparison) if has_budgets else sweep or ranking_figure(rows)
+        figures |= {"sweep": sweep} if sweep and has_budgets else {}
+        if any(map(comparison.has_sizes, comparison.scalings)):
+            figures["isoflop"] = isoflop_figure(comparison)
+    for (name, figure), form in product(figures.items(), config.formats):
+        figure.savefig(config.output / f"{name}{suffix}.{form}", dpi=120)
+    return comparison
 
 
 def _result(run: Run) -> Result:

@@ -1,19 +1,16 @@
-"""Compares finished runs: sorts them into the arms of a study, with a table and a power law for each arm."""
+"""Compares finished runs: sorts them into the arms of a study, and those into families of sizes."""
 
-import csv
-import io
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from math import exp, log
 from pathlib import PurePath
-from statistics import linear_regression, mean, stdev
-from typing import Any
+from statistics import mean, stdev
+from typing import Any, NamedTuple
 
 from blt.io.console import legible
+from blt.reports.scaling import Point, Scaling, scaling_of
 
 # These change a run's noise, length, speed or logs, and not what it is.
 _NOT_AN_ARM = (
@@ -39,8 +36,7 @@ _IS_AN_ARM = (
     "trainer.final_valid_bytes",
 )
 _LONGEST_VALUE = 40
-_OF_LABELS = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mcc": "MCC"}
-_BUDGETS_FOR_A_FIT = 3
+LABEL_SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mcc": "MCC"}
 
 
 @dataclass(frozen=True)
@@ -146,6 +142,8 @@ def swept_key(results: Sequence[Result]) -> str | None:
 @dataclass(frozen=True)
 class Row:
     arm: str
+    family: str
+    budget: tuple[float, ...]
     total_flops: float | None  # None where a user's model does not count its FLOPs.
     bpb: float
     bpb_stdev: float | None
@@ -158,19 +156,21 @@ class Row:
     labels: Mapping[str, float] = field(default_factory=dict)  # A classifier's or a tagger's scores.
 
 
-def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
+def rows_of(results: Sequence[Result], arms: Sequence[str], size_keys: Sequence[str] = ()) -> list[Row]:
     """One for each arm and budget, of finished runs."""
     groups = defaultdict(list)
     for result, arm in zip(results, arms, strict=True):
         if result.metrics:
             groups[arm, result.budget].append(result.metrics)
 
-    def row(arm: str, runs: list[dict[str, Any]]) -> Row:
+    def row(arm: str, budget: tuple[float, ...], runs: list[dict[str, Any]]) -> Row:
         def average(key: str) -> float:
             return float(mean(run[key] for run in runs))
 
         return Row(
             arm=arm,
+            family=_family_of(arm, size_keys),
+            budget=budget,
             total_flops=None if runs[0]["total_flops"] is None else average("total_flops"),
             bpb=average("valid_bpb"),
             bpb_stdev=stdev(run["valid_bpb"] for run in runs) if len(runs) > 1 else None,
@@ -182,80 +182,87 @@ def rows_of(results: Sequence[Result], arms: Sequence[str]) -> list[Row]:
             train_seconds=average("train_seconds"),
             labels={
                 key: average(f"valid_{key}")
-                for key in _OF_LABELS
+                for key in LABEL_SCORES
                 if all(f"valid_{key}" in run for run in runs)
             },
         )
 
-    return [row(arm, runs) for (arm, _), runs in sorted(groups.items())]
+    return [row(*key, runs) for key, runs in sorted(groups.items())]
 
 
-def power_laws(rows: Sequence[Row]) -> dict[str, tuple[float, float]]:
-    """(a, b) of bpb = a · FLOPs^b, for each arm with enough budgets."""
-    laws = {}
-    for arm, points in by_arm(rows).items():
-        if len({f"{row.total_flops:.2g}" for row in points}) >= _BUDGETS_FOR_A_FIT:
-            slope, intercept = linear_regression(
-                [log(row.total_flops or 1) for row in points], [log(row.bpb) for row in points]
-            )
-            laws[arm] = exp(intercept), slope
-    return laws
+class SweepLine(NamedTuple):
+    """The scores at each value of the swept key, of runs that are alike in all else."""
+
+    label: str
+    scores: dict[float, list[float]]
+
+    @property
+    def best(self) -> float:
+        return min(self.scores, key=lambda value: mean(self.scores[value]))
+
+    @property
+    def is_at_edge(self) -> bool:
+        return len(self.scores) > 1 and self.best in (min(self.scores), max(self.scores))
 
 
-def by_arm(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    arms = defaultdict(list)
-    for row in rows:
-        if row.total_flops:
-            arms[row.arm].append(row)
-    return arms
+class Comparison:
+    """Of finished runs whose scores compare. Arms that differ only in `size_keys` are one family."""
+
+    def __init__(self, results: Sequence[Result], arms: Sequence[str], size_keys: Sequence[str] = ()) -> None:
+        self.results, self.arms, self.key = results, arms, swept_key(results)
+        self.rows = rows_of(results, arms, size_keys)
+
+    @cached_property
+    def scalings(self) -> dict[str, Scaling]:
+        """By family."""
+        rows, points = {(row.arm, row.budget): row for row in self.rows}, defaultdict(list)
+        for result, arm in zip(self.results, self.arms, strict=True):
+            if (row := rows[arm, result.budget]).total_flops and result.metrics:
+                # Seeds differ a little in their patches, and so in their FLOPs per byte.
+                point = Point(
+                    row.budget, row.total_flops, row.flops_per_byte or 1, result.metrics["valid_bpb"]
+                )
+                points[row.family].append(point)
+        return {family: scaling_of(own, seed) for seed, (family, own) in enumerate(sorted(points.items()))}
+
+    def has_sizes(self, family: str) -> bool:
+        return len({row.arm for row in self.rows if row.family == family}) > 1
+
+    @cached_property
+    def frontier(self) -> list[Row]:
+        """The best row of each budget, if it beats those of all smaller ones."""
+        best: dict[tuple[float, ...], Row] = {}
+        for row in sorted((each for each in self.rows if each.total_flops), key=lambda each: each.bpb):
+            best.setdefault(row.budget, row)
+        found: list[Row] = []
+        for row in sorted(best.values(), key=lambda each: each.total_flops or 0):
+            found += [row] * (not found or row.bpb < found[-1].bpb)
+        return found
+
+    @cached_property
+    def sweep(self) -> list[SweepLine]:
+        lines: defaultdict[str, dict[float, list[float]]] = defaultdict(dict)
+        has_budgets = len({result.budget for result in self.results}) > 1
+        for result, arm in zip(self.results, self.arms, strict=True):
+            if self.key and result.metrics:
+                rest = [part for part in arm.split(" ") if _key_of(part) != self.key and part != "base"]
+                label = " ".join([*rest, *[f"(length {max(result.budget):.3g})"] * has_budgets]) or "base"
+                lines[label].setdefault(result.settings[self.key], []).append(result.metrics["valid_bpb"])
+        return [SweepLine(*each) for each in lines.items()]
 
 
-def escaped(text: str) -> str:
-    """For Markdown."""
-    return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", text)
+def _key_of(part: str) -> str:
+    return part.lstrip("+").partition("=")[0]
 
 
-def as_markdown(rows: Sequence[Row]) -> str:
-    def figure(value: float | None, digits: int) -> str:
-        return "unknown" if value is None else f"{value:.{digits}g}"
-
-    lines = [
-        "| Arm | FLOPs | Bits per byte | Seeds | Patch size | Forward FLOPs per byte | Parameters | Bytes | Seconds |",
-        "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
-    ]
-    for row in rows:
-        spread = "" if row.bpb_stdev is None else f" ± {row.bpb_stdev:.3f}"
-        size = f"{row.patch_size:.2f}" if row.patch_size else ""
-        lines.append(
-            f"| {escaped(row.arm)} | {figure(row.total_flops, 2)} | {row.bpb:.3f}{spread} | {row.seeds} | {size} "
-            f"| {figure(row.flops_per_byte, 3)} | {row.parameters:,} | {row.train_bytes:,.0f} | {row.train_seconds:,.0f} |"
-        )
-    if labelled := [row for row in rows if row.labels]:
-        lines += ["", f"| Arm | {' | '.join(_OF_LABELS.values())} |", "|---|--:|--:|--:|"]
-        lines += [
-            f"| {escaped(row.arm)} | {' | '.join(f'{each:.3f}' for each in row.labels.values())} |"
-            for row in labelled
-        ]
-    fits = [
-        f"- {escaped(arm)}: bits per byte = {a:.3g} · FLOPs^{b:.4f}"
-        for arm, (a, b) in power_laws(rows).items()
-    ]
-    return "\n".join([*lines, "", *fits]).rstrip() + "\n"
+def _last_part(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
-def as_csv(tables: Mapping[str, Sequence[Row]]) -> str:
-    """`tables` has the rows for each validation set."""
-    table = io.StringIO()
-    columns = [*(each.name for each in fields(Row) if each.name != "labels"), "validation"]
-    columns += _OF_LABELS if any(row.labels for rows in tables.values() for row in rows) else ()
-    writer = csv.DictWriter(table, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    # A spreadsheet would take Hydra's leading + for a formula.
-    for name, rows in tables.items():
-        writer.writerows(
-            asdict(row)
-            | dict(row.labels)
-            | {"arm": row.arm.lstrip("+=-@"), "validation": name.lstrip("+=-@")}
-            for row in rows
-        )
-    return table.getvalue()
+def _family_of(arm: str, size_keys: Sequence[str]) -> str:
+    """A stage 1 of another size makes another family."""
+    keys = {part: _key_of(part) for part in arm.split(" ")}
+    kept = (
+        part for part, key in keys.items() if _last_part(key) not in size_keys or key.startswith("entropy.")
+    )
+    return " ".join(kept) or "base"

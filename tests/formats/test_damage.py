@@ -116,7 +116,7 @@ def verb(name, *keys):
 @given(DAMAGE)
 def test_a_run_folder_gives_the_same_or_names_its_damaged_file(run, file, how):
     def report():
-        verb("report", "runs=run", "output=report")
+        verb("report", "runs=run", "output=report", "formats=[]")
         return Path("report/report.md").read_text()
 
     def resumed():

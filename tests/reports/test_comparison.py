@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from blt.reports.comparison import Result, arm_names, as_csv, as_markdown, power_laws, rows_of, swept_key
+from blt.reports.comparison import Comparison, Result, arm_names, swept_key
 from blt.reports.run_plots import curves_figure, ranking_figure, scaling_figure, sweep_figure
+from blt.reports.tables import as_csv, as_markdown
 from tests import commands, zoo
 
 
@@ -23,13 +24,13 @@ def result(overrides, flops=1e12, bpb=2.0, seed=0, **settings):
 def test_seeds_are_averaged_and_three_budgets_give_a_power_law():
     results = [result(["model=a"], flops, 40 * flops**-0.1, size=1) for flops in (1e12, 1e13, 1e14)]
     results += [result(["+m=$_|<b>$"], 1e12, bpb, seed, size=2) for seed, bpb in enumerate((2.0, 2.2))]
-    rows = rows_of(results, arm_names(results))
+    rows = (comparison := Comparison(results, arm_names(results))).rows
     assert (rows[0].bpb, rows[0].bpb_stdev, rows[0].seeds) == pytest.approx((2.1, 0.1414, 2), abs=1e-4)
-    assert power_laws(rows) == {"model=a": pytest.approx((40, -0.1))}
-    assert r"| +m=\$\_\|\<b\>\$ | 1e+12 | 2.100 ± 0.141 |" in as_markdown(rows)
-    assert as_markdown(rows).splitlines()[2].endswith("| 8 |")
-    assert as_csv({"valid.txt": rows}).splitlines()[1].startswith("m=")
-    scaling_figure(rows).savefig("plot.png")
+    assert comparison.scalings["model=a"].fit.law == pytest.approx((0, 40 * 1e12**-0.1, 0.1, 1e12), abs=1e-3)
+    assert r"| +m=\$\_\|\<b\>\$ | 1e+12 | 2.100 ± 0.141 |" in as_markdown(comparison)
+    assert as_markdown(comparison).splitlines()[2].endswith("| 8 |")
+    assert as_csv({"valid.txt": comparison}).splitlines()[1].startswith("m=")
+    scaling_figure(comparison).savefig("plot.png")
 
 
 def test_equal_overrides_with_other_settings_are_two_arms_and_the_reverse_one():
@@ -48,9 +49,9 @@ def test_a_sweep_is_plotted_against_its_value():
         for name in "ab"
     ]
     assert swept_key(results) == "lr"
-    (axes,) = sweep_figure(results, arm_names(results), "lr").axes
+    (axes,) = sweep_figure(Comparison(results, arm_names(results))).axes
     assert (axes.get_xlabel(), axes.get_xscale()) == ("lr", "log")
-    assert axes.get_legend_handles_labels()[1] == ["name=a", "name=b"]
+    assert axes.get_legend_handles_labels()[1] == ["best, at the edge"] * 2 + ["name=a", "name=b"]
     assert [list(each[0].get_xdata()) for each in axes.containers] == [[0.01, 0.1, 1]] * 2
 
 
@@ -62,10 +63,10 @@ def test_long_names_stay_within_the_picture_and_control_codes_are_escaped():
         for value in values
     ]
     arms = arm_names(results)
-    rows = rows_of(results, arms)
+    rows = (comparison := Comparison(results, arms)).rows
     assert len(rows) == 2
-    assert "\x1b" not in as_csv({"valid.txt": rows}) + as_markdown(rows)
-    for figure in (scaling_figure(rows), curves_figure(results, arms), ranking_figure(rows)):
+    assert "\x1b" not in as_csv({"valid.txt": comparison}) + as_markdown(comparison)
+    for figure in (scaling_figure(comparison), curves_figure(results, arms), ranking_figure(rows)):
         figure.draw_without_rendering()
         drawn, page = figure.get_tightbbox(), figure.bbox_inches.padded(0.01)
         assert page.contains(*drawn.min)
@@ -77,7 +78,7 @@ def test_a_run_that_was_resumed_at_another_rate_is_an_arm_of_its_own(trained):
         shutil.copytree(trained / "blt", f"runs/{name}")
     changes = [{"step": 10, "key": "optimizer.lr", "was": 0.1, "now": 0.003}]
     commands.edit_json("runs/changed/run.json", {"changes": changes})
-    commands.blt("report", "runs=runs", "output=report")
+    commands.blt("report", "runs=runs", "output=report", "formats=[png]")
     arms = [row["arm"] for row in csv.DictReader(Path("report/report.csv").read_text().splitlines())]
     assert arms == ["base", "earlier=optimizer.lr:0.1@50%"]
 
@@ -87,8 +88,8 @@ def test_a_report_draws_unfinished_runs_and_tabulates_the_finished(trained, caps
         shutil.copytree(trained, f"runs/{name}")
     Path("runs/going/blt/metrics.json").unlink()
     commands.blt("report", "runs=runs/going", "output=early")
-    assert [file.name for file in Path("early").iterdir()] == ["curves.png"]
-    commands.blt("report", "runs=runs", "output=report")
+    assert sorted(file.name for file in Path("early").iterdir()) == ["curves.pdf", "curves.png", "curves.svg"]
+    commands.blt("report", "runs=runs", "output=report", "formats=[png]")
     assert "1 of 2 runs have not finished" in capsys.readouterr().err
     assert [row["seeds"] for row in csv.DictReader(Path("report/report.csv").read_text().splitlines())] == [
         "1"
@@ -102,7 +103,7 @@ def test_runs_are_compared_by_what_they_validated_on_and_not_by_its_name(corpus,
         keys = ("stage=blt", "patcher=space", "trainer.max_steps=1", f"seed={len(name)}")
         commands.train(corpus, *keys, f"data.valid_path={name}/valid.txt", f"run_dir=runs/{name}")
     shutil.copytree("runs/en", "runs/backup")
-    commands.blt("report", "runs=runs", "output=report")
+    commands.blt("report", "runs=runs", "output=report", "formats=[png]")
     rows = list(csv.DictReader(Path("report/report.csv").read_text().splitlines()))
     assert [(row["validation"].split()[0], row["seeds"]) for row in rows] == [
         ("en/valid.txt", "2"),

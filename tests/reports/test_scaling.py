@@ -1,0 +1,112 @@
+"""The fits, on made-up runs whose law is known."""
+
+import csv
+from collections import Counter
+from itertools import product
+
+import numpy as np
+import pytest
+
+from blt.reports.comparison import Comparison, Result, arm_names
+from blt.reports.run_plots import isoflop_figure, scaling_figure, sweep_figure
+from blt.reports.scaling import Point, gaps, scaling_of
+from blt.reports.tables import as_csv, as_markdown
+
+BUDGETS = (2e12, 8e12, 3e13)
+FLOOR, EXPONENT = 1.2, 0.25
+
+
+def law(flops):
+    return FLOOR + 0.7 * (flops / 2e12) ** -EXPONENT
+
+
+def best_size(flops):
+    return 3e5 * (flops / 2e12) ** 0.5
+
+
+def points(rng=None, budgets=BUDGETS, factors=(0.3, 0.6, 1.2, 2.4), seeds=1):
+    return [
+        Point(
+            flops,
+            flops,
+            best_size(flops) * factor,
+            law(flops) + 0.04 * np.log(factor) ** 2 + (rng.normal(0, 0.004) if rng else 0),
+        )
+        for flops, factor, _ in product(budgets, factors, range(seeds))
+    ]
+
+
+def test_without_noise_the_fit_is_the_truth():
+    found = scaling_of(points())
+    assert [each.size for each in found.fit.optima] == pytest.approx([*map(best_size, BUDGETS)])
+    assert found.fit.law == pytest.approx((FLOOR, 0.7, EXPONENT, 2e12), abs=1e-3)
+    assert found.predicted(1e14) == pytest.approx([law(1e14)] * 3, abs=1e-3)
+    assert not any(each.is_at_edge for each in found.fit.optima)
+
+
+@pytest.mark.parametrize("factors", [(0.1, 0.2, 0.4), (2, 4, 8), (0.5, 1)])
+def test_a_best_size_that_is_not_bracketed_is_marked(factors):
+    (best,) = scaling_of(points(budgets=BUDGETS[:1], factors=factors)).fit.optima
+    assert best.is_at_edge
+    assert best.size / 3e5 == pytest.approx(min(factors, key=lambda each: abs(np.log(each))))
+
+
+def test_runs_that_the_fit_uses_up_give_no_intervals():
+    assert scaling_of(points(factors=(0.5, 1, 2))).predicted(1e14).low is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "design",
+    [
+        {},
+        {"factors": (1,), "seeds": 3},
+        {"factors": (1,), "budgets": tuple(2e12 * 2.0**each for each in range(6))},
+    ],
+    ids=["sizes", "seeds", "budgets"],
+)
+def test_the_intervals_hold_the_truth_nine_times_in_ten(design):
+    held, earlier = Counter(), scaling_of(points(np.random.default_rng(100), **design), 100)
+    for trial in range(100):
+        found = scaling_of(points(np.random.default_rng(trial), **design), trial)
+        checks = {
+            "floor": (found.of_law("floor"), FLOOR),
+            "exponent": (found.of_law("exponent"), EXPONENT),
+            "prediction": (found.predicted(1e14), law(1e14)),
+            "best score": (found.of_optimum(0, "bpb"), law(2e12)),
+            "change of a gap": (gaps(found, earlier)[-1], 0),
+            **({} if design else {"best size": (found.of_optimum(0, "size"), best_size(2e12))}),
+        }
+        held.update({name: each.low <= truth <= each.high for name, (each, truth) in checks.items()})
+        earlier = found
+    assert all(80 <= count <= 98 for count in held.values()), held
+
+
+def test_a_study_gets_its_families_frontier_gaps_and_figures():
+    results = []
+    for arm, worse in (("a", lambda flops: 0), ("b", lambda flops: 0.1 - flops / 2e14)):
+        for point, width in zip(points(np.random.default_rng(0)), [16, 32, 64, 128] * 3, strict=True):
+            settings = {"arm_of": arm, "model.width": width, "trainer.max_flops": point.flops}
+            metrics = {
+                "valid_bpb": point.bpb + worse(point.flops),
+                "total_flops": point.flops,
+                "flops_per_byte": point.size,
+            }
+            metrics |= dict.fromkeys(("parameters", "train_bytes", "train_seconds"), 1)
+            results.append(Result([f"arm={arm}", f"model.width={width}"], settings, metrics, []))
+    comparison = Comparison(results, arm_names(results), ["width"])
+    assert [row.family for row in comparison.frontier] == ["arm=a", "arm=a", "arm=b"]
+    text = as_markdown(comparison, predict=1e14)
+    assert "Bits per byte above arm=b:" in text
+    assert "| arm=a | 2e+12 | 3e+13 | -0.090 (" in text
+    assert "edge" not in text
+    row = next(csv.DictReader(as_csv({"valid": comparison}).splitlines()))
+    assert float(row["best_bpb_low"]) < law(2e12) < float(row["best_bpb_high"])
+    assert float(row["exponent_low"]) < float(row["exponent"]) < float(row["exponent_high"])
+    for name, draw in (("isoflop", isoflop_figure), ("scaling", scaling_figure), ("sweep", sweep_figure)):
+        draw(comparison).savefig(f"{name}.png")
+
+    narrow = [each for each in results if each.settings["model.width"] < 128]
+    assert "the best model.width, 64, is at the edge of its sweep" in as_markdown(
+        Comparison(narrow, arm_names(narrow))
+    )
