@@ -47,7 +47,11 @@ def test_an_example_starts_from_a_pretrained_model_keeps_to_a_budget_and_has_the
         corpus, *keys, "stage=blt", "trainer.max_flops=6e9", "trainer.budget_includes_entropy=false"
     )
     (line,) = {each for each in capsys.readouterr().err.splitlines() if each.startswith("New weights")}
-    assert {*line.rstrip(".").partition(": ")[2].split(", ")} - {"threshold"} == {added}
+    assert {*line.rstrip(".").partition(": ")[2].split(", ")} - {
+        "threshold",
+        "calibrations",
+        "recent_scores",
+    } == {added}
     metrics, lm = read_json("run/metrics.json"), blt.load("run", trust_code=True)
     assert 0.85 * 6e9 < metrics["train_flops"] <= 1.02 * 6e9
     assert logged("run", column)

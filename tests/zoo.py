@@ -20,6 +20,7 @@ from blt.models.megabyte import MegabyteConfig
 from blt.models.token_lm import TokenLMConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import NgramConfig
+from blt.patching.base import EntropyHeadPatches
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.patching.entropy_model import entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher, StridedConfig, StridedPatcher
@@ -83,6 +84,7 @@ MIDDLE = StageConfig(stack(width=24, mixer=("attention", "mamba2"), state_size=4
 # By name: a config and its patcher.
 OTHERS = {
     "hnet": (HNET, None),
+    "entropy_head": (EntropyHeadPatches().model_for(BLT), None),
     "hnet_by_rule": (
         replace(HNET, has_router=False, latent=stack(), ngrams=NgramConfig(rows=53, recall=(2,))),
         "global",
@@ -219,6 +221,9 @@ def lm(name):
     for weight in model.parameters() if name in OTHERS else ():
         if not weight.any():  # Or what it multiplies would go untested.
             weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
+    if name == "entropy_head":
+        model.entropy_head.weight.data *= 4
+        model.threshold.fill_(2.3)
     return LanguageModel(model, cuts)
 
 

@@ -10,6 +10,7 @@ from blt.config.plugins import TARGET, Plugin, import_class
 from blt.config.schema import parse, parse_kind
 from blt.errors import require
 from blt.models.base import Model, ModelConfig
+from blt.models.blt.entropy_head import EntropyHeadConfig
 from blt.models.blt.model import BLTConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
@@ -25,6 +26,7 @@ MODEL_KINDS: dict[str, type[ModelConfig]] = {
     "byte_lm": ByteLMConfig,
     "byte_cnn": ByteCNNConfig,
     "converted": ConvertedConfig,
+    "entropy_head_blt": EntropyHeadConfig,
     "hnet": HNetConfig,
     "megabyte": MegabyteConfig,
     "token_lm": TokenLMConfig,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch import Tensor
 from blt.batch import Batch
 from blt.config.plugins import reset_outdated
 from blt.errors import BLTError, require, require_positive
-from blt.models.base import Model, evaluating
+from blt.models.base import Model, ModelConfig, evaluating
+from blt.models.blt.entropy_head import EntropyHeadConfig
+from blt.models.blt.model import BLTConfig
 from blt.nn.layers import TensorModule
 from blt.patching.entropy_model import EntropyPass, EntropySource
 from blt.patching.threshold import cap_length
@@ -74,10 +76,9 @@ class PatcherConfig:
     def needs_entropy_model(self) -> bool:
         return False
 
-    @property
-    def is_learned(self) -> bool:
-        """Whether the model is to cut by itself."""
-        return False
+    def model_for(self, model: ModelConfig) -> ModelConfig:
+        """The model as it must be to have these patches. It may then cut them itself."""
+        return model.with_patcher(self.expected_patch_size, is_learned=False)
 
     @property
     def needs_sample(self) -> bool:
@@ -157,24 +158,34 @@ class LearnedConfig(PatcherConfig):
     """Only a wish that is handed to the model. Its run has no patcher."""
 
     kind: str = "learned"
-    patch_size: float = 4.5  # What the ratio loss aims at.
+    patch_size: float = 4.5  # What training aims at.
 
     def __post_init__(self) -> None:
         require(1 < self.patch_size < math.inf, f"patch_size must be above 1, not {self.patch_size}")
-        require(self.max_length is None, "a router's patches cannot have a max_length")
+        require(self.max_length is None, "patches that a model cuts itself cannot have a max_length")
 
     def build(self, inputs: PatcherInputs) -> Patcher:
-        raise BLTError(
-            "Learned patches come from a trained H-Net. Name one with checkpoint=, or as model:RUN."
-        )
+        raise BLTError("Such patches come from a trained model. Name one with checkpoint=, or as model:RUN.")
 
-    @property
-    def is_learned(self) -> bool:
-        return True
+    def model_for(self, model: ModelConfig) -> ModelConfig:
+        return model.with_patcher(self.patch_size, is_learned=True)
 
     @property
     def expected_patch_size(self) -> float:
         return self.patch_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntropyHeadPatches(LearnedConfig):
+    kind: str = "entropy_head"
+
+    def model_for(self, model: ModelConfig) -> ModelConfig:
+        require(
+            type(model) in (BLTConfig, EntropyHeadConfig),
+            "patcher=entropy_head needs a plain BLT. For a class of your own, subclass blt.SelfPatchingBLT.",
+        )
+        sizes = {each.name: getattr(model, each.name) for each in fields(BLTConfig) if each.name != "kind"}
+        return EntropyHeadConfig(**sizes, patch_size=self.patch_size)
 
 
 def cuts_of(model: Model, prepare: Callable[[Batch], Batch], depth: int = 0) -> Patcher:

@@ -13,7 +13,7 @@ from blt.batch import Batch
 from blt.config.plugins import TARGET, Plugin, import_class
 from blt.config.schema import parse_kind
 from blt.errors import require
-from blt.patching.base import LearnedConfig, Patcher, PatcherConfig, PatcherInputs
+from blt.patching.base import EntropyHeadPatches, LearnedConfig, Patcher, PatcherConfig, PatcherInputs
 from blt.patching.entropy import EntropyConfig, EntropyRule
 from blt.patching.fixed import SpaceConfig, StridedConfig
 from blt.patching.flagged_bytes import FlaggedBytesConfig
@@ -92,6 +92,7 @@ PATCHER_KINDS: dict[str, type[PatcherConfig]] = {
         SpaceConfig,
         SubwordConfig,
         LearnedConfig,
+        EntropyHeadPatches,
         TokenizationConfig,
         PretrainedTokensConfig,
         FlaggedBytesConfig,

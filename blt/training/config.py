@@ -198,7 +198,7 @@ class RunConfig:
         model, patcher = parse_model(data["model"]), None
         if model.needs_patches or (model.patch_targets and data["patcher"]):
             patcher = parse_patcher(data["patcher"])
-            model = model.with_patcher(patcher.expected_patch_size, patcher.is_learned)
+            model = patcher.model_for(model)
         if (optimizer := data["optimizer"]).get("lr") == "auto":
             optimizer = optimizer | {"lr": auto_rate(model)}
         config = parse(cls, data | {"model": model, "patcher": None, "optimizer": optimizer})

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from blt import BLTError
 from blt.batch import Batch, Segment
 from blt.distributed.sharding import assign
-from blt.models.build import initialised, skeleton
+from blt.models.build import initialised, materialise, skeleton
 from blt.nn.config import mean_keys
 from blt.nn.layers import first_weights
 from tests import reference, zoo
@@ -35,9 +35,9 @@ def test_logits_and_gradients_equal_the_dense_reference(name):
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_every_parameter_gets_a_gradient(name):
     lm = zoo.lm(name)
-    grads = torch.autograd.grad(
-        lm.model.losses(lm.prepare(zoo.packed(zoo.PROSE))).sum(), list(lm.model.parameters())
-    )
+    output = lm.model.run(batch := lm.prepare(zoo.packed(zoo.PROSE)), with_states=True)
+    of_heads = sum(each.total for each in lm.model.extra_terms(output, batch).values())
+    grads = torch.autograd.grad(output.losses.sum() + of_heads, list(lm.model.parameters()))
     assert all(grad.isfinite().all() for grad in grads)
     # A softmax over the one byte of a patch does not depend on its query.
     assert sum(not grad.any() for grad in grads) == (2 if name == "byte" else 0)
@@ -46,7 +46,9 @@ def test_every_parameter_gets_a_gradient(name):
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_a_model_built_on_the_meta_device_starts_like_any_other(name):
     expected = initialised(zoo.lm(name).model.config, 0)
-    model = skeleton(expected.config).to_empty(device="cpu")
+    model = skeleton(expected.config)
+    assert all(weight.is_meta for weight in model.parameters())
+    materialise(model, torch.device("cpu"))
     assign(model, first_weights(model, 0, {}))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
 

@@ -15,7 +15,8 @@ from blt.models.blt.model import BLT, BLTConfig
 from blt.models.output import Output
 from blt.nn.cache import Array, CacheSize, StepPositions
 
-_FOLLOWING = 0.5  # How far the threshold moves towards the one that would have suited the latest step.
+# The threshold suits the scores of the latest steps together: of a 32nd of those so far, and at most so many.
+_REMEMBERED_STEPS, _SCORES_A_STEP = 128, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +43,17 @@ class SelfPatchingBLT(BLT):
 
     config: SelfPatchingConfig
     threshold: Tensor
+    calibrations: Tensor
+    recent_scores: Tensor
 
     def __init__(self, config: SelfPatchingConfig) -> None:
         super().__init__(config)
         self.register_buffer("threshold", torch.zeros(()))
+        self.register_buffer("calibrations", torch.zeros((), dtype=torch.int64))
+        # The bits of floats, so that no cast of the model rounds them.
+        self.register_buffer(
+            "recent_scores", torch.zeros(_REMEMBERED_STEPS, _SCORES_A_STEP, dtype=torch.int32)
+        )
 
     def patch_scores(self, states: Tensor) -> Tensor:
         """The encoder's states, [n, width], to [n] scores. Each may depend on its own position's state only."""
@@ -63,13 +71,18 @@ class SelfPatchingBLT(BLT):
     @torch.no_grad()
     def calibrate(self, scores: Tensor) -> None:
         """A segment's first position always ends a patch, and has an infinite score here."""
-        free = scores[scores.isfinite()].float().sort(descending=True).values
-        if len(free) > 1:
-            above = min(
-                max(round(len(scores) / self.config.patch_size) - len(scores) + len(free), 1), len(free) - 1
-            )
-            fitting = free[above - 1 : above + 1].mean().to(self.threshold)
-            self.threshold.lerp_(fitting, _FOLLOWING if self.threshold else 1.0)
+        if len(scores) < 2:
+            return
+        steps, recent = int(self.calibrations), self.recent_scores.view(torch.float32)
+        # Evenly spaced by rank. The offset moves from step to step, so that between them they miss no rank.
+        ranks = (torch.arange(_SCORES_A_STEP) + (0.5 + steps * 0.618) % 1) * len(scores) / _SCORES_A_STEP
+        taken = scores.float().sort().values[ranks.long().clamp(max=len(scores) - 1)].to(recent.device)
+        recent.copy_(torch.cat([taken[None], recent[:-1]]))
+        pooled = recent[: steps // 32 + 1].flatten().sort(descending=True).values
+        above = max(round(len(pooled) / self.config.patch_size), int(pooled.isinf().sum()) + 1)
+        if above < len(pooled):
+            self.threshold.copy_(pooled[above - 1 : above + 1].mean())
+        self.calibrations += 1
 
     def with_threshold(self, threshold: float) -> Self:
         other = copy(self)

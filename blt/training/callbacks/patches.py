@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from blt.errors import require
+from blt.models.base import Model
 from blt.patching.base import Patcher
 from blt.training.lightning_internals import set_max_steps
 from blt.training.module import Module
@@ -33,7 +34,12 @@ class RouterWatch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         step = trainer.global_step
-        if not module.writes_row or step < _FIRST_JUDGED_STEP:
+        # A calibrated threshold keeps to its size, though a few steps' text may not.
+        if (
+            not module.writes_row
+            or step < _FIRST_JUDGED_STEP
+            or type(module.model).calibrate is not Model.calibrate
+        ):
             return
         for key, target in zip(
             ("patch_size", "inner_patch_size"), module.model.config.patch_targets, strict=False

@@ -1,0 +1,2 @@
+defaults:
+  - /entropy_head_defaults@_here_
