@@ -147,6 +147,7 @@ def test_a_tagger_reads_what_follows(tagger):
     assert lm.predict(["bk zoo", ""]) == [["BEFORE"] * 3 + ["O"] * 3, []]
 
 
+@pytest.mark.slow
 def test_a_tagger_of_bytes(tmp_path_factory):
     lm = blt.load(trained_on(tmp_path_factory, strands(), "tag"))
     assert ["".join(each) for each in lm.predict(["CGATTACG", ""])] == ["ynnynnnn", ""]
@@ -294,6 +295,7 @@ def test_a_bad_record_is_named(objective, row, cause):
         )
 
 
+@pytest.mark.slow
 def test_what_cannot_be_trained_is_refused(capsys, classifier):
     file = written(texts())
     assert "needs objective=" in refusal(capsys, *training(file, *FRESH, "data.label_column=label"))
@@ -345,6 +347,7 @@ def test_a_damaged_store_of_labels_is_mended():
     assert corpus_of(file, "objective=tag") == expected
 
 
+@pytest.mark.slow
 def test_a_head_is_kept_for_its_own_labels_only(classifier, corpus, caplog):
     keys = (
         f"init_from={classifier}",
@@ -367,21 +370,17 @@ def test_a_head_is_kept_for_its_own_labels_only(classifier, corpus, caplog):
     "name",
     [
         "token_lm",
-        *(
-            pytest.param(each, marks=pytest.mark.slow)
-            for each in (
-                "global",
-                "hnet",
-                "converted",
-                "hnet_two_stages",
-                "byte_lm",
-                "byte_cnn",
-                "megabyte",
-                "llama",
-            )
-        ),
+        "global",
+        "hnet",
+        "converted",
+        "hnet_two_stages",
+        "byte_lm",
+        "byte_cnn",
+        "megabyte",
+        "llama",
     ],
 )
+@pytest.mark.slow
 def test_any_pretrained_model_learns_with_lora_and_through_its_states_alone(name):
     if name in ("llama", "converted"):
         llamas.saved("mistral", "llama")
@@ -423,6 +422,7 @@ SHORT = (
 
 
 @pytest.mark.parametrize(("objective", "rows"), BOTH)
+@pytest.mark.slow
 def test_a_resume_is_exact(objective, rows):
     train(file := written(rows()), f"objective={objective}", *SHORT)
     whole = weights("run")

@@ -41,6 +41,7 @@ def test_buckets_are_few_and_tight():
     assert all(count <= size <= count * 33 / 32 for count, size in sizes.items())
 
 
+@pytest.mark.slow
 def test_training_and_evaluating_import_no_optional_package():
     program = """
 import sys

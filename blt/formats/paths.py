@@ -3,6 +3,7 @@
 import re
 import time
 import uuid
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -87,7 +88,7 @@ def _download(name: str) -> Path:
     repository, _, revision = name.partition("@")
     download = partial(snapshot_download, repository, revision=revision or None)
     try:
-        wanted = ["*.json", "README.md", "chat_template.jinja", "model*.safetensors", "entropy_model/*"]
+        wanted = ["*.json", "chat_template.jinja", "model*.safetensors", "entropy_model/*"]
         folder = Path(download(allow_patterns=wanted))
         if not any(folder.glob("*.safetensors")):
             download(allow_patterns=["consolidated.pth"])
@@ -106,4 +107,7 @@ def _download(name: str) -> Path:
         raise BLTError(
             f"There is no folder {name}, and downloading it from the hub failed: {first_line(error.__cause__ or error)}"
         ) from None
+    if not (folder / "README.md").exists():
+        with suppress(Exception):  # Only cards need it, and a cache that lacks it must still serve offline.
+            download(allow_patterns=["README.md"])
     return folder

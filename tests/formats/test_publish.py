@@ -132,3 +132,16 @@ def test_a_conversion_keeps_its_teachers_licence():
 def test_a_local_path_among_a_classs_options_is_refused(path):
     with pytest.raises(blt.BLTError, match=r"model\.mixer\.files holds"):
         _refuse_local_paths({"model": {"names": ["/a"], "mixer": [{"files": [path]}]}}, "")
+
+
+def test_a_cached_model_with_no_card_opens_offline(monkeypatch):
+    zoo.lm("space").save("cached")
+    Path("cached/README.md").unlink()
+
+    def download(repository, revision, allow_patterns):
+        if "README.md" in allow_patterns:
+            raise ConnectionError("offline")
+        return "cached"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert blt.load("me/model").log_probs("abc").equal(zoo.lm("space").log_probs("abc"))

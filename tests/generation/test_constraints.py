@@ -104,6 +104,7 @@ def test_every_finished_text_matches_its_pattern(models, pattern):
 
 @settings(max_examples=10)
 @given(SCHEMAS)
+@pytest.mark.slow
 def test_every_text_is_valid_under_its_schema(models, schema):
     for lm in models:
         texts = finished(lm, 1000, json_schema=schema)

@@ -52,6 +52,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_threads_stop_spinning_beside_a_busy_process_and_only_there():
     if sys.platform != "linux" or "libgomp" not in Path("/proc/self/maps").read_text():
         pytest.skip("This torch does not use GNU OpenMP.")

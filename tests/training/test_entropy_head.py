@@ -12,6 +12,7 @@ from tests.commands import logged, refusal, start, take_back, train, training, w
 HEAD = ("patcher=entropy_head", "patcher.patch_size=3.5", "trainer.log_every=1")
 
 
+@pytest.mark.slow
 def test_one_stage_keeps_to_its_size_and_resumes_exactly(corpus, capsys):
     keys = (*HEAD, "trainer.max_steps=60", "trainer.checkpoint_every=50")
     train(corpus, *keys)
