@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from blt.batch import BOS, EOS, PatchLayout, Segment, Segments, bucket_size
