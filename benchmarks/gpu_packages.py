@@ -21,11 +21,12 @@ OF_THE_MACHINE = (
         "pyyaml",
         "regex",
         "rich",
+        "scipy",
     ),
     *("tqdm", "pytest", "pytest-xdist", "hypothesis"),
 )
 # These are fetched, with what they need in turn.
-AS_WHEELS = ("hydra-core", "pydantic", "filelock", "backports.zstd")
+AS_WHEELS = ("hydra-core", "pydantic", "filelock", "backports.zstd", "llguidance")
 
 
 def fetch(python_version: str) -> None:
@@ -33,7 +34,7 @@ def fetch(python_version: str) -> None:
     # Hydra's parser is published as source only.
     subprocess.run([*pip, "wheel", f"--wheel-dir={WHEELS}", "antlr4-python3-runtime==4.9.3"], check=True)
     target = [f"--python-version={python_version}", "--only-binary=:all:"]
-    target += [f"--platform={name}_x86_64" for name in ("manylinux2014", "manylinux_2_28")]
+    target += [f"--platform={name}_x86_64" for name in ("manylinux2014", "manylinux_2_28", "manylinux_2_31")]
     places = [f"--find-links={WHEELS}", f"--dest={WHEELS}"]
     subprocess.run([*pip, "download", pins, *target, *places, *AS_WHEELS], check=True)
 

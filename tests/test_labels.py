@@ -16,7 +16,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from sklearn import metrics
 
 import blt
 from blt.data.labels import words_of
@@ -195,6 +194,8 @@ def test_evaluation_repeats_the_runs_score(tagger):
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abd")), min_size=1, max_size=30))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_metrics_are_those_of_scikit_learn(pairs):
+    from sklearn import metrics  # Here, since `make gpu` imports this file without it.
+
     true, predicted = zip(*pairs, strict=True)
     found = label_metrics(Counter(pairs))
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(true, predicted))

@@ -4,7 +4,6 @@ import json
 import re
 from unittest import mock
 
-import jsonschema
 import pydantic
 import pytest
 import torch
@@ -106,6 +105,8 @@ def test_every_finished_text_matches_its_pattern(models, pattern):
 @given(SCHEMAS)
 @pytest.mark.slow
 def test_every_text_is_valid_under_its_schema(models, schema):
+    import jsonschema  # Here, since `make gpu` imports this file without it.
+
     for lm in models:
         texts = finished(lm, 1000, json_schema=schema)
         assert len(texts) == 2
