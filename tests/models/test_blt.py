@@ -125,12 +125,15 @@ def test_a_gpu_gives_the_gradients_of_the_cpu_and_never_waits_for_the_host(name,
 
     def gradient(model, batch):
         with torch.autocast("cuda", torch.bfloat16, enabled=half):
-            loss = model.losses(batch).mean()
+            output = model.run(batch, with_states=name == "entropy_head")
+            of_heads = sum(each.total for each in model.extra_terms(output, batch).values())
+            loss = output.losses.mean() + of_heads / len(batch)
         return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))])
 
     expected, batch = gradient(lm.model, batch), batch.to("cuda")
     assert (gradient(model, batch).cpu() - expected).norm() < tolerance * expected.norm()
-    if name not in ("hnet", "hnet_two_stages"):  # The host must learn how many patches a router has made.
+    # The host must learn how many patches a model has made that cuts its own.
+    if name not in ("hnet", "hnet_two_stages", "entropy_head"):
         torch.cuda.set_sync_debug_mode("error")
         try:
             gradient(model, batch)
