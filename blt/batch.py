@@ -7,22 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from blt.compiling import between_graphs
+from blt.documents import ByteData, Document, Label
 from blt.errors import BLTError, require
 
 BOS = 1
 EOS = 2
 BYTE_OFFSET = 4
 VOCAB_SIZE = 256 + BYTE_OFFSET
-
-ByteData = bytes | np.ndarray
-LabelUnit = Literal["text", "word", "byte"]
 
 
 def to_bytes(text: str | bytes) -> bytes:
@@ -39,52 +37,6 @@ def to_bytes(text: str | bytes) -> bytes:
 
 def byte_ids(data: ByteData) -> np.ndarray:
     return np.frombuffer(data, dtype=np.uint8).astype(np.int64) + BYTE_OFFSET
-
-
-class Label(NamedTuple):
-    """Of a document's bytes from `start` to `stop`."""
-
-    start: int
-    stop: int
-    name: str
-
-
-class Document(NamedTuple):
-    data: ByteData
-    prompt_bytes: int = 0  # Context only: not scored.
-
-    @property
-    def gaps(self) -> Sequence[tuple[int, int]]:
-        """The starts and stops of later bytes that are context only. EOS is scored in the place of each one's first."""
-        return ()
-
-    @property
-    def labels(self) -> Sequence[Label]:
-        return ()
-
-
-class Labelled(Document):
-    """It is always read whole."""
-
-    labels: Sequence[Label] = ()
-
-    @classmethod
-    def of(cls, data: ByteData, labels: Sequence[Label]) -> Self:
-        document = cls(data)
-        document.labels = labels
-        return document
-
-
-class Dialogue(Document):
-    """Its gaps are the turns between its replies. They are no field, so that it unpacks as any document does."""
-
-    gaps: Sequence[tuple[int, int]] = ()
-
-    @classmethod
-    def of(cls, data: ByteData, prompt_bytes: int, gaps: Sequence[tuple[int, int]]) -> Self:
-        dialogue = cls(data, prompt_bytes)
-        dialogue.gaps = gaps
-        return dialogue
 
 
 @dataclass(frozen=True)

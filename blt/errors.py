@@ -1,5 +1,7 @@
 """The one error that users are meant to see."""
 
+GIVES_NAN = "The model gives NaN: its weights are damaged or have diverged."
+
 
 class BLTError(ValueError):
     """Input that cannot be used. The message names the cause and, where there is one, the remedy."""

@@ -329,15 +329,18 @@ def test_an_epoch_has_each_text_once_and_a_row_has_all_labels(transforms):
     assert len({each.labels[0].name for each in corpora["data"].train.sample(500, piece=2048)}) == 3
 
 
-def test_labels_that_differ_in_spelling_alone_are_pointed_out(caplog):
+def test_labels_that_differ_in_spelling_alone_are_refused():
     rows = [each | {"label": label} for each, label in zip(texts(), cycle(["yes", "Yes.", "no"]))]
-    config = stages("experiment=smoke", *FRESH, "objective=classify", f"data.path={written(rows)}")[-1]
-    assert with_labels_known(config, build_corpora(config)).model.task_head.options["names"] == [
-        "Yes.",
-        "no",
-        "yes",
-    ]
-    assert "'Yes.', 'yes' count as different" in caplog.text
+
+    def names(*keys):
+        config = stages(
+            "experiment=smoke", *FRESH, "objective=classify", f"data.path={written(rows)}", *keys
+        )[-1]
+        return with_labels_known(config, build_corpora(config)).model.task_head.options["names"]
+
+    with pytest.raises(blt.BLTError, match=r"'Yes\.', 'yes' would count as different.*data\.strict=false"):
+        names()
+    assert names("data.strict=false") == ["Yes.", "no", "yes"]
 
 
 def test_a_damaged_store_of_labels_is_mended():

@@ -30,20 +30,20 @@ def main(arguments: Sequence[str]) -> None:
     shown = printable if sys.stdout.isatty() else str
     for text in _typed_lines() if config.prompt is None else [config.prompt]:
         messages.append({"role": "user", "content": text})
+        reply = ""
         try:
-            reply, pieces = "", lm.chat(messages, stream=True, **options)
+            # At a terminal, Ctrl-C ends the reply and not the conversation.
+            with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+                for piece in lm.chat(messages, stream=True, **options):
+                    reply += piece
+                    sys.stdout.buffer.write(shown(piece).encode())
+                    sys.stdout.buffer.flush()
         except BLTError as error:
             if config.prompt is not None or not sys.stdin.isatty():
                 raise
             print(f"Error: {printable(str(error))}", file=sys.stderr)  # It need not cost the conversation.
             messages.pop()
             continue
-        # At a terminal, Ctrl-C ends the reply and not the conversation.
-        with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
-            for piece in pieces:
-                reply += piece
-                sys.stdout.buffer.write(shown(piece).encode())
-                sys.stdout.buffer.flush()
         print(flush=True)
         messages.append({"role": "assistant", "content": reply})
 

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from blt.batch import Document
 from blt.cli.eval_sets import DataSets, named_sets, shares_trained_on
 from blt.cli.eval_tables import show
 from blt.cli.jobs import run_jobs
@@ -25,6 +24,7 @@ from blt.distributed import launch, ranks
 from blt.distributed.launch import Hardware, Mesh
 from blt.distributed.sharding import fingerprint
 from blt.distributed.spawn import run_on_ranks
+from blt.documents import Document
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.labels import Confusion, check_labels
@@ -36,7 +36,7 @@ from blt.formats.paths import new_run_name
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
 from blt.io.files import OUTPUTS, write_json
-from blt.models.base import ModelConfig
+from blt.models.config import ModelConfig
 from blt.training.cpu_tuning import keep_freed_memory
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blt.evaluation.labels import METRICS
 from blt.io.console import print_table
+from blt.models.label_head import LABEL_SCORES
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def _task_scores(values: dict[str, Any]) -> dict[str, float]:
 def _figures(result: Result) -> Iterator[tuple[tuple[str, str, str], float]]:
     for noise, sets in ({"": result.get("sets", {})} | result.get("noised_sets", {})).items():
         for name, each in sets.items():
-            labels = [((name, key, noise), each[key]) for key in METRICS if key in each]
+            labels = [((name, key, noise), each[key]) for key in LABEL_SCORES if key in each]
             yield from labels or [((name, "bits per byte", noise), each["bpb"])]
     for noise, tasks in ({"": result.get("tasks", {})} | result.get("noised", {})).items():
         for name, values in tasks.items():
@@ -52,7 +52,7 @@ def _show_sets(result: Result) -> None:
         "bytes": "bytes",
     }
     if "accuracy" in result:
-        columns = {"accuracy": "accuracy", "macro_f1": "macro F1", "mcc": "MCC", "labels": "labels"}
+        columns = LABEL_SCORES | {"labels": "labels"}
     keys = (*columns, "documents")
     rows = [
         (f"{name}, {noise}" if noise else name, *(each[key] for key in keys))

@@ -73,12 +73,10 @@ def export(lm: LanguageModel, name: str, folder: Path, config: ModelKeys, wraps:
         wraps = True
     if wraps:
         write_wrapped(folder, lm.model, lm.patcher, lm.patch_size)
-    description, tensors = (
+    card = own_card(source := locate(name)) or card_text(
         describe(lm.model, lm.patcher, lm.patch_size),
         named_as_stored(stored_tensors(lm.model), None),
-    )
-    card = own_card(source := locate(name)) or card_text(
-        description, tensors, CardFacts(hub=lineage(name, source))
+        CardFacts(hub=lineage(name, source)),
     )
     form: Any = (
         "labels" if label_head_of(lm.model) else "wrapper" if wraps else "native" if reads_tokens else "blt"

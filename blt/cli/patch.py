@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from blt.batch import Batch, Document
+from blt.batch import Batch
 from blt.cli.generate import read_input
 from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys, training_data
@@ -21,6 +21,7 @@ from blt.data.build import StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.rows import Grid, Mixture
 from blt.data.store import ByteStore
+from blt.documents import Document
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import score
 from blt.formats.load import open_model

@@ -14,12 +14,12 @@ from blt.config.schema import flatten, parse
 from blt.data.config import label_of
 from blt.errors import require, require_positive
 from blt.formats.paths import run_folder_of
-from blt.io.console import legible
+from blt.io.console import in_markdown, legible
 from blt.io.files import digest, read_json
 from blt.reports.comparison import Comparison, Result, arm_names, sets_an_arm
 from blt.reports.metrics_file import read_rows
 from blt.reports.run_plots import curves_figure, isoflop_figure, ranking_figure, scaling_figure, sweep_figure
-from blt.reports.tables import as_csv, as_markdown, escaped
+from blt.reports.tables import as_csv, as_markdown
 from blt.training.run_folder import Run, runs_under
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> None:
     if tables:
         has_headings = len(groups) > 1 or any(run.scored_copies for run in runs)
         text = "\n".join(
-            f"## {number}. Validated on {escaped(name)}\n\n" * has_headings
+            f"## {number}. Validated on {in_markdown(name)}\n\n" * has_headings
             + as_markdown(each, config.predict)
             for (name, number), each in tables.items()
         )

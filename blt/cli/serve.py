@@ -14,7 +14,7 @@ from blt.cli.model_keys import ModelKeys
 from blt.config.schema import parse
 from blt.errors import BLTError, require, require_positive
 from blt.generation.engine import Engine
-from blt.serving.completions import Limits
+from blt.serving.bodies import Limits
 from blt.serving.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,8 @@ def main(arguments: Sequence[str]) -> None:
         find_spec("fastapi") and find_spec("uvicorn"),
         'Serving needs an extra: pip install "byte-latent-transformer[serve]"',
     )
-    from blt.serving.app import Server, Service
+    from blt.serving.app import Service
+    from blt.serving.server import Server
 
     api_key = config.api_key or os.environ.get("BLT_API_KEY")
     with _listening(config.host, config.port) as listener:

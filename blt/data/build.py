@@ -22,6 +22,7 @@ from blt.data.files.discovery import (
 )
 from blt.data.files.formats import read_file, with_conversations_named
 from blt.data.hub import HubSplit, hub_version, stored_bytes
+from blt.data.recipes import FilesRecipe, Recipe, shard_folder
 from blt.data.report import (
     check_patterns,
     check_separator,
@@ -30,8 +31,9 @@ from blt.data.report import (
     report_reading,
     report_splits,
 )
-from blt.data.shard import SPLITS, FilesRecipe, Recipe, ShardOptions, in_parallel, shard_folder
+from blt.data.shard import SPLITS, ShardOptions
 from blt.data.store import ByteStore, Copies
+from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, first_line, require
 from blt.io.files import OUTPUTS

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from blt.batch import Dialogue
+from blt.documents import Dialogue
 from blt.text.chat import ChatTemplate, Message
 
 _REPLIES_AT_ONCE = 8

@@ -18,8 +18,10 @@ from typing import Any
 from blt.data import old_stores
 from blt.data.config import Source
 from blt.data.files.discovery import file_identity, find_files
+from blt.data.recipes import Recipe, shard_folder
 from blt.data.records import Findings, Record, RowReader
-from blt.data.shard import SPLITS, Recipe, ShardOptions, ShardWriter, in_parallel, shard_folder
+from blt.data.shard import SPLITS, ShardOptions, ShardWriter
+from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
 from blt.errors import BLTError, first_line
 from blt.io.files import digest, read_json, write_record

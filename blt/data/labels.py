@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from blt.batch import Document, Label, Labelled, LabelUnit
+from blt.documents import Document, Label, Labelled, LabelUnit
 from blt.errors import BLTError, require
 from blt.text.chat import is_empty
 

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from blt.batch import Document
 from blt.data.build import Corpus
 from blt.data.config import DataConfig
-from blt.data.shard import in_parallel
 from blt.data.store import ByteStore, Copies, Shard
+from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
+from blt.documents import Document
 from blt.errors import BLTError, require
 from blt.io.files import digest, read_json, write_record
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from blt.batch import Labelled, LabelUnit
 from blt.data import labels
 from blt.data.config import CONVERSATION_COLUMNS, Source
+from blt.documents import Labelled, LabelUnit
 from blt.errors import BLTError, require
 from blt.text.chat import Message, is_empty, messages_of
 

@@ -1,4 +1,4 @@
-"""Writes one shard of the byte store from its recipe, which also mends it, and holds out its share for validation.
+"""Writes one shard of the byte store, and holds out its share for validation.
 
 A shard is a folder with a manifest and, for each of `train` and `valid`:
     .bytes    the documents, end to end
@@ -15,34 +15,25 @@ Since version 2, each of these has a .crc beside it, with the checksums of its b
 import hashlib
 import json
 import logging
-import multiprocessing
-import os
 import struct
-import threading
 import zlib
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from blt.batch import Document, LabelUnit
-from blt.config.schema import stable
 from blt.data.config import Source
 from blt.data.conversations import rendered, writes_reasoning
-from blt.data.files.discovery import FileIdentity, file_identity
-from blt.data.files.formats import read_file
 from blt.data.labels import MOST_LABELS, within
 from blt.data.records import Findings, Record
-from blt.data.store import ByteStore, Shard, matches_sums, write_sums
+from blt.data.store import write_sums
+from blt.documents import Document, LabelUnit
 from blt.errors import BLTError, require
-from blt.io.files import atomic_folder, check_version, digest, flush_to_disk, read_json, write_record
-from blt.io.locking import locked
+from blt.io.files import write_record
 from blt.text.chat import ChatTemplate, Message
 
 log = logging.getLogger(__name__)
@@ -53,9 +44,6 @@ SPLITS = ("train", "valid")
 LARGEST_WHOLE_DOCUMENT = 2**20
 HELD_OUT_BLOCK = 2**14
 _int64 = struct.Struct("<q").pack
-T = TypeVar("T")
-R = TypeVar("R")
-_work: Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -283,134 +271,3 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
         rest = data[whole:]
     if rest:
         yield rest
-
-
-def shard_folder(cache_dir: Path, options: ShardOptions, *identity: object) -> Path:
-    """The key has the version of the readers. With that of the format, a new one would orphan the old shards."""
-    return (
-        cache_dir.absolute()
-        / "bytes"
-        / digest(1 if options.source.as_before else 2, stable(options), identity)
-    )
-
-
-@dataclass(frozen=True)
-class Recipe(ABC):
-    folder: Path
-    options: ShardOptions
-
-    @abstractmethod
-    def write(self, writer: ShardWriter) -> None: ...
-
-    @property
-    def manifest(self) -> dict[str, Any]:
-        return read_json(self.folder / "manifest.json")
-
-    def shard(self, split: str) -> Shard:
-        return Shard.open(self.folder / split, self.manifest, self.options.source.has_pairs, self.repair)
-
-    def is_built(self) -> bool:
-        """As far as can be told without reading the data."""
-        try:
-            manifest = self.manifest
-        except BLTError:
-            return False
-        check_version(manifest, FORMAT_VERSION, self.folder)
-        try:
-            return all(self.shard(split).has_its_sizes() for split in SPLITS)
-        except (KeyError, TypeError):
-            return False
-
-    def build(self) -> None:
-        if not self.is_built():
-            self._build_unless(self.is_built)
-
-    def repair(self) -> None:
-        """While a job is reading it, so it must come out the same."""
-        self._build_unless(self._is_whole, [self.shard(split).content for split in SPLITS])
-
-    def add_checksums(self) -> None:
-        """To a shard of version 1, which has only a digest of the whole."""
-        if self.manifest["format_version"] == 1:
-            self.repair()
-            with self._lock():
-                for file in (file for split in SPLITS for file in self.shard(split).files):
-                    write_sums(file)
-                flush_to_disk(self.folder)
-                write_record(
-                    self.folder / "manifest.json", self.manifest | {"format_version": FORMAT_VERSION}
-                )
-
-    def _is_whole(self) -> bool:
-        return self.is_built() and all(_has_its_content(self.shard(split)) for split in SPLITS)
-
-    def _lock(self) -> AbstractContextManager[None]:
-        return locked(self.folder.with_suffix(".lock"))
-
-    def _build_unless(self, is_done: Callable[[], bool], expected: list[str] | None = None) -> None:
-        with self._lock():
-            if is_done():  # Another job has done it while this one waited.
-                return
-            if self.folder.exists():
-                # Only one process meets the damage, whatever its rank.
-                log.error(f"Warning: the store in {self.folder} is damaged, and is being built again.")
-            with (
-                atomic_folder(self.folder, file_by_file=True) as draft,
-                ShardWriter(draft, self.options) as writer,
-            ):
-                self.write(writer)
-                require(
-                    expected in (None, [split.summary()["digest"] for split in (writer.train, writer.valid)]),
-                    f"The store in {self.folder} is damaged, and its data no longer reads as it did. "
-                    "Restore it from a copy, or delete it and start a new run.",
-                )
-
-
-def _has_its_content(shard: Shard) -> bool:
-    if shard.has_sums:
-        return all(map(matches_sums, shard.files))
-    starts = shard.starts
-    if starts[0] or starts[-1] != len(shard) or not (starts[1:] > starts[:-1]).all():
-        return False
-    return content_digest(ByteStore.of([shard]).documents()) == shard.content
-
-
-@dataclass(frozen=True)
-class FilesRecipe(Recipe):
-    files: tuple[FileIdentity, ...]
-
-    def write(self, writer: ShardWriter) -> None:
-        for identity in self.files:
-            file, seen = Path(identity[0]), writer.records + writer.broken
-            for record in read_file(file, self.options.source, writer.findings):
-                writer.add(record, str(file))
-            if writer.records + writer.broken == seen:
-                writer.findings.warnings.setdefault("no rows", f"{file} holds no records.")
-            require(file_identity(file) == identity, f"{file} changed while it was being read.")
-        writer.finish()
-
-
-def in_parallel(work: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """As `map`. A worker gets `work` once, as it starts, so that may be large or hold shared memory."""
-    if min(workers, len(items)) < 2:
-        yield from map(work, items)
-        return
-    with ProcessPoolExecutor(min(workers, len(items)), initializer=_start, initargs=(work,)) as pool:
-        yield from pool.map(_call, items)
-
-
-def _start(work: Callable[[Any], Any]) -> None:
-    global _work
-    _work = work
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _call(item: Any) -> Any:
-    return _work(item)
-
-
-def _end_with_parent() -> None:
-    """Or a worker whose parent was killed would wait for ever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from blt.batch import Dialogue, Document, Label, Labelled, Segment
+from blt.batch import Segment
+from blt.documents import Dialogue, Document, Label, Labelled
 from blt.errors import BLTError
 from blt.io.files import digest
 

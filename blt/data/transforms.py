@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import PlainValidator
 
-from blt.batch import BOS, BYTE_OFFSET, EOS, Document, Labelled, Segment, byte_ids, to_bytes
+from blt.batch import BOS, BYTE_OFFSET, EOS, Segment, byte_ids, to_bytes
 from blt.config.plugins import TARGET, Plugin
 from blt.data.labels import with_words_changed
+from blt.documents import Document, Labelled
 from blt.errors import require
 from blt.text.chat import MARK
 

@@ -7,7 +7,8 @@ first window that holds it.
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from blt.batch import Batch, Document, Segment
+from blt.batch import Batch, Segment
+from blt.documents import Document
 
 T = TypeVar("T")
 BATCH_BYTES = 8192

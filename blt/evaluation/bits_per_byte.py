@@ -8,9 +8,10 @@ from itertools import islice
 
 import torch
 
-from blt.batch import BYTE_OFFSET, Batch, Document
+from blt.batch import BYTE_OFFSET, Batch
 from blt.data.windows import BATCH_BYTES, grouped, windows
 from blt.distributed import ranks
+from blt.documents import Document
 from blt.evaluation.labels import Confusion, label_metrics
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Model, evaluating

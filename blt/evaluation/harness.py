@@ -9,8 +9,9 @@ import lm_eval.models  # noqa: F401  The harness adds its own models only while 
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
-from blt.batch import Document, to_bytes
+from blt.batch import to_bytes
 from blt.distributed import ranks
+from blt.documents import Document
 from blt.errors import BLTError
 from blt.evaluation.noise import Noise
 from blt.generation.completion import Variants

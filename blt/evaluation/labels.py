@@ -9,12 +9,12 @@ import torch
 from blt.data.records import listing
 from blt.data.store import ByteStore
 from blt.errors import require
+from blt.models.label_head import LABEL_SCORES
 
 log = logging.getLogger(__name__)
 
 # By the true label and the predicted one.
 Confusion = Counter[tuple[str, str]]
-METRICS = ("accuracy", "macro_f1", "mcc")
 
 
 def names_in(confusion: Confusion) -> list[str]:
@@ -34,7 +34,7 @@ def label_metrics(confusion: Confusion) -> dict[str, float]:
         classification.multiclass_f1_score(*arguments, average="macro"),
         classification.multiclass_matthews_corrcoef(*arguments),
     )
-    return dict(zip(METRICS, map(float, values), strict=True))
+    return dict(zip(LABEL_SCORES, map(float, values), strict=True))
 
 
 def check_labels(name: str, store: ByteStore, known: Collection[str], unit: str) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blt.batch import Batch, Document
+from blt.batch import Batch
 from blt.distributed import ranks
+from blt.documents import Document
 from blt.errors import require
 from blt.evaluation.bits_per_byte import this_ranks_batches
 from blt.inference.language_model import LanguageModel

@@ -4,9 +4,10 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
-from blt.batch import Document, to_bytes
+from blt.batch import to_bytes
 from blt.data.labels import with_words_changed
 from blt.data.transforms import Strategy, with_noise
+from blt.documents import Document
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import yaml
 from blt.config.plugins import TRUSTED_TARGETS, targets_in
 from blt.errors import BLTError, require
 from blt.formats.paths import hub_commit
+from blt.io.console import in_markdown
 from blt.version import __version__
 
 CARD = "README.md"
@@ -53,13 +54,11 @@ def card_of(
         use = 'lm.predict([["Some", "words"]])' if unit == "word" else 'lm.predict(["Some text"])'
     elif model.get("chat_template") is not None:
         use = 'lm.chat([{"role": "user", "content": "Hello"}], max_new_bytes=64)'
-    code = (
-        {*targets_in(description), (description.get("patcher") or {}).get("target")}
-        - TRUSTED_TARGETS
-        - {None}
+    code = untrusted_code(description)
+    needs = f" It also needs the code {in_markdown(', '.join(code))}." * bool(code)
+    table = "\n".join(
+        f"| {in_markdown(name)} | {in_markdown(value)} |" for name, value in rows.items() if value
     )
-    needs = f" It also needs the code {_escaped(', '.join(sorted(map(str, code))))}." * bool(code)
-    table = "\n".join(f"| {_escaped(name)} | {_escaped(value)} |" for name, value in rows.items() if value)
     return f"""---
 {yaml.safe_dump(metadata, sort_keys=False)}---
 
@@ -80,6 +79,14 @@ lm = blt.load(name{", trust_code=True" * bool(code)})
 print({use})
 ```
 """
+
+
+def untrusted_code(description: Mapping[str, Any]) -> list[str]:
+    """The classes that config.json names, but for our own."""
+    patcher = description.get("patcher")
+    named = [each for each in targets_in(description) if each not in TRUSTED_TARGETS]
+    named += [patcher["target"]] if isinstance(patcher, dict) and "target" in patcher else []
+    return list(dict.fromkeys(map(str, named)))
 
 
 def for_transformers(card: str, form: Literal["native", "blt", "wrapper", "labels"], is_changed: bool) -> str:
@@ -144,7 +151,3 @@ def _read(file: Path) -> str:
         return file.read_text("utf-8-sig") if file.is_file() else ""
     except UnicodeDecodeError:
         raise BLTError(f"{file} is not in UTF-8. Save it so.") from None
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*_|<>\[\]$&~])", r"\\\1", re.sub(r"[\x00-\x20\x7f-\x9f]+", " ", text))

@@ -13,10 +13,11 @@ from blt.formats.folder import write_tensors
 from blt.formats.foreign_names import naming
 from blt.formats.llama import FAMILIES, rewriting_of, space_as
 from blt.io.files import write_json
-from blt.models.base import Model, layers_of
+from blt.models.base import Model
 from blt.models.blt.model import BLT, BLTConfig
 from blt.models.build import skeleton
 from blt.models.byte_lm import ByteLM, ByteLMConfig
+from blt.models.config import layers_of
 from blt.models.token_lm import TokenLM
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import has_hooks
@@ -29,6 +30,17 @@ from blt.text.vocabulary import byte_characters
 _SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<unused>"]
 
 
+def never_generated(model: Model, patcher: Patcher | None) -> list[int]:
+    """The ids that have no bytes and end no text, and the mark of a chat template."""
+    if tokens := patcher.token_vocabulary() if patcher else None:
+        return [
+            each
+            for each, spelling in enumerate(tokens.spellings)
+            if not spelling and each not in tokens.end_ids
+        ]
+    return [0, BOS, 3, *[BYTE_OFFSET + ord(MARK)] * bool(model.config.chat_template)]
+
+
 def write_transformers(folder: Path, model: Model, patcher: Patcher | None) -> None:
     config, tensors = transformers_form(model, patcher)
     write_json(folder / "config.json", config)
@@ -37,7 +49,7 @@ def write_transformers(folder: Path, model: Model, patcher: Patcher | None) -> N
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": 0,
-        "suppress_tokens": [0, BOS, 3, *[BYTE_OFFSET + ord(MARK)] * bool(model.config.chat_template)],
+        "suppress_tokens": never_generated(model, None),
         "use_cache": False,  # Its cache is wrong after the first byte.
     }
     write_json(folder / "generation_config.json", generation)
@@ -260,10 +272,11 @@ def write_llama(folder: Path, model: Model, patcher: Patcher | None) -> None:
     )
     kept, tokens = json.loads(config.export_settings), patcher.token_vocabulary()
     assert tokens is not None
-    # We never generate an id that has no bytes, unless it ends the text.
-    unused = [each for each, spelling in enumerate(tokens.spellings) if not spelling and each not in ids.ends]
     generation = special | kept.get("generation_config", {}) | {"eos_token_id": list(ids.ends)}
-    write_json(folder / "generation_config.json", generation | {"suppress_tokens": unused or None})
+    write_json(
+        folder / "generation_config.json",
+        generation | {"suppress_tokens": never_generated(model, patcher) or None},
+    )
     write_tensors(folder, renamed(model, model.state_dict(), "model."), format="pt")
 
     tokenizer, template = vocabulary.from_tensor(patcher.get_buffer("tokenizer_json")), config.chat_template

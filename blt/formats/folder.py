@@ -14,13 +14,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save, save_file
 from torch import Tensor, nn
 
-from blt.config.plugins import TRUSTED_TARGETS, target_of, targets_in
+from blt.config.plugins import target_of
 from blt.config.schema import stable
 from blt.distributed import ranks
 from blt.distributed.launch import Mesh
 from blt.distributed.sharding import held_rows, is_first_copy, local
 from blt.errors import BLTError, first_line, require
-from blt.formats.card import CARD, card_of
+from blt.formats.card import CARD, card_of, untrusted_code
 from blt.formats.checkpoint import damaged_files
 from blt.formats.lora_merge import plain_names
 from blt.formats.weights import (
@@ -210,14 +210,10 @@ def open_lightning_checkpoint(file: Path, trust_code: bool) -> StoredModel:
 
 
 def check_trusted(description: dict[str, Any], folder: Path, trust_code: bool) -> None:
-    patcher = description.get("patcher")
-    named = [
-        *(each for each in targets_in(description) if each not in TRUSTED_TARGETS),
-        *([patcher["target"]] if isinstance(patcher, dict) and "target" in patcher else []),
-    ]
+    named = untrusted_code(description)
     require(
         trust_code or not named,
-        f"{folder} needs the code {', '.join(map(str, dict.fromkeys(named)))}. "
+        f"{folder} needs the code {', '.join(named)}. "
         "If you trust it, load with trust_code=True (trust_code=true on the command line).",
     )
 

@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from blt.batch import BOS, BYTE_OFFSET, EOS
-from blt.formats.export import write_byte_tokenizer
+from blt.batch import BOS, EOS
+from blt.formats.export import never_generated, write_byte_tokenizer
 from blt.formats.folder import describe, named_as_stored, write_tensors
 from blt.formats.lora_merge import merged
 from blt.formats.weights import stored_tensors
 from blt.io.files import write_json, write_record
 from blt.models.base import Model
 from blt.patching.base import Patcher
-from blt.text.chat import MARK
 from blt.text.vocabulary import TRAINABLE
 
 MODEL_TYPE = "byte_latent"
@@ -46,15 +45,15 @@ def write_wrapped(folder: Path, model: Model, patcher: Patcher | None, patch_siz
     write_tensors(folder, named_as_stored(merged(stored_tensors(model), model), patcher))
     (folder / f"{_MODULE}.py").write_text(_CODE, "utf-8")
     if tokens:
-        unused = [each for each, spelling in enumerate(tokens.spellings) if not spelling and each not in ends]
         write_json(
             folder / "tokenizer_config.json",
             {"auto_map": {"AutoTokenizer": [f"{_MODULE}.ByteLatentTokenizer", None]}},
         )
     else:
-        unused = [0, BOS, 3, *[BYTE_OFFSET + ord(MARK)] * bool(config.chat_template)]
         write_byte_tokenizer(folder, config.chat_template, padding_side="left")
-    write_json(folder / "generation_config.json", special | {"suppress_tokens": unused})
+    write_json(
+        folder / "generation_config.json", special | {"suppress_tokens": never_generated(model, patcher)}
+    )
 
 
 def _without_paths(values: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Completion(Generic[Text]):
         )  # What the model reads first.
         self.most_bytes = sampling.max_new_bytes
         self.constraint: Constraint | None = None
-        self.may_not_match = False  # Whether the length has ended it before its constraint was met.
+        self.is_unmet = False  # Whether the length has ended it before its constraint was met.
         self._biases: np.ndarray | None = None
         self.sampled: bytearray = bytearray()  # With a stop string, and a character that was cut short.
         self.finish_reason: FinishReason | None = None if sampling.max_new_bytes else "length"
@@ -92,7 +92,8 @@ class Completion(Generic[Text]):
             self._biases = alphabet.biases_of(self.sampling.logit_bias)
         if self.sampling.grammar and not self.constraint:
             self.constraint = Constraint(self.sampling.grammar, alphabet.spellings, alphabet.end_ids)
-            self.finish_reason = "stop" if self.constraint.is_complete else None
+            self.finish_reason = "stop" if self.constraint.is_complete else self.finish_reason
+            self.is_unmet = self.done and not self.constraint.matches
 
     def readings(self, alphabet: Alphabet, start: int) -> list[list[int]]:
         """The model's inputs from position `start` on, for each way of reading the text's end."""
@@ -145,7 +146,7 @@ class Completion(Generic[Text]):
         if kept == spelling:
             constraint.add(spelling)
             self.finish_reason = "stop" if constraint.is_complete else self.finish_reason
-        self.may_not_match = self.finish_reason == "length" and not (kept == spelling and constraint.matches)
+        self.is_unmet = self.finish_reason == "length" and not (kept == spelling and constraint.matches)
 
     def _add_byte(self, byte: int) -> None:
         data, sampling = self.sampled, self.sampling

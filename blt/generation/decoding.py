@@ -12,7 +12,7 @@ from torch import Tensor
 
 from blt.batch import Batch
 from blt.data.windows import BATCH_BYTES, grouped
-from blt.errors import require
+from blt.errors import GIVES_NAN, require
 from blt.generation.patch_ends import PatchStream, RouterStream
 from blt.generation.running import RunningRequest, adjustments
 from blt.generation.sampling import Alphabet, Sampler, SamplerFeatures, Sampling
@@ -119,7 +119,7 @@ def _sound(results: list[list[float]]) -> list[list[float]]:
         all(-np.inf < result[1] < np.inf for result in results),
         "The options rule out every id that could come next."
         if any(result[1] == -np.inf for result in results)
-        else "The model gives NaN: its weights are damaged or have diverged.",
+        else GIVES_NAN,
     )
     return results
 

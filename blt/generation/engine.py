@@ -106,8 +106,7 @@ class Engine:
 
     def add(self, completion: Completion[Text]) -> Completion[Text]:
         self.check(completion)
-        if not completion.done:
-            completion.begin(self.alphabet, self.model.config.context)
+        completion.begin(self.alphabet, self.model.config.context)
         if not completion.done:
             self._queue.append(completion)
         return completion

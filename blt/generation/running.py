@@ -10,7 +10,7 @@ import numpy as np
 
 from blt.batch import BYTE_OFFSET, EOS, Batch, Segment
 from blt.data.windows import window_start
-from blt.errors import require
+from blt.errors import GIVES_NAN, require
 from blt.generation.completion import Completion
 from blt.generation.patch_ends import Window
 from blt.generation.sampling import (
@@ -103,7 +103,7 @@ def chosen_reading(readings: list[list[int]], model: Model, completion: Completi
     batch = Batch.pack(tails).to(model.device)
     losses = (model.losses_and_hits(batch)[0] * batch.scored).split(batch.segments.lengths)
     nats = np.array([each.sum().item() for each in losses])
-    require(np.isfinite(nats).all(), "The model gives NaN: its weights are damaged or have diverged.")
+    require(np.isfinite(nats).all(), GIVES_NAN)
     weights = completion.sampling.weights_of(-nats).tolist()
     # From the next id's random number, and yet independent of it.
     return random.Random(repr(completion.uniform())).choices(readings, weights)[0]

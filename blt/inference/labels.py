@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blt.batch import Batch, Document, Label, Labelled, to_bytes
+from blt.batch import Batch, to_bytes
 from blt.data.labels import of_bytes, of_words
 from blt.data.windows import BATCH_BYTES, window_batches
-from blt.errors import BLTError, require
+from blt.documents import Document, Label, Labelled
+from blt.errors import GIVES_NAN, BLTError, require
 from blt.models.base import Model, evaluating
 from blt.models.label_head import LabelHead, label_head_of
 
@@ -42,7 +43,7 @@ def predictions(
             found.append(head.logits(model.run(batch, with_states=True), batch).softmax(-1).cpu())
     require(
         not any(each.isnan().any() for each in found),
-        "The model gives NaN: its weights are damaged or have diverged.",
+        GIVES_NAN,
     )
     results = []
     for text, document, own in zip(

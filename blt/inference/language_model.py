@@ -11,9 +11,10 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from blt.batch import BOS, Batch, Document, to_bytes
+from blt.batch import BOS, Batch, to_bytes
 from blt.config.schema import parse
 from blt.data.windows import BATCH_BYTES, window_batches
+from blt.documents import Document
 from blt.errors import BLTError, require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
 from blt.formats.load import open_model
@@ -141,7 +142,7 @@ class LanguageModel:
         """
         Sampling.of(max_new_bytes, options)  # Those of `complete` alone would give nothing here.
         results = self.complete(prompt, max_new_bytes, batch_size=batch_size, **options)
-        _warn_of_unmet(results if isinstance(results, list) else [results])
+        _require_met(results if isinstance(results, list) else [results])
         return [each.text for each in results] if isinstance(results, list) else results.text
 
     @overload
@@ -183,7 +184,7 @@ class LanguageModel:
 
         def pieces() -> Iterator[Text]:
             yield from engine.stream(completion)
-            _warn_of_unmet([completion])
+            _require_met([completion])
 
         return pieces()
 
@@ -294,11 +295,14 @@ def usable_device(name: str | torch.device) -> torch.device:
         raise BLTError(f"The device {name} is not available here.") from None
 
 
-def _warn_of_unmet(completions: Sequence[Completion[Any]]) -> None:
-    if count := sum(each.may_not_match for each in completions):
-        log.warning(
-            f"Warning: max_new_bytes has ended {count:,} of {len(completions):,} texts before they met their constraint."
-        )
+def _require_met(completions: Sequence[Completion[Any]]) -> None:
+    count = sum(each.is_unmet for each in completions)
+    which = "the text" if len(completions) == 1 else f"{count:,} of {len(completions):,} texts"
+    require(
+        not count,
+        f"The length limit has ended {which} short of the constraint.\n"
+        "Raise max_new_bytes, or bound the constraint, as with {1,20} or maxLength. lm.complete keeps such texts.",
+    )
 
 
 def _documents(texts: Any) -> list[Document]:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blt.batch import BOS, EOS, Batch, ByteData, Document, Segment, to_bytes
+from blt.batch import BOS, EOS, Batch, Segment, to_bytes
 from blt.data.windows import BATCH_BYTES, grouped, window_batches, windows
-from blt.errors import BLTError, require
+from blt.documents import ByteData, Document
+from blt.errors import GIVES_NAN, BLTError, require
 from blt.generation.sampling import BYTES, by_spelling
 from blt.models.base import Model, evaluating
 from blt.patching.base import Patcher
 from blt.patching.threshold import entropy_of
 
-_NAN = "The model gives NaN: its weights are damaged or have diverged."
 _MOST_SHARERS = 8  # Attention still holds each segment whole, so a batch may be only so much longer.
 _MOST_SCORED_TOKENS = 16_384  # Their logits, over a large vocabulary, take gigabytes.
 _MOST_BYTES_A_TOKEN = 64  # On average. It spares tokenizing a text that cannot fit.
@@ -36,7 +36,7 @@ def scores(
         batch = batch.with_entropies(entropy.once_for_each_start(batch)) if entropy else batch
         with evaluating(model):
             losses, hits = model.losses_and_hits(patcher.patch(batch) if patcher else batch)
-        require(not losses.isnan().any(), _NAN)
+        require(not losses.isnan().any(), GIVES_NAN)
         log_probs.append(-losses[batch.scored].cpu())
         likeliest.append(hits[batch.scored].cpu())
     sizes = [len(document.data) - document.prompt_bytes for document in documents]
@@ -100,7 +100,7 @@ def with_alternatives(
             batch = patcher.patch(plain.to(model.device)) if patcher else plain.to(model.device)
             output = model.run(batch)
         logits, own = output.logits.float().log_softmax(-1), output.losses.neg().tolist()
-        require(not logits.isnan().any(), _NAN)
+        require(not logits.isnan().any(), GIVES_NAN)
         places = range(len(batch)) if batch.token_ends is None else batch.token_ends.tolist()
         best = zip(*(each.tolist() for each in logits.topk(count)), strict=True)
         found = dict(zip(places, best, strict=True))

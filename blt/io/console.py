@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -76,6 +77,11 @@ def printable(text: str) -> str:
 def legible(data: bytes) -> str:
     """On one line. Bytes of a character that a boundary has split appear in hexadecimal."""
     return "".join(_VISIBLE.get(each) or _escaped(each) for each in data.decode(errors="surrogateescape"))
+
+
+def in_markdown(text: str) -> str:
+    """On one line, and with no markup."""
+    return re.sub(r"([\\`*_|<>\[\]$&~])", r"\\\1", re.sub(r"[\x00-\x20\x7f-\x9f]+", " ", text))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blt.batch import BYTE_OFFSET, Batch, Labels, LabelUnit, to_device
+from blt.batch import BYTE_OFFSET, Batch, Labels, to_device
+from blt.documents import LabelUnit
 from blt.errors import require
 from blt.models.base import Model
 from blt.models.head import TaskHead
@@ -15,6 +16,7 @@ from blt.nn.hash_embedding import NgramConfig, ngram_hashes
 from blt.nn.kernels.by_patch import sum_by_patch
 from blt.nn.layers import Bias, embedding, linear
 
+LABEL_SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1", "mcc": "MCC"}  # With their titles.
 _NEIGHBOURS = {"text": 0, "word": 1, "byte": 8}
 _NGRAM_SIZES, _NGRAM_WIDTH = (1, 2, 3, 4, 5), 64
 # Of the states and the n-grams, which sets how fast each learns. With one label a text, states soon learn it by heart.

@@ -10,9 +10,10 @@ from torch import Tensor
 from blt.batch import Batch
 from blt.config.plugins import reset_outdated
 from blt.errors import BLTError, require, require_positive
-from blt.models.base import Model, ModelConfig, evaluating
+from blt.models.base import Model, evaluating
 from blt.models.blt.entropy_head import EntropyHeadConfig
 from blt.models.blt.model import BLTConfig
+from blt.models.config import ModelConfig
 from blt.nn.layers import TensorModule
 from blt.patching.entropy_model import EntropyPass, EntropySource
 from blt.patching.threshold import cap_length

@@ -10,6 +10,7 @@ from statistics import mean, stdev
 from typing import Any, NamedTuple
 
 from blt.io.console import legible
+from blt.models.label_head import LABEL_SCORES
 from blt.reports.scaling import Point, Scaling, scaling_of
 
 # These change a run's noise, length, speed or logs, and not what it is.
@@ -36,7 +37,6 @@ _IS_AN_ARM = (
     "trainer.final_valid_bytes",
 )
 _LONGEST_VALUE = 40
-LABEL_SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "mcc": "MCC"}
 
 
 @dataclass(frozen=True)

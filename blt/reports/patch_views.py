@@ -9,8 +9,9 @@ from typing import Any, Self
 import regex
 import torch
 
-from blt.batch import Batch, Document
+from blt.batch import Batch
 from blt.data.windows import BATCH_BYTES, window_batches
+from blt.documents import Document
 from blt.inference.language_model import LanguageModel
 from blt.inference.scoring import split_into_patches
 from blt.io.console import legible

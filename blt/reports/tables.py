@@ -2,25 +2,21 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from blt.reports.comparison import LABEL_SCORES, Comparison, Row
+from blt.io.console import in_markdown
+from blt.models.label_head import LABEL_SCORES
+from blt.reports.comparison import Comparison, Row
 from blt.reports.scaling import Estimate, gaps
 
 _OF_A_LAW = ("floor", "excess", "exponent")
 
 
-def escaped(text: str) -> str:
-    """For Markdown."""
-    return re.sub(r"([\\`*_|<>\[\]$&])", r"\\\1", text)
-
-
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> list[str]:
     """Empty if it has no rows. The first cell of each is a name."""
-    lines = ["| " + " | ".join([escaped(str(name)), *map(str, cells)]) + " |" for name, *cells in rows]
+    lines = ["| " + " | ".join([in_markdown(str(name)), *map(str, cells)]) + " |" for name, *cells in rows]
     top = [*[title, ""] * bool(title), f"| {' | '.join(header)} |", "|---|" + "--:|" * (len(header) - 1)]
     return [*top, *lines, ""] if lines else []
 
@@ -49,7 +45,7 @@ def as_markdown(comparison: Comparison, predict: float | None = None) -> str:
     )
     lines = _table(header, map(_cells, rows))
     lines += _table(
-        ("Arm", *LABEL_SCORES.values()),
+        ("Arm", *(name[0].upper() + name[1:] for name in LABEL_SCORES.values())),
         ((row.arm, *(f"{each:.3f}" for each in row.labels.values())) for row in rows if row.labels),
     )
     fits = _fits(comparison, predict)
@@ -60,7 +56,8 @@ def as_markdown(comparison: Comparison, predict: float | None = None) -> str:
         * bool(fits),
     ]
     lines += [
-        f"- {escaped(line.label)}: the best {escaped(str(comparison.key))}, {line.best:g}, is at the edge of its sweep."
+        f"- {in_markdown(line.label)}: the best {in_markdown(str(comparison.key))}, {line.best:g}, "
+        "is at the edge of its sweep."
         for line in comparison.sweep
         if line.is_at_edge
     ]
@@ -132,7 +129,7 @@ def _fits(comparison: Comparison, predict: float | None) -> list[str]:
                 for family, gap in found
                 if gap
             ),
-            f"Bits per byte above {escaped(leader)}:",
+            f"Bits per byte above {in_markdown(leader)}:",
         )
     return lines
 

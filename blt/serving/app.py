@@ -1,10 +1,9 @@
-"""The routes, and the uvicorn server that no client can hold up by doing nothing."""
+"""The routes, and how their answers are sent."""
 
 import asyncio
 import json
 import logging
 import secrets
-import socket
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -12,29 +11,17 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from blt.errors import BLTError
+from blt.serving.bodies import Body, Ids, Limits
 from blt.serving.chat import ChatReply, ChatRequest
-from blt.serving.completions import (
-    BOS_NAME,
-    EOS_NAME,
-    Body,
-    CompletionRequest,
-    Ids,
-    Limits,
-    Reply,
-    TextReply,
-    bytes_of,
-    ids_of,
-)
+from blt.serving.completions import BOS_NAME, EOS_NAME, CompletionRequest, Reply, TextReply, bytes_of, ids_of
 from blt.serving.embeddings import EmbeddingReply, EmbeddingRequest
 from blt.serving.worker import Job, Piece, Worker
 
@@ -51,8 +38,6 @@ _FAILURES = {
 }
 # Less than this is too little work to keep others waiting: of a body, of a piece, and of an answer's log-probabilities.
 _SMALL_BODY_BYTES, _FEW_BYTES, _FEW_ENTRIES = 2**14, 16, 20_000
-_SECONDS_TO_FINISH = 5
-_SEND_BUFFER_BYTES = 2**17  # A larger one would hide for long that a client has stopped reading.
 
 
 class Pacer:
@@ -330,56 +315,3 @@ async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse(_error(error.detail, error.status_code), error.status_code, error.headers)
     return JSONResponse(_error(str(error), 400), 400)
-
-
-def _dropping_after(seconds: float) -> type[H11Protocol]:
-    class Connection(H11Protocol):
-        def connection_made(self, transport: Any) -> None:
-            super().connection_made(transport)
-            transport.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES
-            )
-            self._await_request()
-
-        def on_response_complete(self) -> None:
-            self._await_request()
-            super().on_response_complete()
-
-        def _await_request(self) -> None:
-            self.loop.call_later(seconds + self.timeout_keep_alive, self._close_unless_used, self.cycle)
-
-        def _close_unless_used(self, last_request: object) -> None:
-            if self.cycle is last_request:
-                self.transport.close()
-                self.loop.call_later(seconds, self.transport.abort)
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._deadline = self.loop.call_later(seconds, self.transport.abort)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            self._deadline.cancel()
-
-    return Connection
-
-
-class Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
-        connection = _dropping_after(service.limits.max_stall_seconds)
-        super().__init__(uvicorn.Config(service.app(), http=connection, log_level="warning"))
-        self.service = service
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        ending = asyncio.create_task(self._end_requests())
-        try:
-            await super().shutdown(sockets)
-        finally:
-            ending.cancel()
-
-    async def _end_requests(self) -> None:
-        await asyncio.sleep(_SECONDS_TO_FINISH)
-        log.info(f"Shutting down: {self.service.end_requests()} requests had not finished, and were ended.")
-        await asyncio.sleep(1)
-        for connection in tuple(self.server_state.connections):
-            connection.transport.abort()

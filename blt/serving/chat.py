@@ -11,7 +11,8 @@ from blt.generation.engine import MOST_ALTERNATIVES
 from blt.inference.language_model import CHAT_BYTES, reply_lead, template_of, why_too_long
 from blt.models.base import Model
 from blt.patching.base import Patcher
-from blt.serving.completions import Limits, Reply, Request, name_of, option
+from blt.serving.bodies import Limits, option
+from blt.serving.completions import Reply, Request, name_of
 from blt.serving.worker import Piece
 from blt.text.chat import ChatTemplate, Message, messages_of
 

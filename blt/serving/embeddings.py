@@ -7,15 +7,8 @@ import numpy as np
 
 from blt.errors import require
 from blt.models.base import Model
-from blt.serving.completions import (
-    Body,
-    Limits,
-    Prompts,
-    bytes_of,
-    listed,
-    option,
-    prompts_field,
-)
+from blt.serving.bodies import Body, Limits, Prompts, listed, option, prompts_field
+from blt.serving.completions import bytes_of
 from blt.serving.worker import Piece
 
 

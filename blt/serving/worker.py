@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 import torch.nn.functional as F
 
 from blt.data.windows import grouped
-from blt.errors import require
+from blt.errors import GIVES_NAN, require
 from blt.generation.completion import Completion, FinishReason
 from blt.generation.engine import Engine
 from blt.inference.language_model import LanguageModel
@@ -205,9 +205,7 @@ class Worker:
         lm = LanguageModel(self.engine.model, self.patcher)
         for group in grouped(enumerate(job.texts), _EMBEDDED_BYTES, lambda each: len(each[1])):
             vectors = F.normalize(lm.embed([text for _, text in group]))
-            require(
-                vectors.isfinite().all(), "The model gives NaN: its weights are damaged or have diverged."
-            )
+            require(vectors.isfinite().all(), GIVES_NAN)
             yield [
                 Piece(index, "", finish_reason="stop", embedding=each.tolist())
                 for (index, _), each in zip(group, vectors, strict=True)

@@ -7,10 +7,11 @@ from typing import Any
 from blt.data.build import Corpus
 from blt.data.config import Source
 from blt.formats.folder import CardFacts
+from blt.models.label_head import LABEL_SCORES
 from blt.training.config import RunConfig
 from blt.training.run_folder import Run
 
-_SCORES = {"bpb": "bits per byte", "accuracy": "accuracy", "macro_f1": "macro F1", "mcc": "MCC"}
+_SCORES = {"bpb": "bits per byte", **LABEL_SCORES}
 
 
 def card_facts(

@@ -13,7 +13,7 @@ from blt.data.build import Corpus, StoreBuilder
 from blt.data.config import DataConfig
 from blt.data.labels import MOST_LABELS
 from blt.data.overlap import without_copies
-from blt.data.records import listing
+from blt.data.records import Findings, listing
 from blt.data.rows import Grid, Mixture, Start
 from blt.data.store import Copies
 from blt.data.transforms import FillInTheMiddle, built
@@ -21,7 +21,7 @@ from blt.distributed import ranks
 from blt.errors import require
 from blt.evaluation.labels import check_labels
 from blt.formats.checkpoint import checkpoints_in
-from blt.models.base import ModelConfig
+from blt.models.config import ModelConfig
 from blt.training.config import RunConfig
 from blt.training.continue_from import origin
 from blt.training.entropy_model import find_entropy_model
@@ -122,7 +122,10 @@ def with_labels_known(config: RunConfig, corpora: Mapping[str, Corpus]) -> RunCo
     for name in (each for each in names if len(each) > 1):
         by_spelling[normalize("NFKC", name).casefold().rstrip(".")].append(name)
     for alike in (each for each in by_spelling.values() if len(each) > 1):
-        log.warning(f"Warning: {listing(alike)} count as different labels.")
+        fact = f"{listing(alike)} would count as different labels. Spell them alike."
+        for source in config.data.named_sources().values():
+            Findings().doubt(source, "labels", fact)
+        log.warning(f"Warning: {fact}")
     for corpus in corpora.values():
         check_labels("the held-out data", corpus.valid, names, unit)
     head = replace(head, options=head.options | {"names": names, "unit": unit})

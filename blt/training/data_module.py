@@ -9,12 +9,13 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
-from blt.batch import Batch, Document
+from blt.batch import Batch
 from blt.data.build import Corpus
 from blt.data.overlap import without_copies
 from blt.data.rows import Mixture, StepShape
 from blt.distributed.signals import on_stop_signals
 from blt.distributed.table_prefetch import TablePrefetcher
+from blt.documents import Document
 from blt.evaluation.bits_per_byte import this_ranks_batches
 from blt.patching.base import Patcher
 from blt.training.config import RunConfig

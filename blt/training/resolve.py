@@ -24,8 +24,8 @@ from blt.errors import BLTError, require
 from blt.formats.llama import Llama
 from blt.formats.load import open_model
 from blt.formats.paths import locate, run_folder_of
-from blt.models.base import ModelConfig, Provenance
 from blt.models.build import parse_model
+from blt.models.config import ModelConfig, Provenance
 from blt.patching.base import PatcherConfig
 from blt.patching.kinds import parse_patcher
 from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of

@@ -10,8 +10,8 @@ import torch
 from lm_eval.api.registry import get_model
 
 from blt import BLTError
-from blt.batch import Document
 from blt.data.transforms import STRATEGIES
+from blt.documents import Document
 from blt.evaluation.bits_per_byte import Score, score, warn_of_drift
 from blt.evaluation.harness import HarnessModel, _generation_options
 from blt.evaluation.noise import Noise

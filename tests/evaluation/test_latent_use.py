@@ -56,3 +56,11 @@ def test_the_command_shows_it(trained, capsys):
             result["bytes"] * result["bpb"]
         )
     assert "without the latent model" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["global", "hnet"])
+def test_on_a_gpu(name):
+    expected, found = use_of(zoo.lm(name)), use_of(deepcopy(zoo.lm(name)).to("cuda"))
+    for view, bins in expected.items():
+        assert found[view] == {key: pytest.approx(each, abs=1e-3) for key, each in bins.items()}

@@ -157,3 +157,14 @@ def test_it_is_saved_as_a_folder_that_both_open_and_its_card_runs(exported, monk
     first, second = re.findall("```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)
     exec(first + second, {})
     assert "\nThe " in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["recall", "hnet", "smollm2"])
+def test_on_a_gpu(exported, name):
+    _, model, tokenizer, folder = exported(name)
+    inputs = tokenizer(TEXTS, return_tensors="pt", padding=True)
+    logits, ids = model(**inputs).logits, model.generate(**inputs, max_new_tokens=8)
+    moved, inputs = AutoModelForCausalLM.from_pretrained(folder, **TRUST).to("cuda"), inputs.to("cuda")
+    torch.testing.assert_close(moved(**inputs).logits.cpu(), logits, atol=1e-3, rtol=0)
+    assert moved.generate(**inputs, max_new_tokens=8).cpu().equal(ids)

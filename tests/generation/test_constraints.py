@@ -132,12 +132,16 @@ def test_a_constraint_only_takes_away_and_holds_past_the_context(library):
     torch.testing.assert_close(torch.tensor(result.log_probs), lm.log_probs("abc"), atol=1e-4, rtol=0)
 
 
-def test_a_text_that_the_length_cuts_short_is_pointed_out(caplog):
+def test_a_text_that_the_length_cuts_short_of_its_constraint_is_refused():
     lm = zoo.lm("global")
     assert lm.generate("", 4, regex="a+", allow_eos=False) == "aaaa"
-    assert not caplog.text
-    assert lm.generate("", 2, regex="abc") == "ab"
-    assert "before they met their constraint" in caplog.text
+    assert lm.generate("", 0, regex="a*") == ""
+    for size in (0, 2):
+        for call in (lm.generate, lambda *arguments, **options: list(lm.stream(*arguments, **options))):
+            with pytest.raises(blt.BLTError, match="Raise max_new_bytes"):
+                call("", size, regex="abc")
+    kept = lm.complete("", 2, regex="abc")
+    assert (kept.text, kept.finish_reason) == ("ab", "length")
 
 
 def test_a_class_of_pydantic_is_a_schema():

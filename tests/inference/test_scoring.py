@@ -4,7 +4,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from blt import Mixer
-from blt.batch import Batch, Document, Segment
+from blt.batch import Batch, Segment
+from blt.documents import Document
 from tests import zoo
 
 texts = st.binary(max_size=130) | st.builds(

@@ -17,8 +17,9 @@ import torch
 
 import blt
 from blt.evaluation.tasks import TaskChoice, Tasks
-from blt.serving.app import Server, Service
-from blt.serving.completions import Limits
+from blt.serving.app import Service
+from blt.serving.bodies import Limits
+from blt.serving.server import Server
 from blt.serving.worker import Worker
 from tests import zoo
 from tests.cluster.slurm import until

@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 import blt
-from blt.batch import Document
+from blt.documents import Document
 from blt.evaluation.bits_per_byte import score
 from blt.patching.entropy_model import EntropyPass
 from blt.training.module import Module

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from blt.batch import Document
 from blt.distributed import ranks
+from blt.documents import Document
 from blt.evaluation.bits_per_byte import score
 from blt.formats.folder import describe, named_as_stored, write_model_together
 from blt.io.files import digest, read_json
