@@ -6,13 +6,15 @@ python benchmarks/constraints.py MODEL
 """
 
 import time
+from operator import truediv
+from statistics import median
 
 from harness import parser, report
 
 import blt
 from blt.generation.constraints import Constraint
 
-SIZE = 400
+SIZE, ROUNDS = 400, 25
 WORDS = {"type": "string", "minLength": 60, "maxLength": 80}
 RECORD = {
     "type": "object",
@@ -52,22 +54,23 @@ def main():
     arguments = options.parse_args()
     lm, results = blt.load(arguments.model, device=arguments.device), {}
     times = seconds_in_constraints()
-    for rows, rounds in ((1, 12), (8, 6)):
-        seconds, own, patches = (dict.fromkeys(CONSTRAINTS, 0.0) for _ in range(3))
-        for seed in range(rounds + 1):  # The first round compiles the grammars.
+    for rows in (1, 8):
+        seconds, own, patches = ({name: [] for name in CONSTRAINTS} for _ in range(3))
+        for seed in range(ROUNDS + 1):
             for name, constraint in CONSTRAINTS.items():
                 start = time.perf_counter()
                 done = lm.complete(["def "] * rows, SIZE, seed=seed, allow_eos=False, **constraint)
-                seconds[name] += (time.perf_counter() - start) * bool(seed)
-                own[name] += sum(times) * bool(seed)
+                if seed:  # The first round compiles the grammars.
+                    seconds[name].append(time.perf_counter() - start)
+                    own[name].append(sum(times))
+                    patches[name].append(sum(len(lm.patches(each.text)) for each in done))
                 times.clear()
-                patches[name] += sum(len(lm.patches(each.text)) for each in done)
                 assert all(each.new_bytes == SIZE for each in done)
         results[f"{rows} at once"] = {
             name: {
-                "speed": seconds["free"] / seconds[name],
-                "own_share": own[name] / seconds[name],
-                "patches": patches[name] / patches["free"],
+                "speed": median(map(truediv, seconds["free"], seconds[name])),
+                "own_share": sum(own[name]) / sum(seconds[name]),
+                "patches": sum(patches[name]) / sum(patches["free"]),
             }
             for name in CONSTRAINTS
         }

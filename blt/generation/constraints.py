@@ -24,6 +24,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # With a free choice of white space, a weak model may write nothing else.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _TRIAL_SECONDS = 1
+_REMEMBERED_VALUES = 2**18
 _BIASES = np.array([-np.inf] + [0] * 255, np.float32)  # By llguidance's value for a token.
 
 
@@ -95,6 +96,11 @@ class _Vocabulary:
             _NoTokenizer(tokens=tokens, eos_token_id=len(texts) + 1, bos_token_id=None)
         )
         self.tokenizer = LLTokenizer(wrapper, slices=None if len(texts) > 256 else [])
+        # Most steps allow the same as some earlier one.
+        self.biases = lru_cache(maxsize=_REMEMBERED_VALUES // len(spellings))(self._biases)
+
+    def _biases(self, allowed: bytes) -> np.ndarray:
+        return _BIASES.take(np.frombuffer(allowed, np.uint8).take(self.token_of_id))
 
 
 class _NoTokenizer(SimpleNamespace):
@@ -132,7 +138,7 @@ class Constraint:
             raise BLTError(
                 f"The constraint cannot be followed any further: {_cause(self.matcher.get_error())}"
             )
-        return _BIASES.take(np.frombuffer(self._allowed, np.uint8).take(self.vocabulary.token_of_id))
+        return self.vocabulary.biases(self._allowed)
 
     @property
     def matches(self) -> bool:

@@ -24,7 +24,8 @@ from blt.patching.base import Patcher
 MOST_ALTERNATIVES = 20
 LONGEST_WAIT = 16  # Steps, of a row for the latent model.
 _RESERVED_BYTES = 4096  # A request gets room for this many new bytes at first.
-_SPARE_PATCHES = 1.5
+# Room for patches, over their usual number. Text that is forced on a model surprises it, and so has more.
+_SPARE_PATCHES, _SPARE_STEERED_PATCHES = 1.5, 3.0
 _MOST_FIXED_ROWS = 4096
 _MOST_IDLE_CACHE = 8  # A cache this many times larger than its rows need is given up.
 
@@ -263,7 +264,9 @@ class Engine:
         entries = (
             max(entries, min(2 * old.entries, self._longest + 1)) if entries > old.entries else old.entries
         )
-        expected = int(_SPARE_PATCHES * entries / (self._patch_size or 1)) + 8
+        is_steered = any(row.completion.sampling.is_steered for row in rows)
+        spare = _SPARE_STEERED_PATCHES if is_steered else _SPARE_PATCHES
+        expected = int(spare * entries / (self._patch_size or 1)) + 8
         patches = min(max(old.patches, expected, *(2 * len(row.window.ends) for row in rows)), entries + 1)
         count = self.rows if old.has_fixed_shapes else min(2 ** (len(rows) - 1).bit_length(), self.rows)
         count, rollback = max(count, old.rows), max(old.rollback, *map(self._rollback, rows))
