@@ -52,7 +52,7 @@ _LISTED_PATH = re.compile(r"""'[^']*'|"[^"]*"|(?!\s)(\[[^][]*\]|\$\{[^}]*\}|[^][
 _TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)|target_delimiter")
 # Mappings whose keys are the user's to choose.
 _OPEN_KEY = re.compile(
-    r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale|model\.task_head)(\..+)?|objective\..+"
+    r"(data\.sources|sets|study|callbacks|loggers|optimizer\.lr_scale|model\.task_head)(\..+)?|objective\..+"
 )
 
 
@@ -99,6 +99,7 @@ def _register_once() -> None:
     )
     # For studies that tie one size to another.
     OmegaConf.register_new_resolver("times", lambda a, b: round(a * b), replace=True)
+    OmegaConf.register_new_resolver("product", lambda a, b: a * b, replace=True)
     OmegaConf.register_new_resolver("minus", lambda a, b: a - b, replace=True)
 
 
@@ -205,6 +206,7 @@ def request_of(command: str, composed: DictConfig, settings: Any) -> Request:
         for key in ("overrides", "sweep_dir", "arm", "arms", "control", "hydra"):
             composed.pop(key, None)
     values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    values.pop("study", None)  # Only other keys read it.
     # Tracing the files takes as long as composing did, so it is done only where it can matter.
     matters = (
         folders != [CONFIGS]

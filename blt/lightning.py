@@ -32,10 +32,10 @@ def _config(owner: str, overrides: tuple[str, ...], keys: tuple[str, ...], lm: L
     values = compose("train", overrides).values
     del values["entropy"]
     if values["optimizer"]["lr"] == "auto":
-        values["optimizer"]["lr"] = auto_rate(lm.model.config)
+        values["optimizer"]["lr"] = auto_rate(lm.model.config, values["optimizer"]["base_width"])
     if scale := lm.model.config.provenance.latent_lr_scale:
         values["optimizer"]["lr_scale"]["latent"] = values["optimizer"]["lr_scale"].get("latent") or scale
-    return RunConfig.from_plain(values | {"stage": "baseline", "run_dir": "unused"})
+    return RunConfig.from_plain(values | {"stage": "baseline", "run_dir": "unused", "schedule": {}})
 
 
 class Module(module.Module):

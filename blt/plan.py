@@ -1,5 +1,6 @@
 """`blt plan`: what a run will take in memory, traffic and time, worked out without allocating it."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from blt.nn.hash_embedding import NgramConfig, ngram_hashes
 from blt.training.auto_settings import micro_batch_bytes, with_defaults
 from blt.training.config import RunConfig
 from blt.training.entropy_model import stage_one_flops
-from blt.training.flops import steps_within
+from blt.training.flops import flops_by_steps, steps_within
 from blt.training.lora import adapters
 from blt.training.memory import USABLE_MEMORY, Device, Job, Network, peak_bytes, state_bytes
 from blt.training.optimizer import treatment
@@ -252,19 +253,22 @@ class _Stage:
 
         def other_flops(steps: int) -> float:
             first = self.stage_one.flops() if self.stage_one else earlier
-            return first + self.entropy_flops * self.entropy_bytes(steps * config.bytes_per_step)
+            return first + self.entropy_flops * self.entropy_bytes(
+                config.rows_in(steps) * config.model.context
+            )
 
         steps = steps_within(
             config, self.job.patch_size, other_flops if trainer.budget_includes_entropy else lambda _: 0
         )
         if trainer.max_passes is None or not (passes := self.passes_over_data(config.bytes_per_step)):
             return steps
-        within = max(int(trainer.max_passes / passes), 1)
+        rows = int(trainer.max_passes / passes) * config.rows_per_step
+        within = max(bisect_right(range(1, rows + 1), rows, key=config.rows_in), 1)
         return min(within, steps) if trainer.max_flops else within
 
     @property
     def size(self) -> int:
-        return self.steps * self.job.config.bytes_per_step
+        return self.job.config.rows_in(self.steps) * self.job.config.model.context
 
     def passes_over_data(self, read: float) -> float | None:
         """Over the source that repeats most."""
@@ -285,7 +289,7 @@ class _Stage:
         return step_time(self.job, self.flows, self.device, self.network)
 
     def flops(self) -> float:
-        return self.size * self.job.training_flops_per_byte
+        return flops_by_steps(self.job.config, self.job.patch_size)(self.steps)
 
     def flops_per_byte(self) -> dict[str, float]:
         model, patch_size = self.job.config.model, self.job.patch_size

@@ -24,6 +24,7 @@ cache_dir: ${oc.env:BLT_CACHE_DIR,.cache/blt}
 seed: 0
 arm: null # one of arms, which a study defines
 arms: {}
+study: {} # values that a study's other keys refer to, such as a width
 control: null # the keys of a sweep that follows a study's own
 
 # Stage 1, when both stages run.

@@ -9,7 +9,7 @@ import pytest
 import blt
 from blt.compose import generated
 from blt.config.schema import flatten
-from blt.evaluation.labels import METRICS
+from blt.models.label_head import LABEL_SCORES
 from tests.commands import ROOT, read_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,7 +59,7 @@ def test_every_key_is_listed():
     assert listed("`model`") == stacks | {key for key in model if key.partition(".")[0] not in stacks}
     entropy = {f"entropy.{key}" for key in blt.api.compose("train", []).values["entropy"]}
     assert listed("Keys of `blt train`") == keys_of("run") | entropy | {
-        *("stage", "arm", "arms", "control"),
+        *("stage", "arm", "arms", "control", "study"),
         *(f"logger.{key}" for key in keys_of("logger")),
     }
 
@@ -69,7 +69,7 @@ def test_every_metric_is_listed(trained):
     assert {name for name in listed("Metrics") if "/" not in name} == {
         *columns,
         "inner_patch_size",
-        *(f"valid_{each}" for each in METRICS),
+        *(f"valid_{each}" for each in LABEL_SCORES),
         *read_json(trained / "blt/metrics.json"),
     }
 

@@ -91,7 +91,7 @@ def _meanings(name: str) -> dict[str, str]:
 
 
 def _keys_explained(name: str, typed: Sequence[str]) -> str:
-    study = () if name == "eval" else ("arm", "arms", "control")  # A request no longer holds them.
+    study = () if name == "eval" else ("arm", "arms", "control", "study")  # A request no longer holds them.
     values = compose(name, typed).values | {
         key: value_of(key, name, typed, ("experiment", key)) for key in study
     }

@@ -1,7 +1,7 @@
 """Rows on a fixed grid over a store, their order, and batches as a pure function of the seed and the step."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -247,9 +247,12 @@ class StepShape:
     def fitting(cls, rows: int, max_rows_per_pass: int, ranks: int = 1) -> "StepShape":
         return cls(rows, -(-rows // (ranks * max_rows_per_pass)), ranks)
 
-    def indices(self, micro_step: int, rank: int) -> range:
-        """The run's rows for one forward pass on one rank. A short rank gets none."""
+    def indices(self, micro_step: int, rank: int, rows_before: Callable[[int], int] | None = None) -> range:
+        """The run's rows for one forward pass on one rank. A short rank gets none.
+
+        `rows_before` tells where each step starts, if some have fewer rows.
+        """
         step, turn = divmod(micro_step, self.accumulation)
         parts, part = self.accumulation * self.ranks, turn * self.ranks + rank
-        first = step * self.rows
-        return range(first + part * self.rows // parts, first + (part + 1) * self.rows // parts)
+        first, stop = (rows_before(each) if rows_before else each * self.rows for each in (step, step + 1))
+        return range(first + part * (stop - first) // parts, first + (part + 1) * (stop - first) // parts)

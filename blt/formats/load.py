@@ -53,11 +53,12 @@ def open_checkpoint(checkpoint: Path, trust_code: bool) -> StoredModel:
     config, totals = parse_model(recorded["model"], f"{run / 'run.json'}: model"), tensors.progress["totals"]
     seed = recorded["seed"] if recorded.get("inherited_seed") is None else recorded["inherited_seed"]
     plain = MergedTensors(tensors, recorded["optimizer"].get("lora_scale", 1.0))
+    positions, patches = (totals[key] - totals.get(f"early_{key}", 0) for key in ("positions", "patches"))
     return StoredModel(
         config,
         Weights(plain, skeleton(config, seed), lambda name: [Piece(f"model.{name}")]),
         open_patcher(TensorFiles(run / "patcher"), description) if description else None,
-        totals["positions"] / totals["patches"] if totals["patches"] else None,
+        positions / patches if patches else None,
         seed,
         tensors.progress["step"],
     )

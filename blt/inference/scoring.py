@@ -16,8 +16,8 @@ from blt.documents import ByteData, Document
 from blt.errors import GIVES_NAN, BLTError, require
 from blt.generation.sampling import BYTES, by_spelling
 from blt.models.base import Model, evaluating
+from blt.nn.kernels.fused import entropy_of
 from blt.patching.base import Patcher
-from blt.patching.threshold import entropy_of
 
 _MOST_SHARERS = 8  # Attention still holds each segment whole, so a batch may be only so much longer.
 _MOST_SCORED_TOKENS = 16_384  # Their logits, over a large vocabulary, take gigabytes.
@@ -142,7 +142,8 @@ def entropies_of(model: Model, patcher: Patcher | None, documents: Sequence[Docu
         else:
             batch = patcher.patch(batch) if patcher else batch
             with evaluating(model):
-                values = entropy_of(model.run(batch).logits)
+                own = model.cutting_entropies(batch)
+                values = entropy_of(model.run(batch).logits) if own is None else own
         found.append((batch.by_byte(values) if batch.tokens else values)[batch.scored].cpu())
     return list(torch.cat(found).split([len(document.data) for document in documents]))
 

@@ -31,6 +31,9 @@ class Model(nn.Module, ABC):
     # Whether `forward` mixes positions only through mixers, `recent` and the patch layout.
     can_share_prefixes: ClassVar[bool] = False
     layers_in_steps: ClassVar[tuple[str, ...]] = ()  # Those that its cache calls.
+    scheduled_patch_size: float | None = (
+        None  # In training, what it is to aim at in place of its first target.
+    )
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -92,6 +95,10 @@ class Model(nn.Module, ABC):
     def frozen_outputs(self, batch: Batch) -> Mapping[str, Tensor]:
         """Those of several batches, end to end, come back as `batch.stored` when they are packed into one."""
         raise NotImplementedError
+
+    def cutting_entropies(self, batch: Batch) -> Tensor | None:
+        """[n], in nats, if it ends a patch wherever they are above its `threshold`."""
+        return None
 
     def with_threshold(self, threshold: float) -> Self:
         raise BLTError("This model does not patch by entropy, so it has no threshold.")

@@ -68,6 +68,10 @@ class PatcherConfig:
         """For a model that works with one kind of patcher only: that patcher for another size, if it has sizes."""
         return None
 
+    def resized(self, patch_size: float) -> "PatcherConfig | None":
+        """For `schedule.patch_size`: the config, yet to be fitted, of a patcher whose patches have that mean size."""
+        return None
+
     @property
     def sample_scale(self) -> int:
         """How many times the usual sample `Patcher.fit` needs."""
@@ -141,6 +145,10 @@ class Patcher(TensorModule):
     def log_line(self, patch_size: float) -> str:
         return f"Patches average {patch_size:.2f} bytes."
 
+    def shown_entropies(self, batch: Batch) -> Tensor | None:
+        """For the viewer: those by which it cuts, if any."""
+        return entropy(batch) if (entropy := self.entropy_pass()) else None
+
     def entropy_level(self) -> float | None:
         """For the viewer: the level that an entropy is compared with, if there is one."""
         return None
@@ -198,6 +206,20 @@ class _ReportedCuts(Patcher):
     def __init__(self, model: Model, prepare: Callable[[Batch], Batch], depth: int) -> None:
         super().__init__()
         self.model, self.prepare, self.depth = model, prepare, depth
+
+    def shown_entropies(self, batch: Batch) -> Tensor | None:
+        with evaluating(self.model):
+            return self.model.cutting_entropies(batch.to(self.model.device))
+
+    def entropy_level(self) -> float | None:
+        has_entropies = self.shown_entropies(Batch.filler()) is not None
+        return float(self.model.get_buffer("threshold")) if has_entropies else None
+
+    def thresholds_to_plot(self) -> list[float]:
+        return [] if self.entropy_level() is None else [0.2 * index for index in range(21)]
+
+    def with_threshold(self, threshold: float) -> Patcher:
+        return _ReportedCuts(self.model.with_threshold(threshold), self.prepare, self.depth)
 
     def cut(self, batch: Batch) -> Tensor:
         with evaluating(self.model):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 from torch import Tensor
 
@@ -56,6 +56,9 @@ class EntropyConfig(PatcherConfig):
 
     def build(self, inputs: PatcherInputs) -> "EntropyPatcher":
         return EntropyPatcher(self, inputs.entropy_source(), inputs.calibration_tolerance)
+
+    def resized(self, patch_size: float) -> Self:
+        return replace(self, patch_size=patch_size, threshold=None)
 
     @property
     def needs_entropy_model(self) -> bool:

@@ -10,7 +10,7 @@ from blt.errors import require
 from blt.models.base import Model
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.config import ModelConfig
-from blt.patching.threshold import entropy_of
+from blt.nn.kernels.fused import entropy_of
 
 NEWLINE = ord("\n") + BYTE_OFFSET
 

@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from blt.batch import Segments
 from blt.errors import require, require_positive
-from blt.patching.threshold import accumulate, cap_length, entropy_of
+from blt.nn.kernels.fused import entropy_of
+from blt.patching.threshold import accumulate, cap_length
 
 
 class EntropyBasedTokenizer(nn.Module):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -25,6 +26,9 @@ class StridedConfig(PatcherConfig):
 
     def build(self, inputs: PatcherInputs) -> "StridedPatcher":
         return StridedPatcher(self)
+
+    def resized(self, patch_size: float) -> Self:
+        return replace(self, patch_size=int(patch_size))
 
     @property
     def expected_patch_size(self) -> float:
@@ -66,6 +70,9 @@ class SpaceConfig(PatcherConfig):
 
     def build(self, inputs: PatcherInputs) -> "SpacePatcher":
         return SpacePatcher(self)
+
+    def resized(self, patch_size: float) -> Self:
+        return replace(self, patch_size=patch_size, max_length=None)
 
 
 @cache

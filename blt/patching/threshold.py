@@ -19,13 +19,6 @@ TOLERANCE = 0.02
 _BISECTIONS = 32
 
 
-def entropy_of(logits: Tensor) -> Tensor:
-    """In nats and fp32, over the last axis."""
-    # The floor keeps a logit of -inf from giving 0 · inf.
-    log_probs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=-1e4)
-    return -log_probs.exp().mul_(log_probs).sum(-1)
-
-
 def rises(entropies: Tensor) -> Tensor:
     """H[i] − H[i−1]. Meaningless at a segment's first position, which ends a patch regardless."""
     return entropies.diff(prepend=entropies[:1])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -43,9 +43,8 @@ class Scheme:
 
     def batches(self, documents: Iterable[Document]) -> list[Batch]:
         """With their entropies, if the scheme uses any."""
-        batches = [batch.to(self.device) for batch in window_batches(documents, self.context, BATCH_BYTES)]
-        entropy = self.patcher.entropy_pass()
-        return [batch.with_entropies(entropy(batch)) for batch in batches] if entropy else batches
+        batches = (batch.to(self.device) for batch in window_batches(documents, self.context, BATCH_BYTES))
+        return [replace(batch, entropies=self.patcher.shown_entropies(batch)) for batch in batches]
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,9 @@ class TextView:
                 patches[f"{scheme.name}, {name}"] = cuts
             patches[scheme.name] = scheme.patches(data)
         for scheme in schemes:
-            if scheme.patcher.entropy_pass():
-                entropies = []
-                for batch in scheme.batches([Document(data)]):
-                    assert batch.entropies is not None
-                    entropies += batch.entropies[batch.scored].tolist()
+            batches = scheme.batches([Document(data)])
+            if found := [each.entropies[each.scored] for each in batches if each.entropies is not None]:
+                entropies = torch.cat(found).tolist()
                 return cls(data, patches, entropies, scheme.patcher.entropy_level(), scheme.name)
         return cls(data, patches)
 

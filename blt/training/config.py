@@ -16,6 +16,7 @@ from blt.models.config import ModelConfig
 from blt.patching.base import PatcherConfig
 from blt.patching.kinds import parse_patcher
 from blt.patching.threshold import TOLERANCE
+from blt.training.schedules import Schedule, ScheduleConfig, schedule_of
 
 MOST_STEPS = 10**9
 UNPLANNED_MICRO_BATCH = 16384  # What `auto` is on a CPU, and wherever the memory of a pass is unknown.
@@ -28,9 +29,9 @@ def width_of(model: ModelConfig) -> int:
     return max((each for each in widths if isinstance(each, int)), default=1)
 
 
-def auto_rate(model: ModelConfig) -> float:
-    """AdamW's falls as layers widen. This meets the paper's 4e-4 at its largest model."""
-    return float(f"{_SMALL_MODELS_RATE * min(SMALL_WIDTH / width_of(model), 1):.2g}")
+def auto_rate(model: ModelConfig, base_width: object = None) -> float:
+    """AdamW's falls as layers widen, unless `base_width` sees to that. This meets the paper's 4e-4 at its largest model."""
+    return float(f"{_SMALL_MODELS_RATE * (1 if base_width else min(SMALL_WIDTH / width_of(model), 1)):.2g}")
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ class OptimizerConfig:
     lora_parts: tuple[str, ...] = ()  # If named, only these get adapters, and the other parts train in full.
     lora_scale: float = 1.0  # Of an adapter's output: peft's alpha over the rank.
     task_head_lr: float = 3e-3  # Its weights are new, whatever the others are.
+    base_width: int | None = None  # If set, `lr` is for a matrix with this many inputs.
 
     def __post_init__(self) -> None:
         require_positive(self, "lr", "muon_lr", "embedding_lr_scale", "eps", "clip", "average_steps")
-        require_positive(self, "lora_rank", "lora_scale", "task_head_lr")
+        require_positive(self, "lora_rank", "lora_scale", "task_head_lr", "base_width")
         require_at_most(self, lora_rank=4096)
         require(all(0 <= beta < 1 for beta in self.betas), "betas must be at least 0 and below 1")
         require(min(self.weight_decay, self.embedding_weight_decay) >= 0, "weight decay cannot be negative")
@@ -164,6 +166,7 @@ class RunConfig:
     trainer: TrainerConfig
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     watch: WatchConfig = field(default_factory=WatchConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     objective: PluginField | None = None
     callbacks: dict[str, PluginField | None] = field(default_factory=dict)
     loggers: dict[str, PluginField | None] = field(default_factory=dict)
@@ -192,6 +195,10 @@ class RunConfig:
         )
         require(not (self.init_from and self.latent_from), "give init_from or latent_from, not both")
         require(self.init_from or not self.recalibrate, "recalibrate applies to init_from only")
+        require(
+            not (self.store_frozen and (self.schedule.context or self.schedule.patch_size)),
+            "store_frozen keeps each row once, so it takes no schedule of context or patch size. Set it to false.",
+        )
 
     @classmethod
     def from_plain(cls, data: dict[str, Any]) -> Self:
@@ -200,7 +207,7 @@ class RunConfig:
             patcher = parse_patcher(data["patcher"])
             model = patcher.model_for(model)
         if (optimizer := data["optimizer"]).get("lr") == "auto":
-            optimizer = optimizer | {"lr": auto_rate(model)}
+            optimizer = optimizer | {"lr": auto_rate(model, optimizer.get("base_width"))}
         config = parse(cls, data | {"model": model, "patcher": None, "optimizer": optimizer})
         return replace(config, patcher=patcher if model.needs_patches else None)
 
@@ -261,6 +268,14 @@ class RunConfig:
     @property
     def rows_per_step(self) -> int:
         return max(self.trainer.batch_bytes // self.model.context, 1)
+
+    @property
+    def by_step(self) -> Schedule:
+        return schedule_of(self.schedule, self.rows_per_step, self.model.context)
+
+    def rows_in(self, steps: int) -> int:
+        """The run's first so many."""
+        return self.by_step.rows_before(steps)
 
     @property
     def rows_per_pass(self) -> int:

@@ -55,7 +55,7 @@ def take_over(run: Run, config: RunConfig) -> None:
     source, step = Run(run_folder_of(checkpoint)), step_of(checkpoint)
     start = source.data_start
     if source.record["data"] != run.record["data"]:
-        start = _start_of_other_data(source, run, step * config.rows_per_step)
+        start = _start_of_other_data(source, run, config.rows_in(step))
         log.info(f"The data is not that of {source.folder}. Each new source starts at its first row.")
     best = source.folder / "best"
     has_best = best.exists() and read_json(best / "config.json")["best"]["step"] <= step

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from blt.evaluation.bits_per_byte import this_ranks_batches
 from blt.patching.base import Patcher
 from blt.training.config import RunConfig
 from blt.training.corpora import build_corpora, mixture_of
+from blt.training.schedules import Schedule
 
 
 @dataclass
@@ -28,11 +29,23 @@ class Batches(Dataset[Batch]):
     shape: StepShape
     rank: int
     patcher: Patcher | None  # None leaves patching, if any, to the training device.
+    schedule: Schedule | None = None
+    scheduled: Mapping[float | None, Patcher] = field(default_factory=dict)  # By the schedule's patch size.
 
     @torch.no_grad()
     def __getitem__(self, micro_step: int) -> Batch:
-        batch = self.mixture.batch(self.shape.indices(micro_step, self.rank))
-        return self.patcher.patch(batch) if self.patcher else batch
+        schedule, patcher = self.schedule, self.patcher
+        batch = self.mixture.batch(
+            self.shape.indices(micro_step, self.rank, schedule.rows_before if schedule else None)
+        )
+        if schedule:
+            sizes, segments = schedule.at(micro_step // self.shape.accumulation), batch.segments
+            patcher = self.scheduled.get(sizes.patch_size, patcher)
+            if segments.longest > sizes.context:
+                batch = replace(
+                    batch, segments=segments.split_before(segments.positions % sizes.context == 0)
+                )
+        return patcher.patch(batch) if patcher else batch
 
 
 class DataModule(LightningDataModule):
@@ -54,6 +67,7 @@ class DataModule(LightningDataModule):
         self.corpora = corpora or without_copies(build_corpora(config), config.data, config.cache_dir)
         self.mixture = mixture or mixture_of(config, self.corpora)
         self.prefetcher: TablePrefetcher | None = None
+        self.scheduled: Mapping[float | None, Patcher] = {}
         self._restored_step = 0
         self._epoch: Generator[Batch, None, None] | None = None
 
@@ -62,7 +76,9 @@ class DataModule(LightningDataModule):
         shape = StepShape(
             self.config.rows_per_step, self.trainer.accumulate_grad_batches, self.trainer.world_size
         )
-        return Batches(self.mixture, shape, self.trainer.global_rank, self.patcher)
+        return Batches(
+            self.mixture, shape, self.trainer.global_rank, self.patcher, self.config.by_step, self.scheduled
+        )
 
     @property
     def steps_per_epoch(self) -> int:

@@ -114,15 +114,24 @@ def _assemble(
     steps = steps_of_run(config, mixture, size, charged)
     budget = budget_of_run(config, mixture, size, charged, steps)
     most_steps = budget.most_steps if budget else steps
+    require(
+        config.schedule.steps < steps,
+        f"The schedule spans {config.schedule.steps:,} steps, and the run has {steps:,}. Shorten the schedule.",
+    )
+    require(
+        not (config.schedule.context and any(grid.store.keeps_whole for grid in mixture.grids)),
+        "schedule.context would cut pairs, conversations or labelled texts, which must be read whole.",
+    )
     if patched:
-        patched.store_entropies(most_steps * config.rows_per_step)
+        patched.store_entropies(config.rows_in(most_steps))
     over = zip(
-        mixture.passes(steps * config.rows_per_step),
+        mixture.passes(config.rows_in(steps)),
         corpora if len(corpora) > 1 else ["the data"],
         strict=True,
     )
     log.info(
-        f"{'About ' * bool(budget)}{steps:,} steps of {config.bytes_per_step:,} bytes, into {config.run_dir}: "
+        f"{'About ' * bool(budget)}{steps:,} steps of {'up to ' * bool(config.schedule.batch_bytes)}"
+        f"{config.bytes_per_step:,} bytes, into {config.run_dir}: "
         f"{', '.join(f'{count:.3g} epochs of {name}' for count, name in over)}."
     )
     mesh = Mesh.joined(config.trainer, device)
@@ -131,8 +140,10 @@ def _assemble(
         objective = config.objective.build(Objective) if config.objective else Objective()
     module = Module(lm, Optimizer(model, config.optimizer, mesh), objective, config.seed, config.store_frozen)
     module.live_entropies = patched.entropy if patched and not patched.for_loader else None
-    module.budget = budget
-    return module, DataModule(config, corpora, mixture, patched.for_loader if patched else None, most_steps)
+    module.budget, module.scheduled = budget, patched.scheduled(patched.on_device) if patched else {}
+    data = DataModule(config, corpora, mixture, patched.for_loader if patched else None, most_steps)
+    data.scheduled = patched.scheduled(patched.on_host) if patched and patched.for_loader else {}
+    return module, data
 
 
 def _restore_or_start(data: DataModule, checkpoints: Checkpoints, module: Module) -> Progress:
@@ -189,7 +200,7 @@ def _fit(
         LogSchedule(config, stop),
         Throughput(dtype),
         Epochs(),
-        RouterWatch(),
+        RouterWatch(config.schedule.steps if config.schedule.patch_size else 0),
         *bar,
     ]
     callbacks += [
@@ -256,7 +267,7 @@ def check_additions(config: RunConfig, callbacks: Sequence[Any], loggers: Sequen
 def _check_callback(cls: Any) -> None:
     require(
         not issubclass(cls, GradientAccumulationScheduler),
-        "GradientAccumulationScheduler cannot change the batch: trainer.batch_bytes fixes it for the whole run.",
+        "GradientAccumulationScheduler cannot change the batch: use schedule.batch_bytes.",
     )
 
 

@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from torch import nn
 
@@ -19,8 +19,9 @@ from blt.objective import Objective
 from blt.training.config import MOST_STEPS, RunConfig
 from blt.training.lora import adapters
 from blt.training.optimizer import prepare_weights
+from blt.training.schedules import StepSizes
 
-# Per byte, by the patch size, and that of a second stage if there is one.
+# Per byte, by the patch size, and that of a second stage if there is one. It also takes a shorter `context=`.
 TrainingFlops = Callable[..., float]
 
 
@@ -34,7 +35,15 @@ def flops_of_run(config: RunConfig, objective: Objective | None = None) -> Train
 
 def _in_full(config: ModelConfig, objective: Objective | None) -> TrainingFlops:
     """Each product comes again for the gradients of both of its factors."""
-    return lambda *sizes: 3 * config.flops_per_byte(*sizes) + (objective.flops_per_byte() if objective else 0)
+
+    @cache
+    def within(context: int | None) -> ModelConfig:
+        return config if context in (None, config.context) else replace(config, context=context or 0)
+
+    def flops(*sizes: float, context: int | None = None) -> float:
+        return 3 * within(context).flops_per_byte(*sizes) + (objective.flops_per_byte() if objective else 0)
+
+    return flops
 
 
 def flops_of(model: Model, objective: Objective | None = None, stores_frozen: bool = False) -> TrainingFlops:
@@ -44,13 +53,13 @@ def flops_of(model: Model, objective: Objective | None = None, stores_frozen: bo
         return in_full
     changes = list(_changes(model))
 
-    def flops(patch_size: float, *inner_sizes: float) -> float:
+    def flops(patch_size: float, *inner_sizes: float, context: int | None = None) -> float:
         runs = ((model.runs_per_byte(name, patch_size), change) for name, change in changes)
         spared = model.config.frozen_flops_per_byte(patch_size) if stores_frozen else 0
         return (
-            in_full(patch_size, *inner_sizes)
+            in_full(patch_size, *inner_sizes, context=context)
             - spared
-            + sum(rate * change(model.config.context * rate) for rate, change in runs if rate)
+            + sum(rate * change((context or model.config.context) * rate) for rate, change in runs if rate)
         )
 
     return flops
@@ -109,7 +118,8 @@ def budget_of_run(
     if not (flops and any(targets)):
         return None
     longest = [config.model.context if target else patch_size for target in targets]
-    most = steps_of_run(config, mixture, longest[0], other_flops, longest[1:])
+    unsized = replace(config, schedule=replace(config.schedule, patch_size=()))
+    most = steps_of_run(unsized, mixture, longest[0], other_flops, longest[1:])
     return Budget(flops - other_flops(expected), expected, most)
 
 
@@ -126,9 +136,23 @@ def steps_of_run(
         return steps
     # In a mixture, the source that repeats most decides.
     within = bisect_right(
-        range(1, MOST_STEPS), passes, key=lambda count: max(mixture.passes(count * config.rows_per_step))
+        range(1, MOST_STEPS), passes, key=lambda count: max(mixture.passes(config.rows_in(count)))
     )
     return min(max(within, 1), steps if config.trainer.max_flops else MOST_STEPS)
+
+
+def flops_by_steps(
+    config: RunConfig, patch_size: float, inner_sizes: Sequence[float] = ()
+) -> Callable[[int], float]:
+    """Of a run's first so many steps."""
+    per_byte = flops_of_run(config, config.objective.build(Objective) if config.objective else None)
+
+    @cache
+    def of_step(sizes: StepSizes) -> float:
+        rate = per_byte(sizes.patch_size or patch_size, *inner_sizes, context=sizes.context)
+        return sizes.rows * config.model.context * rate
+
+    return lambda steps: sum(of_step(sizes) * count for sizes, count in config.by_step.runs(steps))
 
 
 def steps_within(
@@ -142,17 +166,16 @@ def steps_within(
     if budget is None:
         return config.trainer.max_steps
     try:
-        objective = config.objective.build(Objective) if config.objective else None
-        step_flops = config.bytes_per_step * flops_of_run(config, objective)(patch_size, *inner_sizes)
-        most = int(budget / step_flops)
+        flops_in, scheduled = flops_by_steps(config, patch_size, inner_sizes), config.schedule.steps
+        most = int(budget / (flops_in(scheduled + 1) - flops_in(scheduled))) + scheduled
         require(
             most <= MOST_STEPS,
             f"trainer.max_flops={budget:.3g} pays for {most:.3g} steps, and a run can have at most {MOST_STEPS:,}.",
         )
         steps = bisect_right(
-            range(1, most + 1), budget, key=lambda count: count * step_flops + other_flops(count)
+            range(1, most + 1), budget, key=lambda count: flops_in(count) + other_flops(count)
         )
-        first = step_flops + other_flops(1)
+        first = flops_in(1) + other_flops(1)
     except UnknownCost as missing:
         raise BLTError(
             f"trainer.max_flops needs the run's FLOPs, which are unknown. Define {missing}."

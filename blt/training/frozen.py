@@ -41,7 +41,7 @@ def with_frozen_outputs(config: RunConfig, lm: LanguageModel, mixture: Mixture, 
         with evaluating(model), torch.autocast(model.device.type, dtype, enabled=is_narrow):
             return dict(model.frozen_outputs(batch))
 
-    first, last = (mixture.draws(step * config.rows_per_step) for step in (steps.start, steps.stop))
+    first, last = (mixture.draws(config.rows_in(step)) for step in (steps.start, steps.stop))
     for grid, start, stop in zip(mixture.grids, first, last, strict=True):
         draws = range(start, min(stop, (start // grid.rows + 2) * grid.rows))
         store.fill(list(dict.fromkeys(map(grid.order.row, draws))), grid.segments, compute)

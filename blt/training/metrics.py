@@ -12,6 +12,7 @@ from blt.batch import Batch
 from blt.distributed import ranks
 from blt.errors import require
 from blt.models.output import Output, Term
+from blt.training.schedules import StepSizes
 
 Sums = dict[str, Tensor]
 
@@ -25,10 +26,19 @@ class Totals:
     flops: float = 0.0
     seconds: float = 0.0
     inner_patches: float = 0.0  # Of a second stage.
+    # Those under a schedule of patch sizes.
+    early_positions: float = 0.0
+    early_patches: float = 0.0
 
     @property
     def patch_size(self) -> float | None:
         return self.positions / self.patches if self.patches else None
+
+    @property
+    def own_patch_size(self) -> float | None:
+        """Of the steps that had the run's own patcher, which is the one that its model keeps."""
+        patches = self.patches - self.early_patches
+        return (self.positions - self.early_positions) / patches if patches else None
 
     @property
     def sizes(self) -> list[float]:
@@ -62,10 +72,10 @@ def added(all_sums: list[Sums], over_ranks: bool = False) -> Sums:
 
 class Metrics:
     def __init__(self, flops_per_byte: Callable[..., float] | None, has_two_stages: bool = False) -> None:
-        """`flops_per_byte` is of training, by patch size. None if that is unknown."""
+        """`flops_per_byte` is of training, by patch size and context. None if that is unknown."""
         self.flops_per_byte, self.has_two_stages, self.totals = flops_per_byte, has_two_stages, Totals()
         self._passes: list[Sums] = []  # Of the step under way.
-        self._unread: list[tuple[int, Sums]] = []
+        self._unread: list[tuple[int, StepSizes, Sums]] = []
         self._window: Sums = {}  # Of the steps since the last row of the log.
 
     def add_pass(self, batch: Batch, output: Output, terms: Mapping[str, Term]) -> None:
@@ -89,9 +99,9 @@ class Metrics:
         passes, self._passes = self._passes, []
         return added(passes, over_ranks=True)
 
-    def add_step(self, step: int, sums: Sums, grad_norm: Tensor) -> None:
+    def add_step(self, step: int, sums: Sums, grad_norm: Tensor, sizes: StepSizes) -> None:
         sums = sums | {"grad_norm": grad_norm.double(), "steps": number(1, grad_norm.device)}
-        self._unread.append((step, sums))
+        self._unread.append((step, sizes, sums))
         self._window = added([self._window, sums]) if self._window.keys() == sums.keys() else sums
 
     def means(self) -> Sums:
@@ -114,7 +124,7 @@ class Metrics:
     def read(self) -> Totals:
         """Wait for the device, take in the steps since the last call, and stop at any that diverged."""
         unread, self._unread = self._unread, []
-        for step, on_device in unread:
+        for step, sizes, on_device in unread:
             sums = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))
             require_finite(
                 sum(value for key, value in sums.items() if key.startswith("total/")), "The loss", step
@@ -124,8 +134,11 @@ class Metrics:
             self.totals.positions += own.positions
             self.totals.patches += own.patches
             self.totals.inner_patches += own.inner_patches
+            if sizes.patch_size:
+                self.totals.early_positions += own.positions
+                self.totals.early_patches += own.patches
             if self.flops_per_byte:
-                self.totals.flops += own.positions * self.flops_per_byte(*own.sizes)
+                self.totals.flops += own.positions * self.flops_per_byte(*own.sizes, context=sizes.context)
         return self.totals
 
 

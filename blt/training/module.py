@@ -30,11 +30,13 @@ from blt.models.output import Output, Term
 from blt.nn.config import UnknownCost
 from blt.nn.kernels.attention import noting_kernels
 from blt.objective import Objective, check_frozen
+from blt.patching.base import Patcher
 from blt.patching.entropy_model import EntropyPass
 from blt.training.data_module import DataModule
 from blt.training.flops import Budget, TrainingFlops, flops_of
 from blt.training.metrics import Metrics, Sums, Totals, added, counts_of, require_finite
 from blt.training.optimizer import Optimizer, lr_factor
+from blt.training.schedules import StepSizes
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,8 @@ class Module(LightningModule):
             flops_per_byte = None
         self.metrics = Metrics(flops_per_byte, has_two_stages=len(lm.model.config.patch_targets) > 1)
         self.budget: Budget | None = None  # Where the steps' cost is not known ahead.
+        self.scheduled: Mapping[float | None, Patcher] = {}  # By the schedule's patch size.
+        self.is_calibrated = False
         self.has_stepped = False  # Whether the latest batch ended a step, and did not merely accumulate.
         self.has_patches = False
         self.mesh = optimizer.mesh
@@ -111,16 +115,24 @@ class Module(LightningModule):
             return lr_factor(self.optimizer.config, step, self.budget.expected_steps, spent)
         return lr_factor(self.optimizer.config, step, self._steps)
 
-    def _patched(self, batch: Batch) -> Batch:
+    def _patched(self, batch: Batch, patch_size: float | None = None) -> Batch:
         """The loader has patched it already, unless that takes a model."""
+        batch, patcher = batch.to(self.device), self.scheduled.get(patch_size, self.lm.patcher)
         with torch.autocast(self.device.type, enabled=False):
-            return batch.to(self.device) if batch.patches else self.lm.prepare(batch)
+            return patcher.patch(batch) if patcher and not batch.patches else batch
+
+    @property
+    def _sizes(self) -> StepSizes:
+        """Of the step under way."""
+        if self.data:
+            return self.data.config.by_step.at(self.global_step)
+        return StepSizes(1, self.model.config.context, None)
 
     def _for_training(self, batch: Batch) -> Batch:
         if self.live_entropies:
             batch = batch.to(self.device)
             batch = batch.with_entropies(self.live_entropies(batch))
-        return self._patched(batch)
+        return self._patched(batch, self._sizes.patch_size)
 
     def on_fit_start(self) -> None:
         self._move_patcher_and_objective()
@@ -134,7 +146,7 @@ class Module(LightningModule):
             self.lm.patcher.to(self.device)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.has_stepped = False
+        self.has_stepped, self.model.scheduled_patch_size = False, self._sizes.patch_size
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         batch, turn = self._for_training(batch), batch_idx % self.trainer.accumulate_grad_batches
@@ -211,9 +223,9 @@ class Module(LightningModule):
         sums, lr = self.metrics.sum_step(), self.optimizer.config.lr * self._lr_factor(self.global_step)
         # Only now is the number of real targets known.
         norm = self.optimizer.scale_and_clip((self._full_step / sums["targets"].clamp(min=1)).float())
-        self.metrics.add_step(self.global_step + 1, sums, norm)
+        self.metrics.add_step(self.global_step + 1, sums, norm, self._sizes)
         if scores := self._patch_scores:
-            self._patch_scores = []
+            self._patch_scores, self.is_calibrated = [], True
             self.model.calibrate(torch.cat(ranks.gathered(torch.cat(scores))))
         ranks.take_from_first(self.model.buffers())
         self.has_stepped = True
@@ -284,7 +296,7 @@ class Module(LightningModule):
         lm, totals = self.lm, self.metrics.read()
         checkpoint["blt_totals"] = asdict(totals)
         if not fsdp.is_sharded(self.model):
-            checkpoint["blt_model"] = describe(lm.model, lm.patcher, totals.patch_size or lm.patch_size)
+            checkpoint["blt_model"] = describe(lm.model, lm.patcher, totals.own_patch_size or lm.patch_size)
             # These share their memory with the state_dict, and so are not written twice.
             checkpoint["blt_tensors"] = named_as_stored(self.trained_tensors(), lm.patcher)
             # Under DDP, Lightning writes what rank 0 holds, so the tables must be gathered for it.

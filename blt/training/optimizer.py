@@ -81,7 +81,11 @@ def treatment(model: Model, name: str, config: OptimizerConfig) -> tuple[str, fl
         return "adamw", config.lr * scale, 0.0
     if config.name == "muon" and isinstance(module, nn.Linear) and not name.endswith("head.weight"):
         return "muon", config.muon_lr * scale, config.weight_decay
-    return "adamw", config.lr * scale, config.weight_decay
+    # As in muP: Adam moves each output by the sum over its inputs, where Muon's steps have one size at any width.
+    wider = (
+        module.in_features / config.base_width if config.base_width and isinstance(module, nn.Linear) else 1
+    )
+    return "adamw", config.lr * scale / wider, config.weight_decay * wider
 
 
 def _coalesced(grad: Tensor) -> Tensor:

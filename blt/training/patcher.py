@@ -1,9 +1,10 @@
 """Gets a run its patcher: builds it, fits it, checks it, and stores the entropies that it reads."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,7 @@ from blt.formats.paths import locate
 from blt.io.files import read_json
 from blt.models.build import seeded
 from blt.nn.config import UnknownCost
-from blt.patching.base import Patcher, PatcherInputs
+from blt.patching.base import Patcher, PatcherConfig, PatcherInputs
 from blt.patching.entropy_model import EntropyPass, EntropySource
 from blt.patching.threshold import patch_size
 from blt.text.vocabulary import Tokenizer, from_tensor, obtain_tokenizer
@@ -57,11 +58,12 @@ class PatchedData:
         self.use(patcher)
         entropy = self._pass_of(patcher)
         self.runs_a_model = bool(entropy and entropy.model)
-        # A transformed row is another in each epoch.
+        # A transformed row is another in each epoch, and so is one that a schedule cuts up.
         is_stored = (
             self.runs_a_model
             and config.entropies == "stored"
             and not any(each.transforms for each in mixture.grids)
+            and not config.schedule.context
         )
         self.stores = [
             EntropyStore(config.cache_dir, grid, entropy) for grid in mixture.grids if entropy and is_stored
@@ -102,6 +104,23 @@ class PatchedData:
         )
         return sample.with_entropies(torch.cat([entropy(row).cpu() for row in rows]))
 
+    @cached_property
+    def _scheduled_configs(self) -> dict[float, PatcherConfig]:
+        configs, own = {}, self.on_host
+        for size in self.config.by_step.patch_sizes:
+            patcher = _with_config(own, own.config.resized(size))
+            patcher.fit(self.sample)
+            found, configs[size] = patch_size(patcher, self.sample), patcher.config
+            require(
+                1 / _FAR < found / size < _FAR,
+                f"schedule.patch_size asks for {size:g} bytes, and the nearest on this data is {found:.2f}.",
+            )
+        return configs
+
+    def scheduled(self, patcher: Patcher) -> dict[float | None, Patcher]:
+        """That on the host or the device, for each of the schedule's patch sizes."""
+        return {size: _with_config(patcher, config) for size, config in self._scheduled_configs.items()}
+
     def moved_share(self) -> float:
         """On the sample: the positions where only this run or only fp32 ends a patch, over fp32's patches."""
         assert self.entropy is not None
@@ -133,7 +152,7 @@ class PatchedData:
 
     def flops(self, steps: int) -> float:
         """Of stage 1 and of all that is worked out ahead of so many steps, even if an earlier run has paid for it."""
-        entropy, rows = self.on_host.entropy_pass(), steps * self.config.rows_per_step
+        entropy, rows = self.on_host.entropy_pass(), self.config.rows_in(steps)
         if self.config.store_frozen:
             distinct = sum(
                 min(count, grid.rows)
@@ -167,6 +186,13 @@ class PatchedData:
         return [
             (store, store.grid.order.blocks(count)) for store, count in zip(self.stores, draws, strict=False)
         ]
+
+
+def _with_config(patcher: Patcher, config: PatcherConfig | None) -> Patcher:
+    """It shares the other's weights, and takes whichever size comes nearest."""
+    other = copy(patcher)
+    vars(other).update(config=config, tolerance=math.inf)
+    return other
 
 
 def set_up_patching(config: RunConfig, corpora: Mapping[str, Corpus], device: torch.device) -> PatchedData:
@@ -275,7 +301,7 @@ def store_entropies_ahead(config: RunConfig, corpora: dict[str, Corpus]) -> None
         config = replace(config, run_dir=Path(ranks.on_first(lambda: scratch)))
         config = with_stage_one(config, corpora)
         data = set_up_patching(config, corpora, device)
-        data.store_entropies(data.steps() * config.rows_per_step)
+        data.store_entropies(config.rows_in(data.steps()))
         ranks.barrier()
     for store in data.stores:
         log.info(f"Entropies are in {store.folder}")

@@ -24,9 +24,10 @@ from blt.errors import BLTError, require
 from blt.formats.llama import Llama
 from blt.formats.load import open_model
 from blt.formats.paths import locate, run_folder_of
+from blt.models.blt.entropy_head import EntropyHeadConfig
 from blt.models.build import parse_model
 from blt.models.config import ModelConfig, Provenance
-from blt.patching.base import PatcherConfig
+from blt.patching.base import EntropyHeadPatches, PatcherConfig
 from blt.patching.kinds import parse_patcher
 from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of
 from blt.training.continue_from import check_can_continue, origin
@@ -40,9 +41,20 @@ _LLAMA_LR_SCALE = 0.1
 _FINE_TUNING_RATE = 1e-4
 _OF_THE_LAST_STAGE = {
     **dict.fromkeys(("init_from", "latent_from", "objective")),
-    **{"recalibrate": False, "callbacks": {}, "loggers": {}, "watch": {}},
+    **{"recalibrate": False, "callbacks": {}, "loggers": {}, "watch": {}, "schedule": {}},
 }
-_INHERITED = ("seed", "data", "model", "patcher", "optimizer", "trainer", "objective", "entropies", "smoke")
+_INHERITED = (
+    "seed",
+    "data",
+    "model",
+    "patcher",
+    "optimizer",
+    "trainer",
+    "schedule",
+    "objective",
+    "entropies",
+    "smoke",
+)
 _OF_THE_MACHINE = {field.name for field in fields(Hardware)} | {"progress_bar"}
 
 
@@ -73,6 +85,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     last = replace(last, stage=stage, run_dir=run_dir / "blt" if both else run_dir)
     last = _with_its_rate(last, request) if values["optimizer"]["lr"] == "auto" else last
     _check_model_suits_stage(last)
+    _check_schedule(last)
     require(
         not last.store_frozen or last.model.frozen_flops_per_byte(1),
         "experiment=convert and store_frozen are for a converted model. Run blt convert, and name its folder as init_from.",
@@ -106,8 +119,8 @@ def _with_the_typed_length(request: Request) -> dict[str, Any]:
 
 def _with_its_rate(config: RunConfig, request: Request) -> RunConfig:
     """What `auto` is, now that the model and the folder are known. A run that has begun keeps what it has."""
-    rates: dict[str, Any] = {"lr": auto_rate(config.model)}
-    if config.init_from and width_of(config.model) > SMALL_WIDTH:
+    rates: dict[str, Any] = {"lr": auto_rate(config.model, config.optimizer.base_width)}
+    if config.init_from and width_of(config.model) > SMALL_WIDTH and not config.optimizer.base_width:
         rates = {"lr": _FINE_TUNING_RATE} | (
             {} if request.sets("optimizer.embedding_lr_scale") else {"embedding_lr_scale": 1.0}
         )
@@ -208,6 +221,8 @@ def _start(request: Request) -> _Start:
     if begun:
         seed = begun.record["config"].get("inherited_seed")
     kept, asked = stored.patcher[0].config if stored.patcher else None, request.values["patcher"] or {}
+    if request.values["recalibrate"] and asked.get("kind") == EntropyHeadPatches.kind:
+        model = parse_patcher(asked).model_for(model)
     # A run's own config.yaml says recalibrate if it had a size of its own.
     is_sized = "patcher.patch_size" in request.typed | request.in_own_files or (
         request.values["recalibrate"] and kept and kept.kind == asked.get("kind")
@@ -240,7 +255,10 @@ def _from_start(config: RunConfig, start: _Start) -> RunConfig:
         return replace(
             config, model=model, patcher=start.resized, recalibrate=True, inherited_seed=start.seed
         )
-    require(not config.recalibrate or model.takes_any_patcher, "recalibrate applies to a BLT only.")
+    gets_a_head = isinstance(config.model, EntropyHeadConfig) and isinstance(model, EntropyHeadConfig)
+    require(
+        not config.recalibrate or model.takes_any_patcher or gets_a_head, "recalibrate applies to a BLT only."
+    )
     patcher = config.patcher if config.recalibrate else start.patcher
     require(
         patcher or not model.needs_patches,
@@ -306,6 +324,25 @@ def _check_model_suits_stage(config: RunConfig) -> None:
         suits[config.stage],
         f"model: stage={config.stage} does not train a {model.kind}. Choose another model, or stage=baseline.",
     )
+
+
+def _check_schedule(config: RunConfig) -> None:
+    schedule, model = config.schedule, config.model
+    for name, key, own in (
+        ("batch_bytes", "trainer.batch_bytes", config.trainer.batch_bytes),
+        ("context", "model.context", model.context),
+    ):
+        require(
+            all(value <= own for _, value in getattr(schedule, name)),
+            f"schedule.{name} cannot exceed {key}, which is {own:,}. Raise that.",
+        )
+    if sizes := config.by_step.patch_sizes:
+        is_own = any(model.patch_targets[:1])
+        require(
+            is_own or (config.patcher and config.patcher.resized(sizes[0])),
+            "schedule.patch_size needs patches whose size can be chosen: by entropy, stride, spaces or a router.",
+        )
+        require(sizes[0] > 1 or not is_own, "schedule.patch_size must stay at 1.25 or more for this model.")
 
 
 def _refuse_contradictions(request: Request, config: RunConfig, is_resized: bool) -> None:

@@ -35,7 +35,7 @@ _SCORED = "scored.json"  # For each validation store that holds copies, the posi
 _ORDINARY_OVERLAP = 0.125  # Prose repeats next to nothing, and source code about half of this.
 # A run's weights, optimizer state or batches depend on these, so a resume or a continuation must agree on them.
 STATE_KEYS = (
-    *("seed", "model", "patcher", "trainer.batch_bytes"),
+    *("seed", "model", "patcher", "trainer.batch_bytes", "schedule"),
     *(
         f"optimizer.{key}"
         for key in ("name", "freeze", "average_steps", "lora_rank", "lora_scale", "lora_parts")

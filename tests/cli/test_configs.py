@@ -80,7 +80,12 @@ def test_an_arm_is_a_line_of_keys_that_typed_ones_override():
 
 
 @pytest.mark.parametrize(
-    "study", [each for each in options("experiment") if "/" in each and not re.search("base|convert", each)]
+    "study",
+    [
+        each
+        for each in options("experiment")
+        if "/" in each and not re.search("base|convert|control|rates", each)
+    ],
 )
 @pytest.mark.slow
 def test_every_study_has_a_control_with_no_latent_model(study):

@@ -9,12 +9,13 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from blt import BLTError
 from blt.inference.scoring import split_into_patches
+from blt.nn.kernels.fused import entropy_of
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.patching.entropy_model import EntropyTable, entropy_source
 from blt.patching.fixed import SpaceConfig, SpacePatcher
 from blt.patching.kinds import check_patcher
 from blt.patching.subword import SubwordConfig, SubwordPatcher
-from blt.patching.threshold import entropy_of, patch_size
+from blt.patching.threshold import patch_size
 from blt.patching.tokens import Tokenization, TokenizationConfig
 from tests import zoo
 from tests.commands import FIXTURES, TEXT, read_json

@@ -1,5 +1,7 @@
 """Entropy patches in one stage. What holds for every model is tested with the zoo's."""
 
+from copy import deepcopy
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 import blt
 from tests import commands, zoo
-from tests.commands import logged, refusal, start, take_back, train, training, wait, weights
+from tests.commands import logged, read_json, refusal, start, take_back, train, training, wait, weights
 
 HEAD = ("patcher=entropy_head", "patcher.patch_size=3.5", "trainer.log_every=1")
 
@@ -40,8 +42,56 @@ def test_the_heads_loss_reaches_nothing_else_and_its_flops_count():
     reached = [
         name for (name, _), each in zip(model.named_parameters(), grads, strict=True) if each is not None
     ]
-    assert reached == ["entropy_norm.weight", "entropy_head.weight"]
-    assert model.config.flops_per_byte(4) == zoo.BLT.flops_per_byte(4) + 2 * 16 * 260
+    assert reached == ["entropy_projection.weight", "entropy_head.weight"]
+    assert model.config.flops_per_byte(4) == zoo.BLT.flops_per_byte(4) + 2 * 16 * (16 + 260)
+
+
+def test_the_viewer_and_the_library_show_the_entropies_that_cut(tmp_path):
+    lm, text = zoo.lm("entropy_head"), zoo.PROSE[:40]
+    entropies, threshold = lm.entropies(text), lm.model.threshold.item()
+    assert [*accumulate(map(len, lm.patches(text)))][:-1] == [
+        place for place in range(1, len(text)) if entropies[place] > threshold
+    ]
+    lm.save("model")
+    commands.blt("patch", "checkpoint=model", f"text={text.decode()}", "output=text.json")
+    shown = read_json("text.json")
+    assert (shown["entropies"], shown["threshold"]) == (
+        pytest.approx(entropies.tolist(), abs=1e-5),
+        threshold,
+    )
+    Path("text.txt").write_bytes(text)
+    commands.blt("patch", "checkpoint=model", "data.path=text.txt", "output=sizes.json")
+    assert read_json("sizes.json")["schemes"]["model"]["patch_size_by_threshold"][0] == [0, 1]
+
+
+def test_the_threshold_keeps_clear_of_a_score_that_many_positions_share():
+    model = deepcopy(zoo.lm("entropy_head").model)
+    model.calibrations.zero_()
+    high = round(1024 / model.config.patch_size) + 8
+    for _ in range(40):
+        model.calibrate(torch.tensor([3.0] * high + [1.0] * (1024 - high)))
+        assert 1.2 < model.threshold < 2.8
+
+
+@pytest.mark.slow
+def test_a_trained_blt_can_get_a_head(trained, corpus):
+    keys = (
+        *HEAD,
+        f"init_from={trained}",
+        "recalibrate=true",
+        "optimizer.lr=1e-6",
+        "trainer.checkpoint_every=2",
+    )
+    train(corpus, *keys)
+    before, after = blt.load(trained), blt.load("run")
+    assert (after.patcher, after.model.config.patch_size) == (None, 3.5)
+    torch.testing.assert_close(
+        after.model.decoder.head.weight, before.model.decoder.head.weight, atol=1e-4, rtol=0
+    )
+    whole = weights("run/blt")
+    take_back("run/blt", 2)
+    train(corpus, *keys)
+    assert weights("run/blt") == whole
 
 
 def test_only_a_blt_takes_it(corpus, capsys):

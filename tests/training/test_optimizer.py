@@ -3,9 +3,11 @@ from copy import deepcopy
 import pytest
 import torch
 
+import blt
 from blt.training.config import OptimizerConfig
 from blt.training.optimizer import Optimizer, lr_factor, orthogonalize, prepare_weights
 from tests import zoo
+from tests.commands import stages
 
 
 def backward(model, text=zoo.PROSE):
@@ -77,3 +79,30 @@ def test_schedules():
     )
     wsd = OptimizerConfig(lr=1, warmup_steps=10, schedule="wsd", decay_fraction=0.2)
     assert [lr_factor(wsd, step, 110) for step in (4, 50, 90, 100, 110)] == pytest.approx([0.5, 1, 1, 0.5, 0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_with_a_base_width_a_step_has_the_same_effect_at_any_width(name):
+    def moved(width, *keys):
+        """The last states, and the logits by the head's change alone."""
+        keys += (f"model.width={width}", f"model.heads={width // 16}", "optimizer.embedding_lr_scale=1e-3")
+        keys += ("model=byte_micro", "model.layers=1", f"optimizer={name}", "optimizer.lr=1e-4")
+        model, batch = blt.build(*keys).model, zoo.packed(zoo.PROSE)
+        optimizer, before = Optimizer(model, stages(*keys)[-1].optimizer), model.run(batch, with_states=True)
+        before.losses.mean().backward()
+        optimizer.step()
+        states = before.states["bytes"]
+        changes = (
+            model.run(batch, with_states=True).states["bytes"] - states,
+            model.head(states) - before.logits,
+        )
+        return torch.stack([each.std() for each in changes])
+
+    assert (moved(768) / moved(192)).max() > 3
+    ratios = moved(768, "optimizer.base_width=192") / moved(192, "optimizer.base_width=192")
+    assert ratios.tolist() == pytest.approx([1, 1], abs=0.5)
+
+
+def test_with_a_base_width_the_automatic_rate_does_not_fall_as_well():
+    assert stages("model=blt_1b", "optimizer.base_width=64")[-1].optimizer.lr == 3e-3

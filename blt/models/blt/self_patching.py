@@ -79,9 +79,11 @@ class SelfPatchingBLT(BLT):
         taken = scores.float().sort().values[ranks.long().clamp(max=len(scores) - 1)].to(recent.device)
         recent.copy_(torch.cat([taken[None], recent[:-1]]))
         pooled = recent[: steps // 32 + 1].flatten().sort(descending=True).values
-        above = max(round(len(pooled) / self.config.patch_size), int(pooled.isinf().sum()) + 1)
-        if above < len(pooled):
-            self.threshold.copy_(pooled[above - 1 : above + 1].mean())
+        starts, size = int(pooled.isinf().sum()), self.scheduled_patch_size or self.config.patch_size
+        above = max(round(len(pooled) / size), starts + 1)
+        # A mean over the ranks nearby lands in any gap there, and not on a score that many positions share.
+        if (reach := min(above // 8 + 1, above - starts, len(pooled) - above)) > 0:
+            self.threshold.copy_(pooled[above - reach : above + reach].mean())
         self.calibrations += 1
 
     def with_threshold(self, threshold: float) -> Self:

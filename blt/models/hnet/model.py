@@ -128,9 +128,9 @@ class HNet(Model):
         rows = batch.rows or Segments.of([len(batch)], batch.inputs.device)
         count, groups, terms = len(rows.lengths), rows.starts.cumsum(0) - 1, {}
         targets = sum_by_patch(batch.scored.float(), groups, count + 1)  # The last group is for padding.
-        for name, chunks, target in zip(
-            ("ratio", "inner_ratio"), all_chunks, self.config.patch_targets, strict=False
-        ):
+        first, *rest = self.config.patch_targets
+        sizes = first and (self.scheduled_patch_size or first), *rest
+        for name, chunks, target in zip(("ratio", "inner_ratio"), all_chunks, sizes, strict=False):
             if target:
                 total = (chunks.ratio_losses(target, groups, count + 1) * targets).sum()
                 terms[name] = Term(total, weight=self.config.ratio_weight)

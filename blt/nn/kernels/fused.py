@@ -109,3 +109,10 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         # Traced, the gradient of torch's own would compare each target with every id, twice.
         return (logits := logits.float()).logsumexp(1) - logits.gather(1, targets[:, None])[:, 0]
     return F.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def entropy_of(logits: Tensor) -> Tensor:
+    """In nats and fp32, over the last axis."""
+    # The floor keeps a logit of -inf from giving 0 · inf.
+    log_probs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=-1e4)
+    return -log_probs.exp().mul_(log_probs).sum(-1)

@@ -54,7 +54,7 @@ class LogSchedule(Callback):
 
 
 def passes(data: DataModule, steps: int) -> dict[str, float]:
-    counts = data.mixture.passes(steps * data.config.rows_per_step)
+    counts = data.mixture.passes(data.config.rows_in(steps))
     names = [f"passes/{name}" for name in data.corpora] if len(counts) > 1 else ["passes"]
     return dict(zip(names, counts, strict=True))
 

@@ -70,7 +70,9 @@ class KeepBest(Callback):
         if (folder := self.folder) is None:
             return
         lm = module.lm
-        description = describe(lm.model, lm.patcher, module.metrics.read().patch_size) | {"best": self.best}
+        description = describe(lm.model, lm.patcher, module.metrics.read().own_patch_size) | {
+            "best": self.best
+        }
         weights = named_as_stored(module.trained_tensors(), lm.patcher)
         config, metrics = (
             self.data.config,
@@ -120,7 +122,9 @@ class FinalModel(Callback):
         facts = ranks.on_first(
             lambda: card_facts(config, self.data.corpora, metrics, config.trainer.final_valid_bytes)
         )
-        write_model_together(folder, describe(lm.model, lm.patcher, patch_size), weights, module.mesh, facts)
+        write_model_together(
+            folder, describe(lm.model, lm.patcher, totals.own_patch_size), weights, module.mesh, facts
+        )
         self._exit_if_asked(step)
         ranks.on_first(lambda: run.finish(metrics))
         result = "{valid_bpb:.3f} bits per byte"

@@ -8,7 +8,6 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from blt.errors import require
-from blt.models.base import Model
 from blt.patching.base import Patcher
 from blt.training.lightning_internals import set_max_steps
 from blt.training.module import Module
@@ -29,17 +28,14 @@ class StopAtBudget(Callback):
 
 
 class RouterWatch(Callback):
-    def __init__(self) -> None:
+    def __init__(self, scheduled_steps: int = 0) -> None:
+        self.first_step = scheduled_steps + _FIRST_JUDGED_STEP
         self.said: set[tuple[str, str]] = set()
 
     def on_train_batch_end(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         step = trainer.global_step
         # A calibrated threshold keeps to its size, though a few steps' text may not.
-        if (
-            not module.writes_row
-            or step < _FIRST_JUDGED_STEP
-            or type(module.model).calibrate is not Model.calibrate
-        ):
+        if not module.writes_row or module.is_calibrated or step < self.first_step:
             return
         for key, target in zip(
             ("patch_size", "inner_patch_size"), module.model.config.patch_targets, strict=False
