@@ -35,7 +35,7 @@ gpu:
 	$(PYTHON) benchmarks/gpu_queue.py $(if $(OUT),"--copy-to=$(OUT)") $(if $(CORPUS),"--corpus=$(CORPUS)") $(ARGS)
 
 gpu-studies:
-	$(MAKE) gpu ARGS="--only study_boundaries study_architectures $(ARGS)"
+	$(MAKE) gpu ARGS="--only study_boundaries study_scaling $(ARGS)"
 
 # For a GPU machine with no network: what its Python may lack, in .wheels.
 GPU_PYTHON ?= 3.12

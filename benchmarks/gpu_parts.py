@@ -116,7 +116,7 @@ class Study(Part):
         runs = {}
         for file in sorted(self.folder.glob("runs/**/metrics.json")):
             config = json.loads(file.with_name("run.json").read_text())["config"]
-            swept = [each for each in config["overrides"] if each.startswith(("arm=", "trainer.max_flops="))]
+            swept = [each for each in config["overrides"] if each.startswith(("arm=", "study.point="))]
             runs[" ".join([str(file.parent.relative_to(self.folder)), *swept])] = json.loads(file.read_text())
         return {"runs": runs}
 
@@ -171,7 +171,10 @@ def _studies(top: Path, corpus: str, toy: bool) -> list[Part]:
         "trainer.valid_bytes=256 trainer.workers=0 model.context=128 optimizer=adamw control=null patcher=space "
         "model.ngrams.rows=101 model.latent.layers=1"
     )
-    arms = {"boundaries": "blt_space,hnet_space", "architectures": "blt,hnet"}
+    arms = {
+        "boundaries": "blt_space,hnet_space",
+        "scaling": "blt_space study.point=[1e15,32],[1e15,64] entropy.max_flops=null",
+    }
     return [
         Study(
             f"study_{name}",

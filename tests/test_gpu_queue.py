@@ -81,7 +81,7 @@ def test_all_parts_run_at_toy_size_through_kills_with_only_the_listed_packages(c
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     before = read_json("out/results.json")
-    assert (before["study_boundaries"]["status"], "study_architectures" in before) == ("unfinished", False)
+    assert (before["study_boundaries"]["status"], "study_scaling" in before) == ("unfinished", False)
     finished = {file: file.read_bytes() for file in first_run.glob("**/metrics.json")}
     subprocess.run(command, env=environment, check=True)
 
@@ -95,8 +95,8 @@ def test_all_parts_run_at_toy_size_through_kills_with_only_the_listed_packages(c
     assert results["tests_training"]["counts"] == {"passed": 2}
     assert results["utilisation_compiled"]["blt_smoke"]["compiled"]["utilisation"] > 0
     assert results["generation_one_sequence"]["cuda_graphs"]["small"]["bytes_per_second"] > 0
-    assert len(results["study_architectures"]["runs"]) == 2
-    assert list(Path("work/study_architectures/report").iterdir())
+    assert len(results["study_scaling"]["runs"]) == 2
+    assert list(Path("work/study_scaling/report").iterdir())
 
 
 _TESTS = """

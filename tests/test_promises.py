@@ -4,6 +4,7 @@ Release 0.1.0 wrote fixtures/format-1, and 0.2.0 fixtures/format-2. They are nev
 """
 
 import inspect
+import re
 import shutil
 from dataclasses import field, make_dataclass, replace
 from functools import reduce
@@ -61,12 +62,11 @@ def test_a_command_has_its_documented_keys_or_the_changelog_has_an_upgrade_step(
         assert WITHDRAWN[verb, key] in (ROOT / "CHANGELOG.md").read_text()
 
 
-def test_the_documented_presets_are_there():
-    assert [
-        each
-        for each in DOCUMENTED["presets"]
-        if not (ROOT / f"configs/{each.replace('=', '/')}.yaml").exists()
-    ] == []
+def test_a_documented_preset_is_there_or_the_changelog_has_an_upgrade_step():
+    changes = re.findall(r"^\| (.*) \| .* \|$", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    for each in DOCUMENTED["presets"]:
+        is_withdrawn = any(f"`{each}`" in change and "are gone" in change for change in changes)
+        assert (ROOT / f"configs/{each.replace('=', '/')}.yaml").exists() != is_withdrawn, each
 
 
 @pytest.mark.parametrize("model", RELEASED["parameters"])

@@ -55,15 +55,6 @@ def test_ppmd_gains_from_its_priming_and_nothing_on_noise():
     assert primed_bits_per_byte(train, random.Random(0).randbytes(5000), 6) > 8
 
 
-def test_tuning_ends_where_every_neighbour_is_worse():
-    from tuning import descend
-
-    def score(point):
-        return abs(point["width"] - 32 * point["depth"]) / 100 + abs(point["depth"] - 3)
-
-    assert descend({"width": 24, "depth": 1}, score) == {"width": 96, "depth": 3}
-
-
 @pytest.mark.slow
 def test_the_script_for_large_models_reports_rates_and_a_profile(corpus, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Compiling has tests of its own.

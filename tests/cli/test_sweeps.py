@@ -95,10 +95,10 @@ def test_an_arm_whose_stage_one_grows_with_the_budget_stays_one_arm(corpus):
         "trainer.final_valid_bytes=2048",
         "trainer.accelerator=cpu",
         "calibration_tolerance=4",
+        "model.ngrams.rows=101",
     )
-    commands.blt(
-        "train", "experiment=cpu/tuned", "arm=blt", "trainer.max_flops=2e10,3e10", "run_dir=run", *keys
-    )
+    points = "study.point=[3e10,16],[5e10,16]"
+    commands.blt("train", "experiment=cpu/scaling", "arm=blt_entropy", points, "run_dir=run", *keys)
     commands.blt("report", "runs=run", "output=report")
     assert [line.split(",")[0] for line in Path("report/report.csv").read_text().splitlines()] == [
         "arm",
