@@ -22,7 +22,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigTypeError, OmegaConfBaseException
 
 from blt.config import Request
 from blt.config.schema import default_of, flatten, plain
@@ -52,7 +52,7 @@ _LISTED_PATH = re.compile(r"""'[^']*'|"[^"]*"|(?!\s)(\[[^][]*\]|\$\{[^}]*\}|[^][
 _TEXT_KEY = re.compile(r"data\.(.+\.)?(separator|join|delimiter)|target_delimiter")
 # Mappings whose keys are the user's to choose.
 _OPEN_KEY = re.compile(
-    r"(data\.sources|sets|study|callbacks|loggers|optimizer\.lr_scale|model\.task_head)(\..+)?|objective\..+"
+    r"(data\.sources|sets|callbacks|loggers|optimizer\.lr_scale|model\.task_head)(\..+)?|objective\..+"
 )
 
 
@@ -316,6 +316,8 @@ def hydra_errors_explained(name: str, arguments: Sequence[str]) -> Iterator[None
             raise BLTError(_unknown_key(unknown[1], name, arguments)) from None
         if known := re.match(r"Could not append to config. An item is already at '([^']*)'", str(error)):
             raise BLTError(f"{known[1]} is a key already, so write it without the +.") from None
+        if isinstance(error.__cause__, ConfigTypeError):
+            raise BLTError("A config file has a mapping where a list belongs, or the reverse.") from None
         if "Ambiguous value" in str(error):
             raise BLTError(f"{first_line(error)}. Add -m to sweep over the values, or quote them.") from None
         raise BLTError(

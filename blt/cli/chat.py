@@ -39,6 +39,7 @@ def main(arguments: Sequence[str]) -> None:
                     sys.stdout.buffer.write(shown(piece).encode())
                     sys.stdout.buffer.flush()
         except BLTError as error:
+            print(end="\n" * bool(reply), flush=True)
             if config.prompt is not None or not sys.stdin.isatty():
                 raise
             print(f"Error: {printable(str(error))}", file=sys.stderr)  # It need not cost the conversation.

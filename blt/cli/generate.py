@@ -62,8 +62,9 @@ def main(arguments: Sequence[str]) -> None:
         pieces = (
             shown(piece).encode() for piece in lm.stream(prompt.decode(errors="surrogateescape"), **options)
         )
-    for piece in pieces:
-        sys.stdout.buffer.write(piece)
-        sys.stdout.buffer.flush()
-    if not config.raw:
-        print()
+    try:
+        for piece in pieces:
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()
+    finally:  # Also before an error.
+        print(end="\n" * (not config.raw), flush=True)

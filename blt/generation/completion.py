@@ -142,11 +142,14 @@ class Completion(Generic[Text]):
             self.top_log_probs += [*({bytes([byte]): 0.0} for byte in earlier), top or {}]
 
     def _follow(self, constraint: Constraint, kept: bytes, spelling: bytes) -> None:
-        """A token that the length has cut short leaves the constraint where it was, and unmet."""
         if kept == spelling:
             constraint.add(spelling)
             self.finish_reason = "stop" if constraint.is_complete else self.finish_reason
-        self.is_unmet = self.finish_reason == "length" and not (kept == spelling and constraint.matches)
+        if self.finish_reason == "length":  # It may have cut a token or a character short.
+            is_whole = kept == spelling and self._whole == len(self.sampled)
+            self.is_unmet = not (
+                constraint.matches if is_whole else constraint.accepts(bytes(self.sampled[: self._whole]))
+            )
 
     def _add_byte(self, byte: int) -> None:
         data, sampling = self.sampled, self.sampling

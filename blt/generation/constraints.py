@@ -125,7 +125,8 @@ class Constraint:
 
     def __init__(self, grammar: str, spellings: Sequence[bytes], end_ids: Sequence[int]) -> None:
         self.vocabulary = _vocabulary(tuple(spellings), tuple(end_ids))
-        self.matcher = _compiled(grammar, self.vocabulary).deep_copy()
+        self._start = _compiled(grammar, self.vocabulary)
+        self.matcher = self._start.deep_copy()
         self._allowed = self.matcher.compute_logit_bias()
 
     def add(self, spelling: bytes) -> None:
@@ -143,6 +144,14 @@ class Constraint:
     @property
     def matches(self) -> bool:
         return not self.matcher.is_error() and self.matcher.is_accepting()
+
+    def accepts(self, text: bytes) -> bool:
+        """Whether a text matches, wherever this request has come to."""
+        matcher, tokens = (
+            self._start.deep_copy(),
+            [self.vocabulary.tokens.get(bytes([each]), -1) for each in text],
+        )
+        return -1 not in tokens and matcher.consume_tokens(tokens) and matcher.is_accepting()
 
     @property
     def is_complete(self) -> bool:

@@ -301,7 +301,7 @@ def _require_met(completions: Sequence[Completion[Any]]) -> None:
     require(
         not count,
         f"The length limit has ended {which} short of the constraint.\n"
-        "Raise max_new_bytes, or bound the constraint, as with {1,20} or maxLength. lm.complete keeps such texts.",
+        "Raise max_new_bytes, or bound the constraint, as with {1,20} or maxLength.",
     )
 
 

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import PurePath
 from statistics import mean, stdev
@@ -28,7 +28,7 @@ _NOT_AN_ARM = (
         "smoke",
     ),
     *("trust_code", "entropy_model", "data.path", "data.valid_path", "continue_from", "hydra", "trainer"),
-    *("model.provenance", "calibration_tolerance"),
+    *("model.provenance", "calibration_tolerance", "study"),
 )
 _IS_AN_ARM = (
     "trainer.batch_bytes",
@@ -54,6 +54,11 @@ class Result:
     def budget(self) -> tuple[float, ...]:
         flops, passes = self.settings["trainer.max_flops"], self.settings.get("trainer.max_passes")
         return (flops or 0, passes or 0, 0 if flops or passes else self.settings["trainer.max_steps"])
+
+    @property
+    def has_flop_budget(self) -> bool:
+        """Only then do models of several sizes cost the same."""
+        return bool(self.budget[0] and not self.budget[1])
 
 
 @cache
@@ -158,8 +163,10 @@ class Row:
 
 def rows_of(results: Sequence[Result], arms: Sequence[str], size_keys: Sequence[str] = ()) -> list[Row]:
     """One for each arm and budget, of finished runs."""
-    groups = defaultdict(list)
-    for result, arm in zip(results, arms, strict=True):
+    groups, families = defaultdict(list), {}
+    sizeless = arm_names([_without_size(each, size_keys) for each in results])
+    for result, arm, family in zip(results, arms, sizeless, strict=True):
+        families[arm, result.budget] = family if result.has_flop_budget and size_keys else arm
         if result.metrics:
             groups[arm, result.budget].append(result.metrics)
 
@@ -169,7 +176,7 @@ def rows_of(results: Sequence[Result], arms: Sequence[str], size_keys: Sequence[
 
         return Row(
             arm=arm,
-            family=_family_of(arm, size_keys),
+            family=families[arm, budget],
             budget=budget,
             total_flops=None if runs[0]["total_flops"] is None else average("total_flops"),
             bpb=average("valid_bpb"),
@@ -231,9 +238,9 @@ class Comparison:
     @cached_property
     def frontier(self) -> list[Row]:
         """The best row of each budget, if it beats those of all smaller ones."""
-        best: dict[tuple[float, ...], Row] = {}
+        best: dict[object, Row] = {}
         for row in sorted((each for each in self.rows if each.total_flops), key=lambda each: each.bpb):
-            best.setdefault(row.budget, row)
+            best.setdefault(row.budget if row.budget[0] else row.total_flops, row)
         found: list[Row] = []
         for row in sorted(best.values(), key=lambda each: each.total_flops or 0):
             found += [row] * (not found or row.bpb < found[-1].bpb)
@@ -255,14 +262,14 @@ def _key_of(part: str) -> str:
     return part.lstrip("+").partition("=")[0]
 
 
-def _last_part(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
-def _family_of(arm: str, size_keys: Sequence[str]) -> str:
+def _without_size(result: Result, size_keys: Sequence[str]) -> Result:
     """A stage 1 of another size makes another family."""
-    keys = {part: _key_of(part) for part in arm.split(" ")}
-    kept = (
-        part for part, key in keys.items() if _last_part(key) not in size_keys or key.startswith("entropy.")
+
+    def stays(key: str) -> bool:
+        return key.rpartition(".")[2] not in size_keys or key.startswith("entropy.")
+
+    return replace(
+        result,
+        overrides=[each for each in result.overrides if stays(_key_of(each))],
+        settings={key: value for key, value in result.settings.items() if stays(key)},
     )
-    return " ".join(kept) or "base"

@@ -11,6 +11,9 @@ from scipy.optimize import minimize_scalar, nnls
 _RESAMPLES = 300
 _EXPONENTS = (0.005, 2.0)
 _SIZES_FOR_A_PARABOLA, _BUDGETS_FOR_A_LAW = 3, 3
+_MOST_GAIN = (
+    0.01  # Of a parabola over the best size tried. More comes from a run that diverged, or from noise.
+)
 _LEVELS = (5, 95)
 
 
@@ -50,6 +53,7 @@ class Optimum(NamedTuple):
     size: float
     bpb: float
     is_at_edge: bool  # Whether a smaller or a larger size than any that was tried may be better.
+    is_fitted: bool = False  # If not, it is the best that was measured.
 
 
 class Fit(NamedTuple):
@@ -125,28 +129,20 @@ class _Curve:
         self._centred = self.sizes - self.sizes.mean()
         self._by_size = np.vander(self._centred, 3) if self.is_parabola else np.eye(len(self.sizes))
         self._by_run, self.parameters = self._by_size[which], self._by_size.shape[1]
-        self._solver = np.linalg.pinv(self._by_run)
+        self._solver, self._means = map(np.linalg.pinv, (self._by_run, np.eye(len(self.sizes))[which]))
 
     def smoothed(self, scores: np.ndarray) -> np.ndarray:
         return np.asarray(self._by_run @ self._solver @ scores)
 
     def optimum(self, scores: np.ndarray) -> Optimum:
-        weights = self._solver @ scores
-        if (
-            self.is_parabola
-            and weights[0] > 0
-            and self._centred[0] < (lowest := -weights[1] / 2 / weights[0]) < self._centred[-1]
-        ):
-            return Optimum(
-                self.flops,
-                float(np.exp(lowest + self.sizes.mean())),
-                float(np.polyval(weights, lowest)),
-                False,
-            )
-        values = self._by_size @ weights
-        return Optimum(
-            self.flops, float(np.exp(self.sizes[values.argmin()])), float(values.min()), len(values) > 1
-        )
+        weights, means = self._solver @ scores, self._means @ scores
+        if self.is_parabola and weights[0] > 0:
+            score = float(np.polyval(weights, lowest := -weights[1] / 2 / weights[0]))
+            if self._centred[0] < lowest < self._centred[-1] and score > means.min() * (1 - _MOST_GAIN):
+                return Optimum(self.flops, float(np.exp(lowest + self.sizes.mean())), score, False, True)
+        best = int(means.argmin())
+        is_at_edge = len(means) > 1 and best in (0, len(means) - 1)
+        return Optimum(self.flops, float(np.exp(self.sizes[best])), float(means[best]), is_at_edge)
 
 
 def _fit(curves: Sequence[_Curve], scores: Sequence[np.ndarray], with_law: bool = True) -> Fit:

@@ -85,7 +85,8 @@ def _fits(comparison: Comparison, predict: float | None) -> list[str]:
         (
             family,
             f"{best.flops:.2g}",
-            _shown(own.of_optimum(index, "size"), ".3g") + ", at the edge" * best.is_at_edge,
+            _shown(own.of_optimum(index, "size"), ".3g")
+            + (", at the edge" if best.is_at_edge else ", as measured" * (not best.is_fitted)),
             _shown(own.of_optimum(index, "bpb")),
         )
         for family, own in scalings.items()
@@ -94,7 +95,7 @@ def _fits(comparison: Comparison, predict: float | None) -> list[str]:
     )
     laws = (
         (
-            family,
+            family + ", through an edge" * any(each.is_at_edge for each in own.fit.optima),
             *(_shown(own.of_law(each)) for each in _OF_A_LAW),
             f"{own.fit.law.reference:.1g}",
             *([_shown(own.predicted(predict))] if predict else []),

@@ -114,10 +114,7 @@ def _assemble(
     steps = steps_of_run(config, mixture, size, charged)
     budget = budget_of_run(config, mixture, size, charged, steps)
     most_steps = budget.most_steps if budget else steps
-    require(
-        config.schedule.steps < steps,
-        f"The schedule spans {config.schedule.steps:,} steps, and the run has {steps:,}. Shorten the schedule.",
-    )
+    config.schedule.check_ends_within(steps)
     require(
         not (config.schedule.context and any(grid.store.keeps_whole for grid in mixture.grids)),
         "schedule.context would cut pairs, conversations or labelled texts, which must be read whole.",

@@ -15,6 +15,7 @@ from blt.distributed.launch import Mesh
 from blt.distributed.sharding import held_rows, local, on_one_rank_each, total_norm
 from blt.errors import require
 from blt.models.base import Model
+from blt.nn.layers import TiedHead
 from blt.training.config import OptimizerConfig
 from blt.training.lora import add_adapters, keep_frozen_in_bf16
 
@@ -76,15 +77,18 @@ def treatment(model: Model, name: str, config: OptimizerConfig) -> tuple[str, fl
         return "adamw", config.task_head_lr * scale, 0.0
     if isinstance(module, nn.Embedding):
         lr = config.lr * config.embedding_lr_scale * scale
+        if config.base_width and any(
+            isinstance(each, TiedHead) and each.table is module for each in model.modules()
+        ):
+            lr *= config.base_width / module.embedding_dim
         return "rows" if module.sparse else "adamw", lr, config.embedding_weight_decay
     if model.get_parameter(name).ndim < 2:
         return "adamw", config.lr * scale, 0.0
     if config.name == "muon" and isinstance(module, nn.Linear) and not name.endswith("head.weight"):
         return "muon", config.muon_lr * scale, config.weight_decay
     # As in muP: Adam moves each output by the sum over its inputs, where Muon's steps have one size at any width.
-    wider = (
-        module.in_features / config.base_width if config.base_width and isinstance(module, nn.Linear) else 1
-    )
+    inputs = module.in_features if isinstance(module, nn.Linear) and ".lora_B." not in name else None
+    wider = inputs / config.base_width if inputs and config.base_width else 1
     return "adamw", config.lr * scale / wider, config.weight_decay * wider
 
 

@@ -69,6 +69,8 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     entropy, asked = values.pop("entropy"), values["stage"]
     if asked == "entropy_lm" and not values.get("continue_from"):
         values |= _as_in_a_run_of_both(request)
+        if entropy and not any(key.startswith("schedule") for key in request.typed):
+            values["schedule"] = {}
     values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
     start = _start(request) if values["init_from"] else None
     left_out = set[str]()
@@ -86,6 +88,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     last = _with_its_rate(last, request) if values["optimizer"]["lr"] == "auto" else last
     _check_model_suits_stage(last)
     _check_schedule(last)
+    last = replace(last, entropies="live") if last.schedule.context else last
     require(
         not last.store_frozen or last.model.frozen_flops_per_byte(1),
         "experiment=convert and store_frozen are for a converted model. Run blt convert, and name its folder as init_from.",
@@ -120,7 +123,7 @@ def _with_the_typed_length(request: Request) -> dict[str, Any]:
 def _with_its_rate(config: RunConfig, request: Request) -> RunConfig:
     """What `auto` is, now that the model and the folder are known. A run that has begun keeps what it has."""
     rates: dict[str, Any] = {"lr": auto_rate(config.model, config.optimizer.base_width)}
-    if config.init_from and width_of(config.model) > SMALL_WIDTH and not config.optimizer.base_width:
+    if config.init_from and width_of(config.model) > SMALL_WIDTH:
         rates = {"lr": _FINE_TUNING_RATE} | (
             {} if request.sets("optimizer.embedding_lr_scale") else {"embedding_lr_scale": 1.0}
         )
@@ -221,8 +224,13 @@ def _start(request: Request) -> _Start:
     if begun:
         seed = begun.record["config"].get("inherited_seed")
     kept, asked = stored.patcher[0].config if stored.patcher else None, request.values["patcher"] or {}
-    if request.values["recalibrate"] and asked.get("kind") == EntropyHeadPatches.kind:
-        model = parse_patcher(asked).model_for(model)
+    if request.values["recalibrate"] and asked:
+        wants_a_head = asked.get("kind") == EntropyHeadPatches.kind
+        require(
+            wants_a_head or not isinstance(model, EntropyHeadConfig),
+            f"{name} keeps its entropy head. To change its patch size, add patcher=entropy_head.",
+        )
+        model = parse_patcher(asked).model_for(model) if wants_a_head else model
     # A run's own config.yaml says recalibrate if it had a size of its own.
     is_sized = "patcher.patch_size" in request.typed | request.in_own_files or (
         request.values["recalibrate"] and kept and kept.kind == asked.get("kind")
@@ -255,9 +263,9 @@ def _from_start(config: RunConfig, start: _Start) -> RunConfig:
         return replace(
             config, model=model, patcher=start.resized, recalibrate=True, inherited_seed=start.seed
         )
-    gets_a_head = isinstance(config.model, EntropyHeadConfig) and isinstance(model, EntropyHeadConfig)
     require(
-        not config.recalibrate or model.takes_any_patcher or gets_a_head, "recalibrate applies to a BLT only."
+        not config.recalibrate or model.takes_any_patcher or isinstance(model, EntropyHeadConfig),
+        "recalibrate applies to a BLT only.",
     )
     patcher = config.patcher if config.recalibrate else start.patcher
     require(
@@ -328,6 +336,8 @@ def _check_model_suits_stage(config: RunConfig) -> None:
 
 def _check_schedule(config: RunConfig) -> None:
     schedule, model = config.schedule, config.model
+    if not (config.trainer.max_flops or config.trainer.max_passes):
+        schedule.check_ends_within(config.trainer.max_steps)
     for name, key, own in (
         ("batch_bytes", "trainer.batch_bytes", config.trainer.batch_bytes),
         ("context", "model.context", model.context),
@@ -339,7 +349,7 @@ def _check_schedule(config: RunConfig) -> None:
     if sizes := config.by_step.patch_sizes:
         is_own = any(model.patch_targets[:1])
         require(
-            is_own or (config.patcher and config.patcher.resized(sizes[0])),
+            is_own or (model.takes_any_patcher and config.patcher and config.patcher.resized(sizes[0])),
             "schedule.patch_size needs patches whose size can be chosen: by entropy, stride, spaces or a router.",
         )
         require(sizes[0] > 1 or not is_own, "schedule.patch_size must stay at 1.25 or more for this model.")

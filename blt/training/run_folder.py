@@ -168,7 +168,9 @@ class Run:
             )
 
     def check_same(self, config: RunConfig) -> None:
-        changed = self.changes(config, _FIXED_KEYS)
+        # A schedule can be refused once the run has begun, and then must be free to change.
+        has_trained = self.is_finished or checkpoints_in(self.folder)
+        changed = self.changes(config, tuple(key for key in _FIXED_KEYS if has_trained or key != "schedule"))
         require(not changed, f"Cannot resume {self.folder} with a changed {changed}.\n{_REMEDY}")
 
     def check_same_data(self, config: RunConfig, corpora: Mapping[str, Corpus]) -> None:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from blt.errors import require
 
@@ -12,7 +13,18 @@ LONGEST_SCHEDULE = 10**6
 # Values are rounded to these, so that there are few to calibrate for and to compile for.
 _CONTEXT_UNIT, _PATCH_SIZE_UNIT = 16, 0.25
 
-Points = tuple[tuple[int, float], ...]
+
+def _points(value: Any) -> Any:
+    pairs = () if value is None else value
+    require(
+        isinstance(pairs, list | tuple)
+        and all(isinstance(each, list | tuple) and len(each) == 2 for each in pairs),
+        f"expected [step, value] points, such as [[0,256],[100,512]], not {value!r:.40}",
+    )
+    return pairs
+
+
+Points = Annotated[tuple[tuple[int, float], ...], BeforeValidator(_points)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,12 @@ class ScheduleConfig:
     @property
     def steps(self) -> int:
         return max((points[-1][0] for points in vars(self).values() if points), default=0)
+
+    def check_ends_within(self, steps: int) -> None:
+        require(
+            self.steps < steps,
+            f"The schedule spans {self.steps:,} steps, and the run has {steps:,}. Shorten the schedule.",
+        )
 
 
 class StepSizes(NamedTuple):

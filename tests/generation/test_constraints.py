@@ -144,6 +144,14 @@ def test_a_text_that_the_length_cuts_short_of_its_constraint_is_refused():
     assert (kept.text, kept.finish_reason) == ("ab", "length")
 
 
+@settings(max_examples=8)
+@given(st.sampled_from(["[a-z ]+", "[éß]+", "(?s).*", "(ab)+", "[a-z]+é"]), st.integers(1, 9))
+def test_a_text_at_the_length_limit_is_refused_just_if_it_does_not_match(models, pattern, size):
+    for lm in models:
+        result = lm.complete("a", size, regex=pattern, allow_eos=False, seed=size)
+        assert result.is_unmet == (not re.fullmatch(pattern, result.text))
+
+
 def test_a_class_of_pydantic_is_a_schema():
     class Answer(pydantic.BaseModel, extra="forbid"):
         sure: bool

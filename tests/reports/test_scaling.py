@@ -7,10 +7,13 @@ from itertools import product
 import numpy as np
 import pytest
 
+from blt.compose import compose
+from blt.config.schema import flatten, plain
 from blt.reports.comparison import Comparison, Result, arm_names
 from blt.reports.run_plots import isoflop_figure, scaling_figure, sweep_figure
 from blt.reports.scaling import Point, gaps, scaling_of
 from blt.reports.tables import as_csv, as_markdown
+from tests.commands import stages
 
 BUDGETS = (2e12, 8e12, 3e13)
 FLOOR, EXPONENT = 1.2, 0.25
@@ -49,6 +52,35 @@ def test_a_best_size_that_is_not_bracketed_is_marked(factors):
     (best,) = scaling_of(points(budgets=BUDGETS[:1], factors=factors)).fit.optima
     assert best.is_at_edge
     assert best.size / 3e5 == pytest.approx(min(factors, key=lambda each: abs(np.log(each))))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "scores"),
+    [((1, 2, 4), (2.05, 2, 4.5)), ((1, 1.02, 4), (2.03, 2, 2.02)), ((1, 2, 4, 8), (2.02, 2, 2.15, 2.16))],
+)
+def test_a_parabola_that_strays_from_the_runs_gives_way_to_the_best_of_them(sizes, scores):
+    (best,) = scaling_of([Point(1, 1, *each) for each in zip(sizes, scores, strict=True)]).fit.optima
+    assert best == pytest.approx((1, sizes[1], 2, False, False))
+
+
+def comparison_of(*commands):
+    results = []
+    for keys in commands:
+        config = stages(*keys)[-1]
+        size = config.model.flops_per_byte(5)
+        metrics = {"valid_bpb": 2, "total_flops": config.trainer.max_flops or size, "flops_per_byte": size}
+        metrics |= dict.fromkeys(("parameters", "train_bytes", "train_seconds"), 1)
+        results.append(Result(keys, dict(flatten(plain(config))), metrics, []))
+    return Comparison(results, arm_names(results), compose("report", []).values["size_keys"])
+
+
+def test_sizes_are_one_family_however_they_were_named_but_only_at_equal_flops():
+    points = ("study.point=[2e12,32]", "study.point=[8e12,64]")
+    study = comparison_of(*product(["experiment=cpu/scaling"], ("arm=blt_space", "arm=bpe"), points))
+    assert [*study.scalings] == ["arm=blt_space", "arm=bpe"]
+    presets = ("model=byte_micro", "model=byte_tiny")
+    assert len(comparison_of(*product(presets, ["trainer.max_flops=1e12"])).scalings) == 1
+    assert len(comparison_of(*product(presets, ["trainer.max_steps=9"])).scalings) == 2
 
 
 def test_runs_that_the_fit_uses_up_give_no_intervals():

@@ -88,6 +88,8 @@ def test_a_trained_blt_can_get_a_head(trained, corpus):
     torch.testing.assert_close(
         after.model.decoder.head.weight, before.model.decoder.head.weight, atol=1e-4, rtol=0
     )
+    with pytest.raises(blt.BLTError, match="add patcher=entropy_head"):
+        commands.stages("init_from=run", "recalibrate=true", "patcher=space", "model.context=64")
     whole = weights("run/blt")
     take_back("run/blt", 2)
     train(corpus, *keys)

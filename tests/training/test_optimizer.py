@@ -5,7 +5,7 @@ import torch
 
 import blt
 from blt.training.config import OptimizerConfig
-from blt.training.optimizer import Optimizer, lr_factor, orthogonalize, prepare_weights
+from blt.training.optimizer import Optimizer, lr_factor, orthogonalize, prepare_weights, treatment
 from tests import zoo
 from tests.commands import stages
 
@@ -106,3 +106,12 @@ def test_with_a_base_width_a_step_has_the_same_effect_at_any_width(name):
 
 def test_with_a_base_width_the_automatic_rate_does_not_fall_as_well():
     assert stages("model=blt_1b", "optimizer.base_width=64")[-1].optimizer.lr == 3e-3
+
+
+def test_with_a_base_width_a_tied_table_counts_as_a_head_and_a_rank_is_no_width():
+    model = blt.build("model=byte_micro", "model.tie_embeddings=true").model
+    config = OptimizerConfig(lr=1.0, base_width=16, lora_rank=2)
+    prepare_weights(model, config)
+    rates = {name: treatment(model, name, config)[1] for name, _ in model.named_parameters()}
+    assert {rate for name, rate in rates.items() if "embedding" in name} == {16 / model.config.width}
+    assert {rate for name, rate in rates.items() if "lora_B" in name} == {1}

@@ -127,13 +127,21 @@ def test_a_continuation_and_a_plan_count_the_same_rows(corpus):
         (("schedule.batch_bytes=[[0,32],[10000000000,64]]",), "at most 1,000,000"),
         (("schedule.patch_size=[[0,nan],[2,2]]",), "must be 1 to"),
         ((PATCHES, "model=byte_micro"), "whose size can be chosen"),
+        ((PATCHES, "model=megabyte_micro"), "whose size can be chosen"),
+        (("schedule.context=[0,32]",), "such as [[0,256]"),
         (("schedule.patch_size=[[0,1],[2,2]]", "patcher=entropy_head"), "1.25 or more"),
-        (("schedule.patch_size=[[0,50],[2,50]]", "patcher=space"), "the nearest on this data"),
         ((BATCH, "trainer.max_steps=6", "patcher=space"), "spans 6 steps"),
     ],
 )
 def test_refusals(corpus, capsys, keys, cause):
     assert cause in refusal(capsys, *training(corpus, *SIZES, *keys))
+
+
+def test_a_run_goes_on_once_its_refused_schedule_is_mended(corpus, capsys):
+    keys = ("schedule.patch_size=[[0,50],[2,50]]", "patcher=space")
+    assert "the nearest on this data" in refusal(capsys, *training(corpus, *keys))
+    train(corpus, *keys, "schedule.patch_size=[[0,2],[2,2]]")
+    assert logged("run/blt", "patch_size")[4] < 4
 
 
 @pytest.mark.gpu

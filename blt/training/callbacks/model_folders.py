@@ -163,7 +163,10 @@ class FinalModel(Callback):
     def _flops(self, module: Module) -> dict[str, Any]:
         figures: dict[str, Any] = dict.fromkeys(("train_flops", "total_flops", "flops_per_byte"))
         try:
-            figures["flops_per_byte"] = module.model.config.flops_per_byte(*module.metrics.totals.sizes)
+            totals = module.metrics.totals
+            figures["flops_per_byte"] = module.model.config.flops_per_byte(
+                totals.own_patch_size or 1.0, *totals.sizes[1:]
+            )
             if module.metrics.flops_per_byte:
                 figures["train_flops"] = module.metrics.totals.flops
                 figures["total_flops"] = module.metrics.totals.flops + self.patching_flops(module.global_step)

@@ -18,11 +18,12 @@ trainer:
   batch_bytes: 4096
   precision: fp32
   valid_every: 1_000_000
-  checkpoint_every: 2000
+  final_valid_bytes: 1_000_000
+  checkpoint_every: 5000
   keep_checkpoints: 1
   keep_best: false
 arms:
-  blt_entropy: model.encoder.width=${study.width} patcher.patch_size=5.4
+  blt_entropy: model.encoder.width=${study.width} patcher.patch_size=6.5
   blt_space: model.encoder.width=${study.width} patcher=space
   bpe: model=token_scaled model.width='${times:1.5,${study.width}}'
   no_latent: model=local_scaled model.width=${study.width}

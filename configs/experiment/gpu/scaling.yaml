@@ -15,11 +15,10 @@ trainer:
   batch_bytes: 65_536
   precision: auto
   log_every: 50
-  final_valid_bytes: 1_000_000
   checkpoint_every: 1_000_000
 arms:
   blt_entropy: >-
-    model.encoder.width=${study.width} model.latent.layers=4 model.latent.heads=${study.heads} patcher.patch_size=5.4
+    model.encoder.width=${study.width} model.latent.layers=4 model.latent.heads=${study.heads} patcher.patch_size=6.5
   blt_space: model.encoder.width=${study.width} model.latent.layers=4 model.latent.heads=${study.heads} patcher=space
   bpe: >-
     model=token_scaled model.width='${times:1.5,${study.width}}' model.layers=4 model.heads=${study.heads}
