@@ -12,9 +12,8 @@ from torch import nn
 import blt
 from blt.batch import BOS, byte_ids
 from blt.compose import compose
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.build import skeleton
-from blt.models.config import ModelConfig
 from blt.patching.entropy import EntropyConfig, EntropyPatcher
 from blt.training.resolve import stages_of
 

@@ -10,10 +10,9 @@ from blt.errors import BLTError
 from blt.generation.completion import Completion
 from blt.generation.engine import Engine
 from blt.inference.language_model import LanguageModel, load
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.blt.model import BLT, BLTConfig
 from blt.models.blt.self_patching import SelfPatchingBLT, SelfPatchingConfig
-from blt.models.config import ModelConfig
 from blt.models.head import TaskHead
 from blt.models.label_head import LabelHead
 from blt.models.output import Output, Term

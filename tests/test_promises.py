@@ -15,7 +15,7 @@ import pytest
 import blt
 from blt.compose import compose
 from blt.config.schema import flatten
-from blt.data import build, shard
+from blt.data import build, recipes
 from blt.data import config as data_config
 from blt.data.entropy_store import EntropyStore
 from blt.models.build import MODEL_KINDS, skeleton
@@ -99,7 +99,7 @@ def unpack(run, monkeypatch):
     """Returns what the release made of the run, when nothing stopped it."""
     shutil.copytree(FIXTURES / run, ".", dirs_exist_ok=True)
     # A store's key holds its files' paths and times, which no checkout keeps.
-    for module in (build, shard):
+    for module in (build, recipes):
         monkeypatch.setattr(module, "file_identity", lambda file: (file.name, file.stat().st_size, 1, 1))
     return read_json("expected.json")
 
@@ -127,7 +127,7 @@ def test_a_run_that_a_release_stopped_resumes_to_the_same_end(run, change, monke
     if change == "no cache":
         shutil.rmtree("cache")
     else:
-        monkeypatch.setattr(shard, "ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
+        monkeypatch.setattr(recipes, "ShardWriter", lambda *_: pytest.fail("rebuilt a byte store"))
         monkeypatch.setattr(EntropyStore, "_compute", lambda *_: pytest.fail("rebuilt an entropy store"))
     if change == "new fields":
         add_fields(monkeypatch)

@@ -36,7 +36,7 @@ from blt.formats.paths import new_run_name
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
 from blt.io.files import OUTPUTS, write_json
-from blt.models.config import ModelConfig
+from blt.models.base import ModelConfig
 from blt.training.cpu_tuning import keep_freed_memory
 
 log = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ from blt.errors import BLTError, require
 from blt.evaluation.noise import Noise
 from blt.evaluation.task_files import TaskFile, named_apart, read_task_files
 from blt.inference.language_model import LanguageModel
-from blt.models.config import Provenance
+from blt.models.base import Provenance
 
 log = logging.getLogger(__name__)
 

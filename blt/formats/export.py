@@ -13,11 +13,10 @@ from blt.formats.folder import write_tensors
 from blt.formats.foreign_names import naming
 from blt.formats.llama import FAMILIES, rewriting_of, space_as
 from blt.io.files import write_json
-from blt.models.base import Model
+from blt.models.base import Model, layers_of
 from blt.models.blt.model import BLT, BLTConfig
 from blt.models.build import skeleton
 from blt.models.byte_lm import ByteLM, ByteLMConfig
-from blt.models.config import layers_of
 from blt.models.token_lm import TokenLM
 from blt.nn.config import TransformerConfig
 from blt.nn.layers import has_hooks

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from blt.errors import BLTError, first_line, require
 from blt.io.files import read_json
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.build import cast, skeleton
-from blt.models.config import ModelConfig
 from blt.patching.base import Patcher
 from blt.patching.entropy_model import EntropyPass, EntropySource, entropy_source
 

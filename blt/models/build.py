@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from blt.config.plugins import TARGET, Plugin, import_class
 from blt.config.schema import parse, parse_kind
 from blt.errors import require
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.blt.entropy_head import EntropyHeadConfig
 from blt.models.blt.model import BLTConfig
 from blt.models.byte_cnn import ByteCNNConfig
 from blt.models.byte_lm import ByteLMConfig
-from blt.models.config import ModelConfig
 from blt.models.converted.model import ConvertedConfig
 from blt.models.head import TaskHead
 from blt.models.hnet.model import HNetConfig

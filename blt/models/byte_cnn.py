@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch
 from blt.errors import require_at_most, require_positive
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache
-from blt.models.config import ModelConfig
 from blt.nn.cache import Array, CacheSize, StepPositions
 from blt.nn.config import DEEPEST, WIDEST, Activations
 from blt.nn.layers import RMSNorm, embedding, linear

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor, nn
 
 from blt.batch import VOCAB_SIZE, Batch, Segments
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache
-from blt.models.config import ModelConfig
 from blt.nn.cache import Array, CacheSize, StepPositions
 from blt.nn.config import Activations, TransformerConfig
 from blt.nn.hash_embedding import NO_NGRAMS, HashEmbedding, NgramConfig

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from blt.batch import VOCAB_SIZE, Batch, Segments
 from blt.compiling import between_graphs
 from blt.errors import require, require_positive
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache, PatchBytes, weights_in
-from blt.models.config import ModelConfig
 from blt.nn.cache import Array, CacheSize, PrefillRows, StepPositions
 from blt.nn.config import Activations, TransformerConfig
 from blt.nn.kernels.by_patch import sum_by_patch

@@ -10,10 +10,9 @@ from torch import Tensor
 from blt.batch import Batch
 from blt.config.plugins import reset_outdated
 from blt.errors import BLTError, require, require_positive
-from blt.models.base import Model, evaluating
+from blt.models.base import Model, ModelConfig, evaluating
 from blt.models.blt.entropy_head import EntropyHeadConfig
 from blt.models.blt.model import BLTConfig
-from blt.models.config import ModelConfig
 from blt.nn.layers import TensorModule
 from blt.patching.entropy_model import EntropyPass, EntropySource
 from blt.patching.threshold import cap_length
@@ -52,6 +51,10 @@ class PatcherConfig:
 
     fits_buffers: ClassVar[bool] = (
         False  # Whether what `fit` learns is in the patcher's buffers, and not in here.
+    )
+
+    adds_layers: ClassVar[bool] = (
+        False  # Whether `model_for` gives a trained model the means to cut by itself.
     )
 
     def __post_init__(self) -> None:
@@ -187,6 +190,8 @@ class LearnedConfig(PatcherConfig):
 @dataclass(frozen=True, kw_only=True)
 class EntropyHeadPatches(LearnedConfig):
     kind: str = "entropy_head"
+
+    adds_layers = True
 
     def model_for(self, model: ModelConfig) -> ModelConfig:
         require(

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from blt.batch import BYTE_OFFSET, VOCAB_SIZE, Batch, Segments
 from blt.errors import require
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.byte_cnn import ByteCNNConfig
-from blt.models.config import ModelConfig
 from blt.nn.kernels.fused import entropy_of
 
 NEWLINE = ord("\n") + BYTE_OFFSET

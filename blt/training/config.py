@@ -11,8 +11,8 @@ from blt.config.schema import Texts, flatten, parse, plain
 from blt.data.config import DataConfig
 from blt.distributed.launch import Hardware
 from blt.errors import require, require_at_most, require_positive
+from blt.models.base import ModelConfig
 from blt.models.build import parse_model
-from blt.models.config import ModelConfig
 from blt.patching.base import PatcherConfig
 from blt.patching.kinds import parse_patcher
 from blt.patching.threshold import TOLERANCE

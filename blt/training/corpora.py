@@ -21,7 +21,7 @@ from blt.distributed import ranks
 from blt.errors import require
 from blt.evaluation.labels import check_labels
 from blt.formats.checkpoint import checkpoints_in
-from blt.models.config import ModelConfig
+from blt.models.base import ModelConfig
 from blt.training.config import RunConfig
 from blt.training.continue_from import origin
 from blt.training.entropy_model import find_entropy_model

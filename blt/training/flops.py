@@ -9,9 +9,8 @@ from torch import nn
 
 from blt.data.rows import Mixture
 from blt.errors import BLTError, require
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.build import skeleton
-from blt.models.config import ModelConfig
 from blt.nn.config import UnknownCost
 from blt.nn.layers import TiedHead
 from blt.nn.mixers.base import Mixer

@@ -24,11 +24,10 @@ from blt.errors import BLTError, require
 from blt.formats.llama import Llama
 from blt.formats.load import open_model
 from blt.formats.paths import locate, run_folder_of
-from blt.models.blt.entropy_head import EntropyHeadConfig
+from blt.models.base import ModelConfig, Provenance
 from blt.models.build import parse_model
-from blt.models.config import ModelConfig, Provenance
-from blt.patching.base import EntropyHeadPatches, PatcherConfig
-from blt.patching.kinds import parse_patcher
+from blt.patching.base import PatcherConfig
+from blt.patching.kinds import PATCHER_KINDS, parse_patcher
 from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of
 from blt.training.continue_from import check_can_continue, origin
 from blt.training.entropy_model import needs_entropy_model
@@ -199,6 +198,7 @@ class _Start:
     patcher: PatcherConfig | None
     seed: int | None
     resized: PatcherConfig | None  # Its patcher at the size that the command asks for, if that is possible.
+    takes_patcher: bool  # Whether the command's patcher can replace its own.
 
 
 def _start(request: Request) -> _Start:
@@ -224,19 +224,19 @@ def _start(request: Request) -> _Start:
     if begun:
         seed = begun.record["config"].get("inherited_seed")
     kept, asked = stored.patcher[0].config if stored.patcher else None, request.values["patcher"] or {}
-    if request.values["recalibrate"] and asked:
-        wants_a_head = asked.get("kind") == EntropyHeadPatches.kind
-        require(
-            wants_a_head or not isinstance(model, EntropyHeadConfig),
-            f"{name} keeps its entropy head. To change its patch size, add patcher=entropy_head.",
-        )
-        model = parse_patcher(asked).model_for(model) if wants_a_head else model
+    if (
+        adds := request.values["recalibrate"]
+        and PATCHER_KINDS.get(asked.get("kind", ""), PatcherConfig).adds_layers
+    ):
+        model = parse_patcher(asked).model_for(model)
     # A run's own config.yaml says recalibrate if it had a size of its own.
     is_sized = "patcher.patch_size" in request.typed | request.in_own_files or (
         request.values["recalibrate"] and kept and kept.kind == asked.get("kind")
     )
     resized = kept.with_patch_size(asked.get("patch_size")) if kept and is_sized else None
-    return _Start(model, changes, kept, seed, resized)
+    return _Start(
+        model, changes, kept, seed, resized, takes_patcher=adds or not asked or model.takes_any_patcher
+    )
 
 
 def _model_changes(request: Request) -> dict[str, Any]:
@@ -264,8 +264,8 @@ def _from_start(config: RunConfig, start: _Start) -> RunConfig:
             config, model=model, patcher=start.resized, recalibrate=True, inherited_seed=start.seed
         )
     require(
-        not config.recalibrate or model.takes_any_patcher or isinstance(model, EntropyHeadConfig),
-        "recalibrate applies to a BLT only.",
+        not config.recalibrate or start.takes_patcher,
+        "recalibrate applies to a BLT only. If it has an entropy head, add patcher=entropy_head.",
     )
     patcher = config.patcher if config.recalibrate else start.patcher
     require(

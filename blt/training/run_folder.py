@@ -24,7 +24,7 @@ from blt.formats.checkpoint import checkpoints_in
 from blt.formats.paths import hub_commit, last_stage, locate, new_run_name
 from blt.inference.language_model import LanguageModel, load
 from blt.io.files import OUTPUTS, atomic_file, check_version, digest, read_json, write_record
-from blt.models.config import Provenance
+from blt.models.base import Provenance
 from blt.training.config import RunConfig
 
 log = logging.getLogger(__name__)

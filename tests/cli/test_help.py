@@ -58,7 +58,9 @@ def test_every_verbs_help_names_all_of_its_keys(verb, capsys):
 def test_each_key_has_a_meaning_in_plain_text(command, capsys):
     verb, *keys = command.split()
     shown = entries(help_of(capsys, verb, *keys))
-    assert shown.keys() - {"arm", "arms", "control"} == dict(flatten(compose(verb, keys).values)).keys()
+    assert (
+        shown.keys() - {"arm", "arms", "control", "study"} == dict(flatten(compose(verb, keys).values)).keys()
+    )
     assert [key for key, (_, meaning) in shown.items() if not meaning or "](" in meaning] == []
 
 

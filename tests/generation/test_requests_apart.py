@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import blt
 from blt.generation.sampling import Sampling
-from blt.models.config import Provenance
+from blt.models.base import Provenance
 from tests import zoo
 
 OPTIONS = {

@@ -283,7 +283,7 @@ def test_constraints_and_biases_are_those_of_generate(http, complete):
         ({"logit_bias": {"101": 100}}, {"logit_bias": {101: 100}}),
     ):
         (choice,) = complete(prompt="a", max_tokens=30, seed=0, extra_body=asked).choices
-        assert choice.text == lm.generate("a", 30, seed=0, **own) != lm.generate("a", 30, seed=0)
+        assert choice.text == lm.complete("a", 30, seed=0, **own).text != lm.generate("a", 30, seed=0)
     for asked, cause in (
         ({"regex": "("}, "unclosed"),
         ({"suffix": "a"}, "fill_in"),

@@ -5,7 +5,7 @@ from typing import Literal
 
 from blt.batch import VOCAB_SIZE
 from blt.errors import require, require_at_most, require_positive
-from blt.models.config import ModelConfig
+from blt.models.base import ModelConfig
 from blt.nn.config import Activations, TransformerConfig
 from blt.nn.hash_embedding import NgramConfig
 from blt.nn.transformer import stack_activations, stack_flops

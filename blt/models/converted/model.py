@@ -19,9 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from blt.batch import Batch, PatchLayout, Segments, on_host
 from blt.compiling import between_graphs
 from blt.errors import require, require_positive
-from blt.models.base import Model
+from blt.models.base import Model, ModelConfig
 from blt.models.cache import Cache
-from blt.models.config import ModelConfig
 from blt.models.converted.cache import ConvertedCache, States
 from blt.models.converted.parts import Decoder, Encoder, Projection, added_flops, plain_ids
 from blt.models.converted.trie import (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from blt.errors import require
-from blt.models.config import ModelConfig
+from blt.models.base import ModelConfig
 from blt.nn.config import TransformerConfig
 from blt.nn.hash_embedding import NO_NGRAMS, NgramConfig
 

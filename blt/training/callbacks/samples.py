@@ -16,8 +16,8 @@ from blt.formats.weights import stored_tensors, with_tensors
 from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import in_lockstep
 from blt.io.files import atomic_file
+from blt.models.base import Provenance
 from blt.models.build import skeleton
-from blt.models.config import Provenance
 from blt.reports.patch_figures import save, text_figure
 from blt.reports.patch_views import Scheme, TextView
 from blt.training.config import WatchConfig
