@@ -5,7 +5,7 @@ defaults:
   - override /optimizer: muon_tables
 
 study:
-  point: [2e12, 48] # the budget, and the width of BLT's local layers
+  point: [2e12, 32] # the budget, and the width of BLT's local layers
   width: ${.point[1]}
 optimizer:
   base_width: 64
@@ -25,11 +25,11 @@ trainer:
 arms:
   blt_entropy: model.encoder.width=${study.width} patcher.patch_size=6.5
   blt_space: model.encoder.width=${study.width} patcher=space
-  bpe: model=token_scaled model.width='${times:1.5,${study.width}}'
+  bpe: model=token_scaled model.width='${times:1.5,${study.width}}' model.layers=1 model.vocab_size=512
   no_latent: model=local_scaled model.width=${study.width}
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      study.point: "[2e12,32],[2e12,48],[2e12,64]"
+      study.point: "[2e12,24],[2e12,32],[2e12,48],[8e12,24],[8e12,32],[8e12,48],[8e12,64],[3e13,32],[3e13,48],[3e13,64]"
       arm: blt_entropy,blt_space,bpe,no_latent
