@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import sys
 import textwrap
 from pathlib import Path
@@ -20,6 +19,7 @@ from blt.cli import main
 from blt.cli.jobs import mistakes_explained
 from blt.compose import compose
 from blt.training.resolve import stages_of
+from tests.ports import free_port
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -106,12 +106,6 @@ def stop_at(step, monkeypatch=None):
         return original(self, *arguments)
 
     (monkeypatch.setattr if monkeypatch else setattr)(Module, "training_step", training_step)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _as_rank(arguments, environment, folder, before):

@@ -20,6 +20,7 @@ import pytest
 import blt
 from tests import commands, llamas
 from tests.commands import ROOT, read_json
+from tests.ports import free_port
 from tests.test_labels import sentences, texts, written
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,7 @@ def commands_of(script):
 
 
 def completion_from_server(arguments):
-    port, log = commands.free_port(), Path("server.log")
+    port, log = free_port(), Path("server.log")
     with log.open("w") as output:
         command = [sys.executable, "-m", "blt", "serve", *arguments, "host=127.0.0.1", f"port={port}"]
         server = subprocess.Popen(command, stdout=output, stderr=output)

@@ -19,6 +19,7 @@ from blt.training.data_module import Batches
 from blt.training.module import Module
 from tests import commands
 from tests.commands import ROOT, logged, read_json, start, training, wait
+from tests.ports import free_port
 
 # Three rows a step: two ranks get unequal shares, and one needs a filler.
 TABLES = 0.71  # Their share of the weights. They are sharded over all ranks under any strategy.
@@ -114,7 +115,7 @@ def test_two_torchrun_nodes_equal_one_process(corpus, alone):
         "torch.distributed.run",
         "--nnodes=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={commands.free_port()}",
+        f"--master-port={free_port()}",
     ]
     nodes = [
         subprocess.Popen(
@@ -254,6 +255,6 @@ def test_a_sharded_model_in_bf16_trains_and_resumes_as_a_plain_one_does(corpus, 
     arguments = training(corpus, *OPTIONS, *options, f"trainer.strategy={strategy}", "trainer.devices=1")
     commands.blt(*arguments, "run_dir=plain")
     for _ in range(2):
-        assert wait(start(arguments, before=partial(_sharded_on_one_gpu, commands.free_port()))) == [0]
+        assert wait(start(arguments, before=partial(_sharded_on_one_gpu, free_port()))) == [0]
         assert logged("run/blt", "loss") == pytest.approx(logged("plain/blt", "loss"), abs=0.03)
         commands.take_back("run/blt", 4)

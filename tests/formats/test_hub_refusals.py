@@ -9,6 +9,7 @@ from huggingface_hub import constants
 import blt
 from tests import commands, zoo
 from tests.hub import skipped_if_refused
+from tests.ports import free_port
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def test_only_a_refusal_skips(status, outcome, monkeypatch, tmp_path):
 
 
 def test_a_hub_that_cannot_be_reached_is_not_said_to_lack_the_model(monkeypatch, tmp_path):
-    settings = {"ENDPOINT": f"http://127.0.0.1:{commands.free_port()}", "HF_HUB_OFFLINE": False}
+    settings = {"ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HUB_OFFLINE": False}
     for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path)}).items():
         monkeypatch.setattr(constants, name, value)
     with pytest.raises(blt.BLTError, match=r"downloading it from the hub failed: .*refused"):

@@ -15,7 +15,7 @@ import pytest
 import blt
 from tests import llamas, zoo
 from tests.cluster.slurm import until
-from tests.commands import free_port
+from tests.ports import free_port
 from tests.serving.test_server import ENDLESS, LIMITS, posted, serving
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "temperature": 0}
