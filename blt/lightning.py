@@ -40,9 +40,8 @@ def _config(owner: str, overrides: tuple[str, ...], keys: tuple[str, ...], lm: L
 
 class Module(module.Module):
     _named_objective: Plugin | None = None
-    _lost_objective: str | None = (
-        None  # The name of the one that it was trained with, if that could not be built.
-    )
+    # The name of the one that it was trained with, if that could not be built.
+    _lost_objective: str | None = None
 
     def __init__(self, lm: LanguageModel, *overrides: str, objective: Objective | None = None) -> None:
         """Trains `lm` in place. `overrides` are `optimizer`, `objective` and `seed` keys."""

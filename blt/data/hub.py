@@ -72,9 +72,8 @@ class HubSplit:
     version: object
     shard_bytes: int
     _dataset: Any = field(default=None, repr=False)
-    _stream: tuple[int | None, int, Iterator[Record]] | None = field(
-        default=None, repr=False
-    )  # File, next row.
+    # The file, its next row, and its records from there.
+    _stream: tuple[int | None, int, Iterator[Record]] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         source = self.options.source

@@ -186,9 +186,8 @@ class Shard:
         first, last = (
             mapped(self.stem.with_suffix(".labels"), "<i8")[::3].searchsorted([start, stop]).tolist()
         )
-        self._numbers(
-            ".labels", 3 * max(first - 1, 0), 3 * last + 3
-        )  # Checks what could have misled the search.
+        # Checks what could have misled the search.
+        self._numbers(".labels", 3 * max(first - 1, 0), 3 * last + 3)
         numbers = self._numbers(".labels", 3 * first, 3 * last).reshape(-1, 3).tolist()
         return [Label(a - start, b - start, self.label_names[name]) for a, b, name in numbers]
 

@@ -43,9 +43,8 @@ class Completion(Generic[Text]):
         whole = all(stop.decode(errors="ignore").encode() == stop for stop in sampling.stop)
         require(whole or not self.is_text, "With a text prompt, each stop string must be valid UTF-8.")
         self.prompt, self.sampling, self.alternatives = to_bytes(prompt), sampling, alternatives
-        self.before = (
-            filling_prompt(sampling.suffix) if sampling.suffix else b""
-        )  # What the model reads first.
+        # What the model reads first.
+        self.before = filling_prompt(sampling.suffix) if sampling.suffix else b""
         self.most_bytes = sampling.max_new_bytes
         self.constraint: Constraint | None = None
         self.is_unmet = False  # Whether the length has ended it before its constraint was met.

@@ -222,9 +222,8 @@ class Model(nn.Module, ABC):
     # Whether `forward` mixes positions only through mixers, `recent` and the patch layout.
     can_share_prefixes: ClassVar[bool] = False
     layers_in_steps: ClassVar[tuple[str, ...]] = ()  # Those that its cache calls.
-    scheduled_patch_size: float | None = (
-        None  # In training, what it is to aim at in place of its first target.
-    )
+    # In training, what it is to aim at in place of its first target.
+    scheduled_patch_size: float | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -25,9 +25,8 @@ class TokenLMConfig(ByteLMConfig):
     vocab_size: int = 8192
     special_ids: SpecialIds | None = None  # Those of a pretrained model, whose ids are its tokenizer's alone.
     positions: int | None = None  # The tokens that a pretrained model can attend over.
-    export_settings: str = (
-        "{}"  # JSON: what only transformers reads of a pretrained model's settings, by file.
-    )
+    # JSON: what only transformers reads of a pretrained model's settings, by file.
+    export_settings: str = "{}"
 
     needs_patches: ClassVar[bool] = True  # Its patcher is the tokenizer.
     builds_on_meta = is_causal = is_static = True

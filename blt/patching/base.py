@@ -49,13 +49,11 @@ class PatcherConfig:
     kind: str = "custom"
     max_length: int | None = None
 
-    fits_buffers: ClassVar[bool] = (
-        False  # Whether what `fit` learns is in the patcher's buffers, and not in here.
-    )
+    # Whether what `fit` learns is in the patcher's buffers, and not in here.
+    fits_buffers: ClassVar[bool] = False
 
-    adds_layers: ClassVar[bool] = (
-        False  # Whether `model_for` gives a trained model the means to cut by itself.
-    )
+    # Whether `model_for` gives a trained model the means to cut by itself.
+    adds_layers: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_positive(self, "max_length")

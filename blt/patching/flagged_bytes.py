@@ -34,9 +34,8 @@ class FlaggedBytesConfig(PatcherConfig):
     tokenizer: str
     vocab_size: int
     special_ids: vocabulary.SpecialIds | None = None
-    patch_size: float | None = (
-        None  # Reached by joining the commonest pairs of tokens. By default a patch is a token.
-    )
+    # Reached by joining the commonest pairs of tokens. By default a patch is a token.
+    patch_size: float | None = None
 
     fits_buffers = True
 

@@ -1,4 +1,4 @@
-"""Entropies, the rules that compare them with a threshold, and the search for the threshold that gives a patch size."""
+"""The rules that compare entropies with a threshold, and the search for the threshold that gives a patch size."""
 
 import logging
 import math

@@ -11,9 +11,8 @@ from scipy.optimize import minimize_scalar, nnls
 _RESAMPLES = 300
 _EXPONENTS = (0.005, 2.0)
 _SIZES_FOR_A_PARABOLA, _BUDGETS_FOR_A_LAW = 3, 3
-_MOST_GAIN = (
-    0.01  # Of a parabola over the best size tried. More comes from a run that diverged, or from noise.
-)
+# Of a parabola over the best size tried. More comes from a run that diverged, or from noise.
+_MOST_GAIN = 0.01
 _LEVELS = (5, 95)
 
 

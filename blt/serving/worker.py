@@ -27,9 +27,8 @@ log = logging.getLogger(__name__)
 
 _EMBEDDED_BYTES = 2048  # In one pass.
 _PIECE_BYTES = 128  # With log-probabilities. The event loop takes a piece at a time.
-_MOST_UNREAD = (
-    1024  # Pieces. Beyond that a request starts nothing new, and its choices keep their text for now.
-)
+# Pieces. Beyond that a request starts nothing new, and its choices keep their text for now.
+_MOST_UNREAD = 1024
 
 
 @dataclass(frozen=True)

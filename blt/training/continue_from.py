@@ -3,11 +3,16 @@
 import logging
 import shutil
 from contextlib import suppress
-from dataclasses import asdict
+from copy import deepcopy
+from dataclasses import asdict, fields, replace
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
+from blt.config import Request
+from blt.config.plugins import TRUSTED_TARGETS, targets_in
 from blt.data.rows import Quota, Start
+from blt.distributed.launch import Hardware
 from blt.errors import require
 from blt.formats.checkpoint import DamagedCheckpoint, checkpoints_in, damaged_files, read_progress, step_of
 from blt.formats.paths import locate, run_folder_of
@@ -16,6 +21,20 @@ from blt.training.config import RunConfig
 from blt.training.run_folder import STATE_KEYS, Run, own_run
 
 log = logging.getLogger(__name__)
+
+_INHERITED = (
+    "seed",
+    "data",
+    "model",
+    "patcher",
+    "optimizer",
+    "trainer",
+    "schedule",
+    "objective",
+    "entropies",
+    "smoke",
+)
+_OF_THE_MACHINE = {field.name for field in fields(Hardware)} | {"progress_bar"}
 
 
 def source_checkpoint(name: str) -> Path:
@@ -110,3 +129,54 @@ def _copy_files(source: Path, target: Path) -> None:
     """Without their permissions, since a finished run may have been made read-only."""
     for file in source.iterdir():
         shutil.copyfile(file, target / file.name)
+
+
+def with_inherited_values(request: Request) -> Request:
+    """What the command does not set is as in the run that it continues, but for the hardware."""
+    values = dict(request.values)
+    run = origin(values["continue_from"], values["run_dir"])
+    recorded = run.config_from_here()
+    recorded["trainer"] = {
+        key: value for key, value in recorded["trainer"].items() if key not in _OF_THE_MACHINE
+    }
+    if any(request.sets(f"trainer.{key}") for key in ("max_steps", "max_flops", "max_passes")):
+        recorded["trainer"] |= {"max_flops": None, "max_passes": None}
+    for key in _INHERITED:
+        is_chosen = key in request.typed and key != "trainer"
+        if not (is_chosen or request.sets(f"{key}._target_")) and recorded.get(key) is not None:
+            values[key] = _overlaid(recorded[key], request.values[key], key, request)
+    if recorded["patcher"] is None and not {"model", "patcher"} & request.typed:
+        values["patcher"] = None  # Or the default one would take the place of a model's router.
+    values["inherited_seed"] = recorded.get("inherited_seed")
+    values["trainer"] = request.values["trainer"] | values["trainer"]
+    trusted = {*targets_in(request.values), *TRUSTED_TARGETS}
+    code = {*targets_in(values), (values["patcher"] or {}).get("target")} - trusted - {None}
+    require(
+        values["trust_code"] or not code,
+        f"{run.folder} needs the code {', '.join(sorted(map(str, code)))}. If you trust it, add trust_code=true.",
+    )
+    starts = ("init_from", "latent_from", "recalibrate", "entropy_model")
+    request.warn_of_unused(dict.fromkeys(starts, "continue_from gives the weights and the patcher"))
+    stage = recorded["stage"] if values["stage"] == "both" and recorded["stage"] != "blt" else values["stage"]
+    values |= {
+        "stage": stage,
+        "init_from": None,
+        "latent_from": None,
+        "recalibrate": False,
+        "entropy_model": None,
+    }
+    return replace(request, values=values)
+
+
+def _overlaid(recorded: Any, asked: Any, key: str, request: Request) -> Any:
+    if not (isinstance(recorded, dict) and isinstance(asked, dict)):
+        is_set = any(f"{each}.".startswith(f"{key}.") for each in request.typed | request.in_files)
+        return asked if is_set else recorded
+    merged = deepcopy(recorded)
+    for name, value in asked.items():
+        inner = f"{key}.{name}"
+        if name in merged:
+            merged[name] = value if inner in request.typed else _overlaid(merged[name], value, inner, request)
+        elif request.sets(inner):
+            merged[name] = value
+    return merged

@@ -58,12 +58,11 @@ class PatchedData:
         self.use(patcher)
         entropy = self._pass_of(patcher)
         self.runs_a_model = bool(entropy and entropy.model)
-        # A transformed row is another in each epoch, and so is one that a schedule cuts up.
+        # A transformed row is another in each epoch.
         is_stored = (
             self.runs_a_model
             and config.entropies == "stored"
             and not any(each.transforms for each in mixture.grids)
-            and not config.schedule.context
         )
         self.stores = [
             EntropyStore(config.cache_dir, grid, entropy) for grid in mixture.grids if entropy and is_stored

@@ -1,10 +1,7 @@
-"""From a command's keys to a complete config for each of its stages, with what `init_from` or `continue_from` brings."""
+"""From a command's keys to a complete config for each of its stages."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, fields, replace
-from functools import reduce
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +9,19 @@ from blt.config import Request
 from blt.config.plugins import (
     HEAD_LOSS,
     LABEL_HEAD,
-    TARGET,
-    TRUSTED_TARGETS,
     Plugin,
-    import_class,
     targets_in,
 )
 from blt.config.schema import flatten, plain
-from blt.distributed.launch import Hardware
 from blt.errors import BLTError, require
 from blt.formats.llama import Llama
-from blt.formats.load import open_model
-from blt.formats.paths import locate, run_folder_of
-from blt.models.base import ModelConfig, Provenance
-from blt.models.build import parse_model
-from blt.patching.base import PatcherConfig
-from blt.patching.kinds import PATCHER_KINDS, parse_patcher
+from blt.models.base import Provenance
+from blt.patching.kinds import parse_patcher
 from blt.training.config import SMALL_WIDTH, RunConfig, auto_rate, width_of
-from blt.training.continue_from import check_can_continue, origin
+from blt.training.continue_from import check_can_continue, with_inherited_values
 from blt.training.entropy_model import needs_entropy_model
-from blt.training.run_folder import Run, default_run_dir, own_run
-
-log = logging.getLogger(__name__)
-
+from blt.training.init_from import start_of, with_start
+from blt.training.run_folder import Run, default_run_dir
 
 _LLAMA_LR_SCALE = 0.1
 _FINE_TUNING_RATE = 1e-4
@@ -42,19 +29,6 @@ _OF_THE_LAST_STAGE = {
     **dict.fromkeys(("init_from", "latent_from", "objective")),
     **{"recalibrate": False, "callbacks": {}, "loggers": {}, "watch": {}, "schedule": {}},
 }
-_INHERITED = (
-    "seed",
-    "data",
-    "model",
-    "patcher",
-    "optimizer",
-    "trainer",
-    "schedule",
-    "objective",
-    "entropies",
-    "smoke",
-)
-_OF_THE_MACHINE = {field.name for field in fields(Hardware)} | {"progress_bar"}
 
 
 def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig]:
@@ -71,14 +45,14 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
         if entropy and not any(key.startswith("schedule") for key in request.typed):
             values["schedule"] = {}
     values |= {"overrides": request.overrides, "cache_dir": Path(str(values["cache_dir"])).expanduser()}
-    start = _start(request) if values["init_from"] else None
+    start = start_of(request) if values["init_from"] else None
     left_out = set[str]()
     if start and start.changes:
         left_out = {f"model.{key}" for key, _ in flatten(values["model"]) if key not in start.changes}
         values["model"] = plain(start.model)
     last = RunConfig.from_plain(values | {"stage": "baseline" if asked == "both" else asked, "run_dir": "."})
     _refuse_contradictions(request, last, bool(start and start.resized))
-    written, last = last, _with_latent_rate(_from_start(last, start) if start else _with_its_parts(last))
+    written, last = last, _with_latent_rate(with_start(last, start) if start else _with_its_parts(last))
     last = last if asked == "entropy_lm" else _with_its_head(last)
     stage: Any = last.model.stage if asked == "both" else asked
     both = asked == "both" and stage == "blt"
@@ -87,6 +61,7 @@ def stages_of(request: Request, also_used: Sequence[str] = ()) -> list[RunConfig
     last = _with_its_rate(last, request) if values["optimizer"]["lr"] == "auto" else last
     _check_model_suits_stage(last)
     _check_schedule(last)
+    # Stored entropies are those of whole rows.
     last = replace(last, entropies="live") if last.schedule.context else last
     require(
         not last.store_frozen or last.model.frozen_flops_per_byte(1),
@@ -189,94 +164,6 @@ def _run_dir(named: str | Path, both: bool) -> Path:
     return folder.parent
 
 
-@dataclass(frozen=True)
-class _Start:
-    """What `init_from` gives a run."""
-
-    model: ModelConfig
-    changes: Mapping[str, Any]  # Of the stored model's keys.
-    patcher: PatcherConfig | None
-    seed: int | None
-    resized: PatcherConfig | None  # Its patcher at the size that the command asks for, if that is possible.
-    takes_patcher: bool  # Whether the command's patcher can replace its own.
-
-
-def _start(request: Request) -> _Start:
-    name, trusted = request.values["init_from"], request.values["trust_code"]
-    if begun := own_run(request.values["run_dir"], "init_from", name):
-        known = {*targets_in(request.values), *TRUSTED_TARGETS}
-        trusted = trusted or {*targets_in(begun.record["config"]["model"])} <= known
-    stored = open_model(begun.folder if begun else name, trusted)
-    model, changes = stored.config, _model_changes(request)
-    if not begun and (run := Run(run_folder_of(locate(name)))).is_started:
-        model = replace(model, provenance=run.provenance(model.provenance))
-    if changes:
-        values = plain(model)
-        if TARGET in changes:  # The new class may lack some of the old one's fields.
-            known = {field.name for field in fields(import_class(changes[TARGET], ModelConfig))}  # type: ignore[type-abstract]
-            values = {key: value for key, value in values.items() if key in known}
-        model = parse_model(reduce(_with_key, changes.items(), values))
-        require(
-            model.required_patcher() == stored.config.required_patcher(),
-            f"These model keys change how text is cut, and {name} has learnt its own way. Leave them out.",
-        )
-    seed = stored.seed if vars(stored.skeleton())["build_seed"] is not None else None
-    if begun:
-        seed = begun.record["config"].get("inherited_seed")
-    kept, asked = stored.patcher[0].config if stored.patcher else None, request.values["patcher"] or {}
-    if (
-        adds := request.values["recalibrate"]
-        and PATCHER_KINDS.get(asked.get("kind", ""), PatcherConfig).adds_layers
-    ):
-        model = parse_patcher(asked).model_for(model)
-    # A run's own config.yaml says recalibrate if it had a size of its own.
-    is_sized = "patcher.patch_size" in request.typed | request.in_own_files or (
-        request.values["recalibrate"] and kept and kept.kind == asked.get("kind")
-    )
-    resized = kept.with_patch_size(asked.get("patch_size")) if kept and is_sized else None
-    return _Start(
-        model, changes, kept, seed, resized, takes_patcher=adds or not asked or model.takes_any_patcher
-    )
-
-
-def _model_changes(request: Request) -> dict[str, Any]:
-    """The model keys that the command asks for. Those of a preset do not count, but for its context."""
-    keys = request.typed | request.implied | ({"model.context"} & request.in_files)
-    own = {key for key in request.in_own_files if key.startswith("model.")}
-    if "model" in keys or f"model.{TARGET}" in own:
-        require(own, "A model= preset cannot replace the model of init_from. Change its keys one by one.")
-        keys |= own
-    prefixes = tuple(f"{key}." for key in keys - {"model"})
-    return {
-        key: value for key, value in flatten(request.values["model"]) if f"model.{key}.".startswith(prefixes)
-    }
-
-
-def _with_key(values: Any, change: tuple[str, Any]) -> dict[str, Any]:
-    (first, _, rest), values = change[0].partition("."), values if isinstance(values, dict) else {}
-    return {**values, first: _with_key(values.get(first), (rest, change[1])) if rest else change[1]}
-
-
-def _from_start(config: RunConfig, start: _Start) -> RunConfig:
-    model = start.model
-    if start.resized:
-        return replace(
-            config, model=model, patcher=start.resized, recalibrate=True, inherited_seed=start.seed
-        )
-    require(
-        not config.recalibrate or start.takes_patcher,
-        "recalibrate applies to a BLT only. If it has an entropy head, add patcher=entropy_head.",
-    )
-    patcher = config.patcher if config.recalibrate else start.patcher
-    require(
-        patcher or not model.needs_patches,
-        f"This model needs a patcher, and {config.init_from} has none. Add recalibrate=true.",
-    )
-    return replace(
-        config, model=model, patcher=patcher if model.needs_patches else None, inherited_seed=start.seed
-    )
-
-
 def _with_its_parts(config: RunConfig) -> RunConfig:
     """With the shapes and the patcher that `latent_from` or the model itself dictates."""
     model = config.model.resolved()
@@ -372,54 +259,3 @@ def _refuse_contradictions(request: Request, config: RunConfig, is_resized: bool
                 group not in ("patcher", "entropy_model") or config.recalibrate,
                 f"init_from keeps its model's patcher. For {key} to apply, add recalibrate=true.",
             )
-
-
-def with_inherited_values(request: Request) -> Request:
-    """What the command does not set is as in the run that it continues, but for the hardware."""
-    values = dict(request.values)
-    run = origin(values["continue_from"], values["run_dir"])
-    recorded = run.config_from_here()
-    recorded["trainer"] = {
-        key: value for key, value in recorded["trainer"].items() if key not in _OF_THE_MACHINE
-    }
-    if any(request.sets(f"trainer.{key}") for key in ("max_steps", "max_flops", "max_passes")):
-        recorded["trainer"] |= {"max_flops": None, "max_passes": None}
-    for key in _INHERITED:
-        is_chosen = key in request.typed and key != "trainer"
-        if not (is_chosen or request.sets(f"{key}._target_")) and recorded.get(key) is not None:
-            values[key] = _overlaid(recorded[key], request.values[key], key, request)
-    if recorded["patcher"] is None and not {"model", "patcher"} & request.typed:
-        values["patcher"] = None  # Or the default one would take the place of a model's router.
-    values["inherited_seed"] = recorded.get("inherited_seed")
-    values["trainer"] = request.values["trainer"] | values["trainer"]
-    trusted = {*targets_in(request.values), *TRUSTED_TARGETS}
-    code = {*targets_in(values), (values["patcher"] or {}).get("target")} - trusted - {None}
-    require(
-        values["trust_code"] or not code,
-        f"{run.folder} needs the code {', '.join(sorted(map(str, code)))}. If you trust it, add trust_code=true.",
-    )
-    starts = ("init_from", "latent_from", "recalibrate", "entropy_model")
-    request.warn_of_unused(dict.fromkeys(starts, "continue_from gives the weights and the patcher"))
-    stage = recorded["stage"] if values["stage"] == "both" and recorded["stage"] != "blt" else values["stage"]
-    values |= {
-        "stage": stage,
-        "init_from": None,
-        "latent_from": None,
-        "recalibrate": False,
-        "entropy_model": None,
-    }
-    return replace(request, values=values)
-
-
-def _overlaid(recorded: Any, asked: Any, key: str, request: Request) -> Any:
-    if not (isinstance(recorded, dict) and isinstance(asked, dict)):
-        is_set = any(f"{each}.".startswith(f"{key}.") for each in request.typed | request.in_files)
-        return asked if is_set else recorded
-    merged = deepcopy(recorded)
-    for name, value in asked.items():
-        inner = f"{key}.{name}"
-        if name in merged:
-            merged[name] = value if inner in request.typed else _overlaid(merged[name], value, inner, request)
-        elif request.sets(inner):
-            merged[name] = value
-    return merged
