@@ -13,6 +13,7 @@ from blt.config.schema import parse, plain
 from blt.distributed.sharding import assign
 from blt.errors import require
 from blt.inference.language_model import LanguageModel, load
+from blt.nn.int8 import is_int8
 from blt.objective import Objective
 from blt.training import data_module, module
 from blt.training.config import OptimizerConfig, RunConfig, auto_rate
@@ -51,6 +52,7 @@ class Module(module.Module):
         self._set_up(lm, config.optimizer, objective, config.seed)
 
     def _set_up(self, lm: LanguageModel, optimizer: OptimizerConfig, objective: Objective, seed: int) -> None:
+        require(not is_int8(lm.model), "A model in int8 cannot be trained. Load it in float32.")
         prepare_weights(lm.model, optimizer, seed)
         super().__init__(lm, Optimizer(lm.model, optimizer), objective, seed)
 

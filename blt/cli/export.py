@@ -38,10 +38,8 @@ _CHAT = [
     Message("assistant", "At 7, ünless late."),
     Message("user", "字?"),
 ]
-_TOLERANCE, _ROUNDINGS = (
-    1e-3,
-    32,
-)  # In a log-probability: for fp32, and in units of a narrower type's last place.
+# In a log-probability: for fp32, and in units of a narrower type's last place.
+_TOLERANCE, _ROUNDINGS = 1e-3, 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +62,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def export(lm: LanguageModel, name: str, folder: Path, config: ModelKeys, wraps: bool) -> float:
     """Into an empty folder. `name` is where `lm` was loaded from. Returns the largest error in a log-probability."""
+    require(config.dtype != "int8", "A model is rounded to int8 as it is loaded. Leave out dtype=int8 here.")
     reads_tokens = bool(lm.patcher and lm.patcher.token_vocabulary())
     try:
         if not wraps:

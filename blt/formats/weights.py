@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -18,6 +18,7 @@ from blt.errors import BLTError, first_line, require
 from blt.io.files import read_json
 from blt.models.base import Model, ModelConfig
 from blt.models.build import cast, skeleton
+from blt.nn.int8 import to_int8
 from blt.patching.base import Patcher
 from blt.patching.entropy_model import EntropyPass, EntropySource, entropy_source
 
@@ -218,12 +219,12 @@ class Weights:
         self.files.was_replaced()
         while True:
             for name in names or self.expected:
-                yield name, self._read(name, (rows or {}).get(name, slice(None)), device, dtype)
+                yield name, self.read(name, (rows or {}).get(name, slice(None)), device, dtype)
             self.files.close()
             if not self.files.was_replaced():
                 return
 
-    def _read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def read(self, name: str, rows: slice, device: torch.device, dtype: torch.dtype) -> Tensor:
         like = self.expected[name]
         dtype = dtype if like.is_floating_point() else like.dtype
         if not like.ndim or not like.numel():
@@ -300,7 +301,23 @@ class StoredModel:
         return self if context is None else replace(self, config=self.config.with_context(context))
 
     def load_model(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
-        return filled(self.skeleton(), self.weights, device, dtype)
+        return (
+            self._in_int8() if dtype == torch.int8 else filled(self.skeleton(), self.weights, device, dtype)
+        )
+
+    def _in_int8(self) -> Model:
+        """Large weights are read and rounded a few rows at a time."""
+        weights, cpu = self.weights, torch.device("cpu")
+        weights.files.was_replaced()
+        while True:
+            model = self.skeleton()
+            to_int8(model, partial(weights.read, device=cpu, dtype=torch.float32), model.decides_patches)
+            tensors = stored_tensors(model)
+            for name in tensors.keys() & weights.expected.keys():
+                tensors[name] = weights.read(name, slice(None), cpu, torch.float32)
+            weights.files.close()
+            if not weights.files.was_replaced():
+                return with_tensors(model, tensors).eval()
 
     def skeleton(self) -> Model:
         return with_heads(skeleton(self.config, self.seed), self.heads)

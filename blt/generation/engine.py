@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -135,7 +136,7 @@ class Engine:
 
     def step(self) -> list[Completion[Any]]:
         """Returns the requests that have grown or ended. If it raises, only those at fault end, with "error"."""
-        is_training = any(module.training for module in self._modules)
+        is_training = any(map(attrgetter("training"), self._modules))
         with evaluating(self.model) if is_training else nullcontext(), self._stepping():
             return self._step()
 

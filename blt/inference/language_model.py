@@ -27,12 +27,14 @@ from blt.inference.labels import predictions
 from blt.inference.scoring import States, entropies_of, scores, split_into_patches, states_of
 from blt.models.base import Model
 from blt.models.build import cast
+from blt.nn.int8 import is_int8, parameters_in, to_int8
 from blt.patching.base import Patcher, cuts_of
 from blt.text.chat import ChatTemplate, Message, messages_of
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_INT8 = ("int8", torch.int8)
 CHAT_BYTES = 2048  # The longest reply, unless the user says.
 
 
@@ -221,14 +223,26 @@ class LanguageModel:
         if isinstance(device, torch.dtype):
             device, dtype = None, device  # type: ignore[unreachable, unused-ignore]
         place = self.model.device if device is None else usable_device(device)
-        if dtype is not None:
-            cast(self.model, floating_type(dtype))
+        model, is_rounded = self.model, is_int8(self.model)
+        wanted = torch.int8 if dtype is None and is_rounded else dtype and _weight_type(dtype, place)
+        require(
+            not is_rounded or (wanted == torch.int8 and place.type == "cpu"),
+            "A model in int8 stays as it is, on the CPU. Load it again for another dtype or device.",
+        )
+        if wanted:
+            cast(model, torch.float32 if wanted == torch.int8 else wanted)
         for part in (self.model, *([self.patcher] if self.patcher else [])):
             part.to(place)
+        if wanted == torch.int8:
+            weights = stored_tensors(model)
+            to_int8(model, lambda name, rows: weights[name][rows], model.decides_patches)
         return self
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder. The adapters of `optimizer.lora_rank` are merged in it."""
+        require(
+            not is_int8(self.model), "A model in int8 cannot be saved. Keep the folder that it came from."
+        )
         weights = stored_tensors(self.model) | vars(self.model).get("whole_tables", dict)()
         require(
             all(type(value) is Tensor for value in weights.values()),
@@ -252,7 +266,7 @@ class LanguageModel:
         return not reason
 
     def __repr__(self) -> str:
-        size = sum(weight.numel() for weight in self.model.parameters())
+        size = parameters_in(self.model)
         return f"LanguageModel({self.model.config.kind}, {size:,} parameters, on {self.model.device})"
 
 
@@ -271,18 +285,26 @@ def load(
     """
     require(isinstance(path, str | PathLike), f"path must name a folder or a hub id, not {path!r:.60}.")
     require(context is None or isinstance(context, int), f"context must be a whole number, not {context!r}.")
-    dtype = floating_type(dtype)
-    stored, device = open_model(path, trust_code).with_context(context), usable_device(device)
+    device = usable_device("cpu" if device == "auto" and dtype in _INT8 else device)
+    dtype = _weight_type(dtype, device)
+    stored = open_model(path, trust_code).with_context(context)
     return LanguageModel(
         stored.load_model(device, dtype), stored.load_patcher(device), stored.patch_size, stored.step
     )
 
 
-def floating_type(name: str | torch.dtype) -> torch.dtype:
+def floating_type(name: str | torch.dtype, others: Sequence[str] = ()) -> torch.dtype:
     dtype = _DTYPES.get(name) if isinstance(name, str) else name
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise BLTError(f"dtype must be one of {', '.join(_DTYPES)}, not {name}")
+        raise BLTError(f"dtype must be one of {', '.join([*_DTYPES, *others])}, not {name}")
     return dtype
+
+
+def _weight_type(name: str | torch.dtype, device: torch.device) -> torch.dtype:
+    if name not in _INT8:
+        return floating_type(name, others=["int8"])
+    require(device.type == "cpu", "dtype=int8 is for a CPU. Add device=cpu, or use dtype=bfloat16.")
+    return torch.int8
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -340,6 +340,11 @@ class Model(nn.Module, ABC):
         """The parts, as `optimizer.freeze` names them, that the weight `name` belongs to; narrowest first."""
         return ["hash_tables"] * (".hash_tables." in name) + [name.partition(".")[0]]
 
+    def decides_patches(self, name: str) -> bool:
+        """Whether the weight `name` can move a boundary. Under `dtype=int8` it then stays in fp32."""
+        comes_later = name.partition(".")[0] in ("latent", "decoder", "head", "task_head")
+        return any(self.config.patch_targets) and not comes_later
+
     def rate_of(self, name: str) -> float:
         """A factor on the learning rate of the weight `name`."""
         return 1.0

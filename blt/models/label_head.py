@@ -13,6 +13,7 @@ from blt.models.base import Model
 from blt.models.head import TaskHead
 from blt.models.output import Output, Term
 from blt.nn.hash_embedding import NgramConfig, ngram_hashes
+from blt.nn.int8 import summed_entries
 from blt.nn.kernels.by_patch import sum_by_patch
 from blt.nn.layers import Bias, embedding, linear
 
@@ -95,7 +96,7 @@ class LabelHead(TaskHead):
         if self.unit == "text":  # Case tells much about a word, and little about a text.
             ids = ids + 32 * ((ids >= BYTE_OFFSET + ord("A")) & (ids <= BYTE_OFFSET + ord("Z")))
         rows = ngram_hashes(batch.segments.recent(ids, self.ngrams.longest), self.ngrams)
-        return [_GAINS[self.unit][1] * F.embedding_bag(rows.T, self.table.weight, mode="sum").float()]
+        return [_GAINS[self.unit][1] * summed_entries(self.table, rows.T).float()]
 
 
 def _bounded(x: Tensor) -> Tensor:

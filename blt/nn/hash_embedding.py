@@ -18,6 +18,7 @@ from blt.batch import Batch, Segments
 from blt.compiling import between_graphs
 from blt.errors import require, require_at_most, require_positive
 from blt.nn.cache import Array
+from blt.nn.int8 import summed_entries
 from blt.nn.kernels import table_lookup
 from blt.nn.layers import TensorModule, embedding, is_plain_table
 
@@ -103,7 +104,7 @@ class Recall(TensorModule):
 
     def forward(self, recalled: Tensor) -> Tensor:
         rows = recalled + self.vocab_size * torch.arange(recalled.shape[1], device=recalled.device)
-        return F.embedding_bag(rows, self.table.weight, mode="sum")
+        return summed_entries(self.table, rows)
 
 
 class HashEmbedding(TensorModule):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from blt.nn.cache import ArrayBackend, StepPositions
 from blt.nn.cross_attention import BytesReadPatches, CrossAttention, PatchesReadBytes
 from blt.nn.hash_embedding import HashEmbedding, hash_coefficients, recalled_by_the_last
+from blt.nn.int8 import MOST_ROWS_IN_PLACE, Int8Linear, Int8Table
 from blt.nn.kernels.by_patch import max_by_patch, mean_by_patch, same_for_each_patch
 from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead
 from blt.nn.mixers.attention import KeysAndValues
@@ -103,6 +104,36 @@ def _(layer: Linear | TiedHead) -> Callable[[Array], Array]:
         else:
             by_row = torch.from_numpy(x).expand(count, -1, -1).bmm(transposed).numpy().transpose(1, 0, 2)
         return np.ascontiguousarray(by_row).reshape(-1, outputs)
+
+    return product
+
+
+@_twin.register
+def _(table: Int8Table) -> Callable[[Array], Array]:
+    packed, width = _twin(table.packed), table.embedding_dim
+
+    def look_up(ids: Array) -> Any:
+        rows = packed.take(ids, 0)
+        ending = rows[..., width:].view(np.float32)
+        return rows[..., :width] * ending[..., :1] + ending[..., 1:]
+
+    return look_up
+
+
+@_twin.register
+def _(layer: Int8Linear) -> Callable[[Array], Array]:
+    blocks, outputs, gains = layer.blocks, layer.out_features, _twin(layer.gains)[None]
+    of_one = layer.sums_for(1)
+
+    def product(x: Array) -> Any:
+        if (rows := len(x)) == 1:
+            out = of_one(torch.from_numpy(x.repeat(blocks, 0).ravel())).numpy().reshape(1, -1)[:, :outputs]
+            out *= gains
+            return out
+        if rows > MOST_ROWS_IN_PLACE:
+            return layer(torch.from_numpy(x)).numpy()
+        out = layer.sums_for(rows)(torch.from_numpy(x[None].repeat(blocks, 0).ravel())).numpy()
+        return out.reshape(blocks, rows, -1).swapaxes(0, 1).reshape(rows, -1)[:, :outputs] * gains
 
     return product
 
@@ -262,19 +293,18 @@ class _BytesReadPatches(_CrossAttention):
 
 @_twin.register
 def _(embedding: HashEmbedding) -> Callable[[Array], Array]:
-    config, ids = embedding.config, _twin(embedding.ids.weight)
-    tables = [_twin(table.weight) for table in embedding.hash_tables]
+    config, ids, tables = embedding.config, _twin(embedding.ids), _twin(embedding.hash_tables)
     coefficients = _twin(hash_coefficients(config, torch.device("cpu")))
-    by_size = _twin(embedding.recall.table.weight).reshape(-1, *ids.shape) if embedding.recall else None
+    recall = _twin(embedding.recall.table) if embedding.recall else None
+    starts = embedding.ids.num_embeddings * np.arange(len(config.recall))
 
     def forward(recent: Array) -> Any:
-        x = ids.take(recent[:, -1], 0)
-        if by_size is not None:
-            recalled = recalled_by_the_last(recent, config.recall, np)
-            x += by_size[np.arange(len(by_size)), recalled].sum(1)
+        x = ids(recent[:, -1])
+        if recall:
+            x += recall(starts + recalled_by_the_last(recent, config.recall, np)).sum(1)
         hashes = coefficients.dot(recent[:, -config.longest :].T) % config.rows
         for table, rows in zip(tables, hashes, strict=True):
-            x += table.take(rows, 0)
+            x += table(rows)
         return x / (config.tables + 1) if config.average else x
 
     return forward

@@ -1,5 +1,6 @@
 """A short causal convolution between two gates, as in LFM2."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -24,6 +25,14 @@ class Taps(TensorModule):
 
     def forward(self, x: Tensor, segments: Segments) -> Tensor:
         (n, width), gap = x.shape, self.count - 1
+        if torch.compiler.is_compiling():
+            # This fuses with the gates around it. A convolution of a symbolic length would not even compile.
+            padded, kernel = F.pad(x, (0, 0, gap, 0)), self.kernel.weight.T.contiguous()
+            terms = (
+                torch.where(segments.positions[:, None] >= gap - tap, padded[tap : tap + n], 0) * kernel[tap]
+                for tap in range(self.count)
+            )
+            return reduce(torch.add, terms).to(x.dtype)
         # With zeros before each segment, one call serves them all.
         places = segments.derive(
             ("taps", gap), lambda: torch.arange(n, device=x.device) + gap * segments.starts.cumsum(0)
