@@ -13,7 +13,7 @@ from blt.io.files import read_json, write_json
 
 ON_ANY_DEVICE = ("train_step", "generate", "engine", "training", "adapters", "saving", "simulated_cluster")
 ON_THE_CPU = ("step_rates", "patchers", "stores", "loading", "kills", "traffic", "table_memory")
-ON_THE_CPU += ("serving_under_strain", "reporting", "fast_paths")
+ON_THE_CPU += ("serving_under_strain", "reporting", "fast_paths", "peers")
 ON_A_GPU = ("entropy_precision", "utilisation")
 
 

@@ -16,10 +16,10 @@ import harness
 
 ROOT = Path(__file__).parents[1]
 TURN_SECONDS = 2
+RECIPE = "experiment=speedrun"
 KEYS = (
-    "stage=blt patcher=space model.latent.layers=3 model.ngrams.rows=200003 optimizer=muon "
-    "optimizer.sparse_hash_updates=true trainer.batch_bytes=8192 trainer.accelerator=cpu trainer.log_every=1 "
-    "trainer.final_valid_bytes=1024 trainer.progress_bar=false"
+    "stage=blt trainer.max_flops=null trainer.accelerator=cpu trainer.log_every=1 trainer.final_valid_bytes=1024 "
+    "trainer.progress_bar=false"
 )
 BUSY = ("beside_a_busy_process", "beside_it_without_sharing")
 WITHOUT_SHARING = """
@@ -27,6 +27,15 @@ from contextlib import nullcontext
 from unittest import mock
 from blt.cli import main
 with mock.patch("blt.training.fit.sharing_busy_cores", nullcontext):
+    main("train")
+"""
+
+
+WITHOUT_A_TRIAL = """
+from unittest import mock
+from lightning.pytorch import Callback
+from blt.cli import main
+with mock.patch("blt.training.fit.CompileTrial", lambda module: Callback()):
     main("train")
 """
 
@@ -71,26 +80,29 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--checkout", type=Path, help="of another commit, to compare with")
     parser.add_argument("--steps", type=int, default=80)
-    parser.add_argument("--only-busy", action="store_true", help="just the two runs beside a busy process")
+    parser.add_argument("--parts", nargs="+", default=["plain", "compiled", "beside"])
+    parser.add_argument("--keys", default=RECIPE, help="of the run, such as experiment=speedrun")
     arguments = parser.parse_args()
     data = Path(arguments.data).absolute() if arguments.data else "null"
     script, other = ROOT / "train.py", arguments.checkout and arguments.checkout.absolute()
-    runs = {"plain": (ROOT, [script]), "compiled": (ROOT, [script, "trainer.compile=true"])}
-    runs = {} if arguments.only_busy else runs
+    runs = {"plain": (ROOT, [script]), "compiled": (ROOT, ["-c", WITHOUT_A_TRIAL, "trainer.compile=true"])}
     runs |= {BUSY[0]: (ROOT, [script]), BUSY[1]: (ROOT, ["-c", WITHOUT_SHARING])}
+    runs = {name: run for name, run in runs.items() if name.partition("_")[0] in arguments.parts}
     runs |= {"other_checkout": (other, [other / "train.py"])} if other else {}
-    keys = [*KEYS.split(), f"data.path={data}", f"trainer.max_steps={arguments.steps}", "run_dir=run"]
+    keys = [*f"{arguments.keys} {KEYS} trainer.max_steps={arguments.steps} run_dir=run".split(), f"data.path={data}"]
     with ExitStack() as scope:
         top, teams = Path(scope.enter_context(tempfile.TemporaryDirectory())), {}
         for name, (checkout, command) in runs.items():
             (top / name).mkdir()
             teams[name] = [started([*command, *keys], scope, top / name, checkout)]
             run_until_it_trains(teams[name][0], top / name / "run")
-        for name in BUSY:
+        for name in teams.keys() & BUSY:
             teams[name].append(started(["-c", "while True: pass"], scope, top))
         take_turns(list(teams.values()))
         rates = {name: harness.logged_median(top / name / "run", "bytes_per_second") for name in runs}
-    results = {"bytes_per_second": rates, "sharing_over_not_sharing": rates[BUSY[0]] / rates[BUSY[1]]}
+    results = {"bytes_per_second": rates}
+    if BUSY[0] in rates:
+        results["sharing_over_not_sharing"] = rates[BUSY[0]] / rates[BUSY[1]]
     if "plain" in rates:
         results["over_plain"] = {
             name: rate / rates["plain"] for name, rate in rates.items() if name != "plain"

@@ -263,9 +263,11 @@ def _key_of(part: str) -> str:
 
 
 def _without_size(result: Result, size_keys: Sequence[str]) -> Result:
-    """A stage 1 of another size makes another family."""
+    """A stage 1 of another size makes another family. A precision that follows from the size does not."""
 
     def stays(key: str) -> bool:
+        if key == "trainer.precision":
+            return key in map(_key_of, result.overrides)
         return key.rpartition(".")[2] not in size_keys or key.startswith("entropy.")
 
     return replace(

@@ -1,4 +1,4 @@
-"""What `trainer.micro_batch_bytes=auto` and `trainer.compile=auto` come to. Neither changes a step's rows."""
+"""What `auto` comes to for a run's precision, micro-batch and compiling. None of them changes a step's rows."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from blt.errors import first_line
 from blt.formats.checkpoint import checkpoints_in
 from blt.nn.config import UnknownCost
 from blt.objective import Objective
-from blt.training.config import UNPLANNED_MICRO_BATCH, RunConfig
+from blt.training.config import UNPLANNED_MICRO_BATCH, RunConfig, widths_of
 from blt.training.corpora import mixture_of
 from blt.training.flops import steps_of_run
 from blt.training.memory import USABLE_MEMORY, Device, Job, rows_that_fit
@@ -27,6 +27,7 @@ _LARGEST_MICRO_BATCH = 2**17
 # Compiling takes about two minutes, and spares a third of the time. So it begins to pay at six.
 _SECONDS_WORTH_COMPILING = 15 * 60
 _SECONDS_TO_LAUNCH_A_PASS = 0.027
+_WIDTH_WORTH_BF16 = 256  # Of the narrowest stack. In a narrower one, casts cost what the products save.
 _KEYS = ("micro_batch_bytes", "compile")
 
 
@@ -64,6 +65,8 @@ def _repays_compiling(job: Job, device: Device, steps: Callable[[], int]) -> boo
 
 def fitted_to_devices(config: RunConfig, corpora: Mapping[str, Corpus], device: torch.device) -> RunConfig:
     """All ranks must call this. A resume keeps the run's values, as far as these devices allow."""
+    if device.type == "cpu" and config.trainer.precision == "auto" and _takes_bf16(config, device):
+        config = config.with_trainer(precision="bf16")
     open_keys, on_gpu = (
         [key for key in _KEYS if getattr(config.trainer, key) == "auto"],
         device.type == "cuda",
@@ -75,12 +78,22 @@ def fitted_to_devices(config: RunConfig, corpora: Mapping[str, Corpus], device: 
     if kept := ranks.on_first(lambda: _kept(Run(config.run_dir))):
         size, compiles = min(kept["micro_batch_bytes"], size), kept["compile"] and on_gpu
     if compiles and "compile" in open_keys:
-        compiles = all(ranks.gathered(_compiler_works(device)))
+        compiles = all(ranks.gathered(compiler_works(device)))
     values = {key: value for key, value in zip(_KEYS, (size, compiles), strict=True) if key in open_keys}
     if on_gpu:
         settings = (f"trainer.{key}={str(value).lower()}" for key, value in values.items())
         log.info(f"{'As before' if kept else 'For this run on this GPU'}: {' '.join(settings)}")
     return config.with_trainer(**values)
+
+
+def _takes_bf16(config: RunConfig, cpu: torch.device) -> bool:
+    """If not, the key stays `auto`, under which a CPU trains in fp32 and may still run a frozen teacher in bf16."""
+    if kept := ranks.on_first(lambda: _kept(Run(config.run_dir))):
+        return bool(kept["precision"] == "bf16")
+    is_wide = min(widths_of(config.model), default=0) >= _WIDTH_WORTH_BF16
+    if takes := is_wide and all(ranks.gathered(launch.has_bf16_units(cpu))):
+        log.info("This CPU has bf16 units, so the run takes trainer.precision=bf16.")
+    return takes
 
 
 def _planned(config: RunConfig, corpora: Mapping[str, Corpus], device: torch.device) -> dict[str, Any]:
@@ -97,11 +110,11 @@ def _kept(run: Run) -> dict[str, Any] | None:
     return run.record["config"]["trainer"] if checkpoints_in(run.folder) else None
 
 
-def _compiler_works(device: torch.device) -> bool:
-    """It needs Triton, a C compiler, Python's headers and a GPU that is new enough."""
+def compiler_works(device: torch.device) -> bool:
+    """It needs a C or C++ compiler and Python's headers. A GPU must be new enough, and have Triton."""
     try:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except Exception as error:
-        log.info(f"This run would be faster compiled, but torch.compile fails here: {first_line(error)}")
+        log.info(f"torch.compile fails here: {first_line(error)}")
         return False
     return True

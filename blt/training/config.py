@@ -23,10 +23,14 @@ UNPLANNED_MICRO_BATCH = 16384  # What `auto` is on a CPU, and wherever the memor
 _SMALL_MODELS_RATE, SMALL_WIDTH = 3e-3, 512
 
 
+def widths_of(model: ModelConfig) -> list[int]:
+    widths = (value for key, value in flatten(plain(model)) if key.rpartition(".")[2] == "width")
+    return [each for each in widths if isinstance(each, int)]
+
+
 def width_of(model: ModelConfig) -> int:
     """Of its widest stack."""
-    widths = (value for key, value in flatten(plain(model)) if key.rpartition(".")[2] == "width")
-    return max((each for each in widths if isinstance(each, int)), default=1)
+    return max(widths_of(model), default=1)
 
 
 def auto_rate(model: ModelConfig, base_width: object = None) -> float:

@@ -33,6 +33,7 @@ from blt.models.build import new_model, seeded
 from blt.objective import Objective
 from blt.training.auto_settings import fitted_to_devices
 from blt.training.callbacks.checkpointing import PeriodicCheckpoint, StopOnSignal
+from blt.training.callbacks.compile_trial import CompileTrial
 from blt.training.callbacks.logging import Epochs, LogSchedule, StepBar, Throughput
 from blt.training.callbacks.model_folders import FinalModel, KeepBest
 from blt.training.callbacks.patches import PatcherUnchanged, RouterWatch, StopAtBudget
@@ -190,8 +191,11 @@ def _fit(
     data.prefetcher = TablePrefetcher(module.model, module.mesh, device, checks=may_change_batches)
     has_bar = any(isinstance(each, ProgressBar) for each in added)
     bar = [StepBar(config.stage)] if settings.progress_bar and not has_bar else []
+    # What a timing decides would not repeat.
+    has_trial = settings.compile is True and device.type == "cpu" and not settings.deterministic
     callbacks = [
         saving,
+        *([CompileTrial(module)] if has_trial else []),
         stop,
         StopAtBudget(),
         LogSchedule(config, stop),
@@ -233,10 +237,7 @@ def _watchers(config: RunConfig) -> list[Callback]:
     watch, every = config.watch, config.watch_every
     if not (watch.prompts or watch.tasks):
         return []
-    from blt.training.callbacks.samples import (
-        Samples,  # Loads matplotlib.
-        TaskScores,  # Loads matplotlib.
-    )
+    from blt.training.callbacks.samples import Samples, TaskScores  # Loads matplotlib.
 
     samples = [Samples(watch, every, config.run_dir / "samples")] if watch.prompts else []
     return [*samples, *([TaskScores(watch, every, config.model.provenance)] if watch.tasks else [])]

@@ -44,6 +44,7 @@ from blt.training.optimizer import prepare_weights
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
+COMPILED_METHODS = ("_call_forward", "_cross_entropy")
 _POSITIONS = 96
 _FAINT = 1e-3
 
@@ -202,7 +203,7 @@ def compile_layers(model: Model, backend: Any = "inductor") -> None:
     The numbers of bytes, patches and segments are symbolic from the start, so no later batch compiles anything.
     """
     torch.compiler.reset()  # The shapes of a sweep's earlier jobs would count against the limit on variants.
-    for method in ("_call_forward", "_cross_entropy"):
+    for method in COMPILED_METHODS:
         setattr(model, method, _compiled_in_training(getattr(model, method), backend))
 
 

@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -81,6 +82,20 @@ def test_sizes_are_one_family_however_they_were_named_but_only_at_equal_flops():
     presets = ("model=byte_micro", "model=byte_tiny")
     assert len(comparison_of(*product(presets, ["trainer.max_flops=1e12"])).scalings) == 1
     assert len(comparison_of(*product(presets, ["trainer.max_steps=9"])).scalings) == 2
+
+
+def test_a_precision_that_follows_from_the_width_splits_no_family():
+    def families(*typed):
+        results = comparison_of(
+            *product(("model=byte_micro", "model=byte_tiny"), ["trainer.max_flops=1e12"])
+        ).results
+        wide = replace(results[1], settings=results[1].settings | {"trainer.precision": "bf16"})
+        results = [results[0], replace(wide, overrides=[*wide.overrides, *typed])]
+        return len(
+            Comparison(results, arm_names(results), ["width", "layers", "heads", "ffn_width"]).scalings
+        )
+
+    assert (families(), families("trainer.precision=bf16")) == (1, 2)
 
 
 def test_runs_that_the_fit_uses_up_give_no_intervals():

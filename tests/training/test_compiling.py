@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from blt.training import model as training_model
@@ -110,15 +111,16 @@ def _log_the_graphs():
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_compiled_ranks_train_as_one_plain_process_does(corpus, strategy):
     train(corpus, *RUN, "run_dir=plain")
-    keys = ("trainer.compile=true", f"trainer={strategy}", "trainer.devices=2")
+    keys = ("trainer.compile=true", "trainer.deterministic=true", f"trainer={strategy}", "trainer.devices=2")
     assert wait(start(training(corpus, *RUN, *keys), ranks=2, before=_log_the_graphs)) == [0, 0]
     assert logged("run", "loss") == pytest.approx(logged("plain", "loss"), abs=1e-4)
     graphs = logged("run", "graphs")
     assert 0 < graphs[1] == graphs[6] <= 12
 
 
-def test_the_real_compiler_trains_as_plain_torch_does(corpus):
-    keys = (*RUN, "optimizer.sparse_hash_updates=true")
+def test_the_real_compiler_trains_as_plain_torch_does(corpus, monkeypatch):
+    monkeypatch.setattr("blt.training.fit.CompileTrial", lambda module: Callback())
+    keys = (*RUN, "optimizer.sparse_hash_updates=true", "model.encoder.mixer=convolution")
     train(corpus, *keys, "run_dir=plain")
     train(corpus, *keys, "trainer.compile=true")
     assert logged("run", "loss") == pytest.approx(logged("plain", "loss"), abs=1e-4)
