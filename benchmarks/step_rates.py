@@ -89,7 +89,10 @@ def main() -> None:
     runs |= {BUSY[0]: (ROOT, [script]), BUSY[1]: (ROOT, ["-c", WITHOUT_SHARING])}
     runs = {name: run for name, run in runs.items() if name.partition("_")[0] in arguments.parts}
     runs |= {"other_checkout": (other, [other / "train.py"])} if other else {}
-    keys = [*f"{arguments.keys} {KEYS} trainer.max_steps={arguments.steps} run_dir=run".split(), f"data.path={data}"]
+    keys = [
+        *f"{arguments.keys} {KEYS} trainer.max_steps={arguments.steps} run_dir=run".split(),
+        f"data.path={data}",
+    ]
     with ExitStack() as scope:
         top, teams = Path(scope.enter_context(tempfile.TemporaryDirectory())), {}
         for name, (checkout, command) in runs.items():

@@ -209,14 +209,12 @@ def _like(weight: Tensor, shares: Tensor | None) -> Tensor | None:
 def recalled_in_segments(inputs: Tensor, segments: Segments, sizes: Sequence[int]) -> Tensor:
     """For every position. A stable sort by 64-bit hash puts each just after the last with its segment and n-gram."""
     recent, following = segments.recent(inputs, sizes[-1]), inputs.roll(-1)
-    hashes, found = segments.starts.cumsum(0), []
+    hashes = [segments.starts.cumsum(0)]
     for size in range(1, sizes[-1] + 1):
-        hashes = hashes * _HASH_BASE + recent[:, -size]
-        if size in sizes:
-            ordered, order = hashes.sort(stable=True)
-            ids = following[order[:-1]] * (ordered[1:] == ordered[:-1])
-            found.append(torch.empty_like(inputs).index_copy_(0, order, F.pad(ids, (1, 0))))
-    return torch.stack(found, 1) * (inputs != 0)[:, None]
+        hashes.append(hashes[-1] * _HASH_BASE + recent[:, -size])
+    ordered, order = torch.stack([hashes[size] for size in sizes]).sort(dim=1, stable=True)
+    ids = following[order[:, :-1]] * (ordered[:, 1:] == ordered[:, :-1])
+    return (torch.empty_like(order).scatter_(1, order, F.pad(ids, (1, 0))) * (inputs != 0)).T.contiguous()
 
 
 def recalled_by_the_last(history: Array, sizes: Sequence[int], xp: Any) -> Array:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from blt.nn.kernels.table_lookup import bag_sums
 from blt.nn.layers import TensorModule, TiedHead, has_hooks, is_plain_table
 
 # Gives some rows of a weight, in fp32.
@@ -126,9 +126,7 @@ def _slices(count: int, values_in_each: int) -> Iterator[slice]:
 
 def summed_entries(table: nn.Module, rows: Tensor) -> Tensor:
     """[n, entries] to [n, width], from a table in any precision."""
-    if isinstance(table, Int8Table):
-        return table(rows).sum(1)
-    return F.embedding_bag(rows, table.weight, mode="sum")  # type: ignore[arg-type]
+    return table(rows).sum(1) if isinstance(table, Int8Table) else bag_sums(table.weight, rows)  # type: ignore[arg-type]
 
 
 def is_int8(model: nn.Module) -> bool:

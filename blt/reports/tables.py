@@ -48,7 +48,7 @@ def as_markdown(comparison: Comparison, predict: float | None = None) -> str:
         ("Arm", *(name[0].upper() + name[1:] for name in LABEL_SCORES.values())),
         ((row.arm, *(f"{each:.3f}" for each in row.labels.values())) for row in rows if row.labels),
     )
-    fits = _fits(comparison, predict)
+    fits = fits_as_markdown(comparison, predict)
     lines += [
         *fits,
         *["Brackets hold 90% bootstrap intervals.", ""]
@@ -79,7 +79,7 @@ def _cells(row: Row) -> tuple[object, ...]:
     )
 
 
-def _fits(comparison: Comparison, predict: float | None) -> list[str]:
+def fits_as_markdown(comparison: Comparison, predict: float | None) -> list[str]:
     scalings = comparison.scalings
     optima = (
         (

@@ -17,7 +17,27 @@ from blt.compiling import operator
 def max_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
     """[n, …] to [patches, …]; zero for a patch with no bytes."""
     index = own.view(-1, *[1] * (x.ndim - 1)).expand_as(x)
+    if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+        out: Tensor = _Max.apply(x, own, index, patches)
+        return out
     return x.new_zeros(patches, *x.shape[1:]).scatter_reduce(0, index, x, "amax", include_self=False)
+
+
+class _Max(torch.autograd.Function):
+    """Torch's own spends most of its time on what the result held before. Equal values share the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, own: Tensor, index: Tensor, patches: int) -> Tensor:
+        out = x.new_zeros(patches, *x.shape[1:]).index_fill_(0, own.unique_consecutive(), -torch.inf)
+        ctx.save_for_backward(x, own, out.scatter_reduce_(0, index, x, "amax"))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        x, own, out = ctx.saved_tensors
+        is_highest = out.index_select(0, own).eq_(x)
+        shares = grad / sum_by_patch(is_highest, own, len(out))
+        return is_highest.mul_(shares.index_select(0, own)), None, None, None
 
 
 def sum_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:

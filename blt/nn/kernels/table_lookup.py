@@ -76,3 +76,29 @@ def _sparse_gradients(grad: Tensor, rows: Tensor, shares: Tensor | None, shape: 
         torch.sparse_coo_tensor(own[None], values, shape, check_invariants=False, is_coalesced=True)
         for own, values in zip((touched % length).split(sizes), sums.split(sizes), strict=True)
     ]
+
+
+def bag_sums(weight: Tensor, rows: Tensor) -> Tensor:
+    """[n, entries] rows of one table to [n, width]."""
+    if weight.is_cpu and weight.requires_grad and not torch.compiler.is_compiling():
+        out: Tensor = _BagSums.apply(weight, rows)
+        return out
+    return F.embedding_bag(rows, weight, mode="sum")
+
+
+class _BagSums(torch.autograd.Function):
+    """Its gradient is one more look-up, which is several times as fast as torch's own."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.length = len(weight)
+        return F.embedding_bag(rows, weight.detach(), mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (rows,) = ctx.saved_tensors
+        order, counts = rows.flatten().argsort(stable=True), rows.flatten().bincount(minlength=ctx.length)
+        return F.embedding_bag(
+            order // rows.shape[1], grad.contiguous(), counts.cumsum(0) - counts, mode="sum"
+        ), None

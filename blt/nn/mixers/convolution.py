@@ -45,9 +45,37 @@ class Taps(TensorModule):
         if x.is_cuda and x.dtype == torch.float32:
             # cuDNN would round the factors to TF32, and only a switch for the whole process stops that.
             return (x.unfold(0, self.count, 1) * kernel).sum(2)
-        # As an image with its channels last, which needs no transposed copy.
-        summed = F.conv2d(x[None, None].permute(0, 3, 1, 2), kernel[:, None, None], groups=len(kernel))
-        return summed.permute(0, 2, 3, 1).flatten(0, 2)
+        is_cpu_training = x.is_cpu and x.dtype == torch.float32 and x.requires_grad
+        out: Tensor = _Convolved.apply(x, kernel) if is_cpu_training else _convolved(x, kernel)
+        return out
+
+
+def _convolved(x: Tensor, kernel: Tensor, padding: int = 0) -> Tensor:
+    # As an image with its channels last, which needs no transposed copy.
+    image = x[None, None].permute(0, 3, 1, 2)
+    summed = F.conv2d(image, kernel[:, None, None], padding=(0, padding), groups=len(kernel))
+    return summed.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+class _Convolved(torch.autograd.Function):
+    """Torch's own gradient of the kernel takes four times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: Tensor) -> Tensor:
+        ctx.save_for_backward(x, kernel)
+        return _convolved(x, kernel).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        (x, kernel), grad = ctx.saved_tensors, grad.contiguous()
+        (width, count), n = kernel.shape, len(grad)
+        # A layer norm's gain has the gradient that is needed: each column's sum of products, in one pass.
+        unchanged = x.new_zeros(n, 1), x.new_ones(n, 1), x.new_ones(width), None, [False, True, False]
+        by_tap = [
+            torch.ops.aten.native_layer_norm_backward(grad, x[tap : tap + n], [width], *unchanged)[1]
+            for tap in range(count)
+        ]
+        return _convolved(grad, kernel.flip(1), count - 1), torch.stack(by_tap, 1)
 
 
 class RecentValues:
