@@ -159,6 +159,7 @@ def test_a_table_for_other_ngrams_starts_afresh_though_its_shape_fits(trained, c
     assert "hash_tables.5." in caplog.text.partition("Left out")[2]
 
 
+@pytest.mark.slow
 def test_heads_can_be_dropped_again_and_a_runs_own_config_repeats_it(corpus, trained):
     commands.train(corpus, f"init_from={trained}", HEADS, "+model.bytes_ahead=2", "stage=blt")
     commands.blt("train", "--config-path=run", "--config-name=config", "run_dir=again")

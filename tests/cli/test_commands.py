@@ -123,6 +123,7 @@ def plan(*arguments):
     return read_json("plan.json")
 
 
+@pytest.mark.slow
 def test_the_plan_has_the_papers_sizes_and_flops():
     one = plan("experiment=paper_1b")
     assert (one["parameters"]["total"], one["parameters"]["hash_tables"]) == (4_533_879_808, 3_072_012_288)

@@ -98,6 +98,7 @@ def test_every_study_has_a_control_with_no_latent_model(study):
     assert stages(*(each for each in keys if "," not in each))[-1].model.kind == "byte_lm"
 
 
+@pytest.mark.slow
 def test_stage_one_alone_takes_the_settings_that_it_has_in_a_run_of_both():
     for experiment in ("experiment=smoke", "experiment=paper_1b", "experiment=speedrun_entropy"):
         alone, first = (stages(experiment, *stage)[0] for stage in (["stage=entropy_lm"], []))

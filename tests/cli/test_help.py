@@ -65,6 +65,7 @@ def test_each_key_has_a_meaning_in_plain_text(command, capsys):
 
 
 @pytest.mark.parametrize("verb", ["train", "plan", "prepare"])
+@pytest.mark.slow
 def test_values_follow_what_is_typed_and_meanings_are_the_references(verb, capsys):
     typed = ("model.encoder.width=48", "data.path=[a b,c]", "experiment=cpu/boundaries", "arm=blt_strided")
     shown = entries(help_of(capsys, verb, *typed, "entropy.optimizer.clip=3", "+patcher.mine=1"))

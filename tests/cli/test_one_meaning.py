@@ -21,6 +21,7 @@ def experiment(text):
     return "--config-dir", "my conf", "experiment=mine"
 
 
+@pytest.mark.slow
 def test_init_from_takes_a_context_from_wherever_it_is_written(trained, caplog):
     def context(*arguments):
         return stages(*arguments)[-1].model.context

@@ -116,6 +116,7 @@ TEXT_TYPES = [pa.string(), pa.large_string(), pa.binary(), pa.dictionary(pa.int8
 @given(
     st.data(), st.sampled_from(["a.parquet", "a.arrow", "a.jsonl", "a.json"]), st.booleans(), st.booleans()
 )
+@pytest.mark.slow
 def test_no_order_or_type_changes_which_column_is_the_text(data, name, is_named, has_ids):
     order, text = data.draw(st.permutations(range(4))), "text" if is_named else "body"
     values = {text: ["one", None, "two", "3"], "n": [1, None, 3, 4]}

@@ -75,6 +75,7 @@ def manifests():
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet"])
+@pytest.mark.slow
 def test_a_download_that_is_interrupted_three_times_equals_an_unbroken_one(server, form):
     server.commit(files(ROWS, form))
     unbroken = replace(BUILDER, cache_dir=Path("unbroken")).corpus(SOURCE)

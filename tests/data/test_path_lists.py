@@ -117,6 +117,7 @@ def test_prepare_plan_and_patch_read_all_of_a_list(project, capsys):
     assert read_json("plan.json")["data"]["bytes"] == 10_900 + 11
 
 
+@pytest.mark.slow
 def test_a_run_on_lists_resumes_continues_and_is_scored_from_another_folder(project, monkeypatch, capsys):
     keys = ("stage=blt", "patcher=space", "data.valid_path=[v1.txt,v2.txt]")
     train("[z.txt,more/]", *keys, "run_dir=unbroken")
@@ -143,6 +144,7 @@ def test_a_run_on_lists_resumes_continues_and_is_scored_from_another_folder(proj
     assert "v1.txt, v2.txt (" in Path("outputs/report/report.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_over_lists(monkeypatch):
     paths = []
 

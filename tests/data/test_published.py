@@ -165,6 +165,7 @@ def test_a_git_lfs_pointer_is_refused_by_name(name):
         read(name, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
 
 
+@pytest.mark.slow
 def test_outputs_and_the_cache_are_never_data(corpus):
     shutil.copytree(corpus, "text")
     before = read(".")

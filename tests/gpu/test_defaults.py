@@ -26,6 +26,7 @@ def chosen(run="run"):
     return trainer["micro_batch_bytes"], trainer["compile"]
 
 
+@pytest.mark.slow
 def test_the_micro_batch_is_the_largest_that_fits_any_text():
     keys, sizes = ("model=blt_base", "trainer.batch_bytes=1_048_576"), []
     for gpu, memory in (("rtx_4090", 24), ("h100", 80), ("h200", 141)):
@@ -39,6 +40,7 @@ def test_the_micro_batch_is_the_largest_that_fits_any_text():
     assert plan(*keys, "trainer.accelerator=cpu")["run"]["micro_batch_bytes"] == 16_384
 
 
+@pytest.mark.slow
 def test_only_a_long_run_on_a_gpu_compiles_and_the_plan_says_whence_its_rate():
     keys = ("model=blt_base", "trainer.batch_bytes=131072")
     short, long = (plan(*keys, f"trainer.max_steps={steps}") for steps in (1000, 10_000))

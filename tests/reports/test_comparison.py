@@ -96,6 +96,7 @@ def test_a_report_draws_unfinished_runs_and_tabulates_the_finished(trained, caps
     ]
 
 
+@pytest.mark.slow
 def test_runs_are_compared_by_what_they_validated_on_and_not_by_its_name(corpus, capsys):
     for name, text in (("en", zoo.PROSE), ("ru", "другой текст ".encode() * 20), ("moved", zoo.PROSE)):
         Path(name).mkdir()

@@ -75,6 +75,7 @@ def compiled_passes(monkeypatch):
         (125, 8, "goes on without compiling. A compiled step is 0.80 times"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_stays_compiled_if_that_pays_and_a_resume_keeps_to_it(
     corpus, compiled_passes, capsys, seconds, passes, outcome
 ):

@@ -24,6 +24,7 @@ def train(corpus, *overrides, **additions):
     return blt.train(*training(corpus, *SPACE, *overrides)[1:], **additions)
 
 
+@pytest.mark.slow
 def test_early_stopping_ends_a_run_with_a_finished_model_also_across_a_resume(corpus, monkeypatch):
     options = ("trainer.max_steps=99", "trainer.valid_every=2")
     run = train(corpus, *options, "run_dir=unbroken", callbacks=[EarlyStopping("valid_bpb", 9, patience=2)])

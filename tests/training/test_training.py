@@ -352,6 +352,7 @@ def test_a_released_model_fine_tunes_and_recalibrates_on_request(corpus, capsys)
     assert blt.load("run").model.config.cross_attention.residual_scale == 2
 
 
+@pytest.mark.slow
 def test_every_model_reads_the_same_bytes_in_the_same_order(corpus, monkeypatch):
     original, batches = Module.training_step, []
 
