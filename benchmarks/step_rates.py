@@ -16,7 +16,10 @@ import harness
 
 ROOT = Path(__file__).parents[1]
 TURN_SECONDS = 2
-RECIPE = "experiment=speedrun"
+RECIPE = (
+    "patcher=space model.latent.layers=3 model.ngrams.rows=200003 optimizer=muon optimizer.sparse_hash_updates=true "
+    "trainer.batch_bytes=8192"
+)
 KEYS = (
     "stage=blt trainer.max_flops=null trainer.accelerator=cpu trainer.log_every=1 trainer.final_valid_bytes=1024 "
     "trainer.progress_bar=false"
