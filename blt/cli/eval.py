@@ -37,7 +37,7 @@ from blt.inference.language_model import LanguageModel
 from blt.inference.sharded import load_sharded
 from blt.io.files import OUTPUTS, write_json
 from blt.models.base import ModelConfig
-from blt.training.cpu_tuning import keep_freed_memory
+from blt.training.cpu_tuning import keep_freed_memory, widest_products
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +159,8 @@ def evaluate(config: EvalConfig, names: Sequence[str], overrides: Sequence[str])
     results = []
     for name, form in zip(names, forms, strict=True):
         results.append({"checkpoint": name, "overrides": list(overrides)})
-        results[-1] |= _scores(_load(config, name, device), samples, tasks.get(form), config)
+        with widest_products(device):
+            results[-1] |= _scores(_load(config, name, device), samples, tasks.get(form), config)
     if ranks.rank() == 0:
         show(results)
         output = config.output or OUTPUTS / "eval" / f"{new_run_name()}.json"

@@ -1,4 +1,4 @@
-"""Keeps training fast on a CPU: freed memory stays in the process, and threads stop spinning beside a busy neighbour.
+"""Keeps training fast on a CPU: its widest kernels, freed memory that stays, and threads that yield to a busy neighbour.
 
 Between operations, OpenMP's threads spin. That is fastest on an idle machine, but beside a busy process a spinning
 thread takes the time of the one that it waits for. GNU OpenMP spins only briefly while it manages more threads than
@@ -41,6 +41,31 @@ def keep_freed_memory() -> None:
     if block := ctypes.c_void_p(libc.valloc(size)):
         libc.madvise(block, size, mmap.MADV_HUGEPAGE)
         libc.free(block)
+
+
+@contextmanager
+def widest_products(device: torch.device) -> Iterator[None]:
+    """MKL leaves AVX-512 unused on AMD's processors, where oneDNN's products in fp32 are twice as fast.
+
+    Torch turns to oneDNN if it may round the factors. oneDNN does that with AMX alone, and a trial makes sure.
+    """
+    has = torch.cpu.get_capabilities().get
+    gains = device.type == "cpu" and has("sse4a") and has("avx512_bf16")  # AMD alone has SSE4a.
+    if not gains or torch.get_float32_matmul_precision() != "highest":
+        yield
+        return
+    torch.set_float32_matmul_precision("medium")
+    try:
+        if _products_are_rounded():
+            torch.set_float32_matmul_precision("highest")
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def _products_are_rounded() -> bool:
+    nearly_one = torch.full((256, 256), 1 + 2**-20)
+    return not torch.equal((nearly_one @ torch.eye(256)).float(), nearly_one)
 
 
 def _seconds_of_others(cores: set[int]) -> float:

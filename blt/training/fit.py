@@ -47,7 +47,7 @@ from blt.training.corpora import (
     with_labels_known,
     with_stage_one,
 )
-from blt.training.cpu_tuning import keep_freed_memory, sharing_busy_cores
+from blt.training.cpu_tuning import keep_freed_memory, sharing_busy_cores, widest_products
 from blt.training.data_module import DataModule
 from blt.training.entropy_model import stage_one_flops
 from blt.training.flops import budget_of_run, steps_of_run
@@ -87,6 +87,7 @@ def train(config: RunConfig, additions: Additions, is_last: bool) -> None:
     with ExitStack() as scope:
         if device.type == "cpu":
             scope.enter_context(sharing_busy_cores())
+        scope.enter_context(widest_products(device))
         ranks.on_first(lambda: scope.enter_context(run_lock(run, config, corpora)))
         patched = set_up_patching(config, corpora, device) if config.patcher else None
         module, data = _assemble(config, corpora, patched, device)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from blt.batch import Segments
 from blt.nn.kernels import tiled_attention
 from blt.nn.kernels.attention import attend
+from blt.training.cpu_tuning import widest_products
 from tests import reference
 
 
@@ -36,6 +37,7 @@ def compare(lengths, window, kv_heads, backend, device="cpu", dtype=torch.float3
 @example([1030, 70], None, 2)
 @example([9, 1100, 300], 200, 1)
 @example([700, 90], 130, 4)
+@example([900], 260, 4)
 @example([3, 210, 210, 210, 1, 1], 140, 2)
 @example([150, 150], None, 1)
 def test_equals_dense_attention_with_its_window_and_segments(backend, lengths, window, kv_heads):
@@ -65,12 +67,25 @@ def test_flash_attention_shares_grouped_keys(window):
     compare([700, 1, 33], window, 2, "flash_grouped", "cuda", torch.bfloat16, 6e-2)
 
 
-@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31, 150], 20), ([40, 1000, 170, 170, 170], 150)])
+@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31, 150], 20), ([40, 1400, 170, 170, 170], 150)])
 def test_a_head_may_take_several_tiles(lengths, window, monkeypatch):
     monkeypatch.setattr(tiled_attention, "_SCORES_IN_A_TILE", 2**11 if window == 20 else 2**16)
     tiled_attention._runs.cache_clear()
     compare(lengths, window, 2, "tiled")
     tiled_attention._runs.cache_clear()
+
+
+@pytest.mark.parametrize("has_units", [False, True])
+@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31], 20), ([300, 300, 7], 150)])
+def test_tiles_in_bf16_are_as_near_as_flash_attention_must_be(lengths, window, has_units, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "_HAS_BF16_UNITS", has_units)
+    compare(lengths, window, 2, "tiled", dtype=torch.bfloat16, tolerance=3e-2)
+
+
+@pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31], 20), ([300, 300, 7], 150)])
+def test_tiles_are_exact_with_the_widest_products(lengths, window):
+    with widest_products(torch.device("cpu")):
+        compare(lengths, window, 2, "tiled", width=64)
 
 
 def test_a_back_end_that_cannot_run_is_refused():

@@ -83,3 +83,20 @@ def test_threads_outnumber_the_cores_just_while_others_need_those(monkeypatch):
         for busy_cores[0], teams in ((6, 2), (3, 0), (7, 2)):
             assert teams_come_to(teams)
     assert teams_come_to(0)
+
+
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_the_widest_products_are_taken_only_if_they_stay_in_fp32(is_rounded, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": True, "avx512_bf16": True})
+    monkeypatch.setattr(cpu_tuning, "_products_are_rounded", lambda: is_rounded)
+    with cpu_tuning.widest_products(torch.device("cpu")):
+        assert torch.get_float32_matmul_precision() == ("highest" if is_rounded else "medium")
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_the_widest_products_have_the_precision_of_fp32():
+    x = torch.randn(512, 512, generator=torch.Generator().manual_seed(0))
+    with cpu_tuning.widest_products(torch.device("cpu")):
+        torch.testing.assert_close((x @ x).double(), x.double() @ x.double(), atol=1e-3, rtol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert cpu_tuning._products_are_rounded()

@@ -19,7 +19,8 @@ from blt.compiling import operator
 # Up to this reach, tiles ignore where segments end, and leave that to their masks.
 _SHORT_REACH = 128
 _SCORES_IN_A_TILE = 2**20
-_BLOCK = 64  # Of queries, under a longer reach.
+_BLOCK = 128  # Of queries, under a longer reach.
+_HAS_BF16_UNITS = torch.cpu._is_avx512_bf16_supported()
 
 
 class _Tile(NamedTuple):
@@ -40,12 +41,24 @@ class _Tile(NamedTuple):
         start = x.storage_offset() + (self.first - behind) * row + (self.head or 0) * head
         return x.as_strided((batch, behind + self.size, *x.shape[2:]), (step, row, *rest), start)
 
+    def factor(self, x: Tensor, behind: int = 0) -> Tensor:
+        """As `of`, for a product."""
+        view = self.of(x, behind)
+        # oneDNN takes no gaps, and torch's own copy for it would also transpose.
+        if x.itemsize < 4 or torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+            view = view.new_empty(view.shape, dtype=_product_type(x)).copy_(view)
+        return view.flatten(1, -2)
+
     def weights(self, queries: Tensor, keys: Tensor, place: Tensor | None = None) -> Tensor:
+        """Scores in bf16 would be too coarse for a softmax, so its result alone is rounded."""
+        if queries.dtype == torch.bfloat16:
+            weights = self.weights(queries.float(), keys.float())
+            return weights.bfloat16() if place is None else place.copy_(weights)
         scores = queries.new_empty(*queries.shape[:2], keys.shape[1]) if place is None else place
         scores.baddbmm_(queries, keys.mT, beta=0, alpha=keys.shape[2] ** -0.5)
         by_position = scores.view(scores.shape[0], self.size, -1, scores.shape[2])
-        has_middle = self.masks_edges_only and self.behind > 2 * self.size
-        for columns in (slice(2 * self.size), slice(self.behind, None)) if has_middle else (slice(None),):
+        has_middle = self.masks_edges_only and self.behind > (edge := _BLOCK + self.size)
+        for columns in (slice(edge), slice(self.behind, None)) if has_middle else (slice(None),):
             by_position[..., columns].add_(self.mask[..., columns])
         return torch.softmax(scores, -1, out=scores)
 
@@ -105,7 +118,7 @@ def _within_a_segment(length: int, reach: int, heads: int) -> Iterator[_Tile]:
     yield from _in_one_call_a_head(behind, count, mask, heads)
     for first in range(0, length, _BLOCK):
         if not behind <= first < behind + count * _BLOCK:
-            size, seen = min(_BLOCK, length - first), min(first, reach)
+            size, seen = min(_BLOCK, length - first), min(first, behind)
             yield _Tile(
                 first, size, seen, mask[:, :size, :, behind - seen : behind + size], masks_edges_only=True
             )
@@ -142,10 +155,17 @@ def _runs(offsets: tuple[int, ...], window: int | None, heads: int) -> list[_Run
     return runs
 
 
+def _sum_type(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _product_type(x: Tensor) -> torch.dtype:
+    return x.dtype if x.dtype == torch.bfloat16 and _HAS_BF16_UNITS else _sum_type(x)
+
+
 def _prepared(by_query: list[Tensor], by_key: list[Tensor]) -> list[Tensor]:
-    """In fp32 at least, and with the queries that share a head of keys along an axis of their own."""
-    grouped = [x.unflatten(1, (by_key[0].shape[1], -1)) for x in by_query]
-    return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in grouped + by_key]
+    """With the queries that share a head of keys along an axis of their own."""
+    return [x.unflatten(1, (by_key[0].shape[1], -1)) for x in by_query] + by_key
 
 
 def _walk(
@@ -171,7 +191,7 @@ def _results(
     n, heads, width = q.shape
     seen = -(-(window or _SHORT_REACH) // 32) * 32
     size = n * heads * min(seen + 32, 5 * width) * (keeps and seen <= _SHORT_REACH)
-    return q.new_empty(q.shape), q.new_empty(size, dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty(q.shape), q.new_empty(size, dtype=_product_type(q))
 
 
 @operator(like=_results)
@@ -183,8 +203,8 @@ def tiled_attention(
     results = [out.view(inputs[0].shape)]
     with torch.autocast("cpu", enabled=False):
         for tile, (q, k, v), (grouped,), place in _walk(inputs, results, offsets, window, kept):
-            weights = tile.weights(tile.of(q).flatten(1, 2), tile.of(k, tile.behind), place)
-            (target := tile.of(grouped)).copy_(weights.bmm(tile.of(v, tile.behind)).view_as(target))
+            weights = tile.weights(tile.factor(q), tile.factor(k, tile.behind), place)
+            (target := tile.of(grouped)).copy_(weights.bmm(tile.factor(v, tile.behind)).view_as(target))
     return out, kept
 
 
@@ -193,20 +213,20 @@ def tiled_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, kept: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, scale, inputs = q.dtype, q.shape[2] ** -0.5, _prepared([q, grad], [k, v])
-    results = [inputs[0].new_empty(inputs[0].shape), *(x.new_zeros(x.shape) for x in inputs[2:])]
+    results = [inputs[0].new_empty(inputs[0].shape), *(x.new_zeros(x.shape, dtype=_sum_type(x)) for x in (k, v))]
     with torch.autocast("cpu", enabled=False):
         for tile, (q, grad, k, v), (grad_q, grad_k, grad_v), place in _walk(
             inputs, results, offsets, window, kept
         ):
-            queries, keys = tile.of(q).flatten(1, 2), tile.of(k, tile.behind)
+            queries, keys = tile.factor(q), tile.factor(k, tile.behind)
             weights = tile.weights(queries, keys) if place is None else place
-            grads, target = tile.of(grad).flatten(1, 2), tile.of(grad_q)
+            grads, target = tile.factor(grad), tile.of(grad_q)
             tile.add_to_keys(grad_v, weights.mT.bmm(grads), 1.0)
-            slopes = grads.bmm(tile.of(v, tile.behind).mT)
+            slopes = grads.bmm(tile.factor(v, tile.behind).mT)
             torch._softmax_backward_data(slopes, weights, -1, weights.dtype, grad_input=slopes)
             tile.add_to_keys(grad_k, slopes.mT.bmm(queries), scale)
-            torch.mul(slopes.bmm(keys).view_as(target), scale, out=target)
-    return results[0].flatten(1, 2).to(dtype), results[1].to(dtype), results[2].to(dtype)
+            target.copy_(slopes.bmm(keys).view_as(target).mul_(scale))
+    return results[0].flatten(1, 2), results[1].to(dtype), results[2].to(dtype)
 
 
 class _Tiled(torch.autograd.Function):
