@@ -72,23 +72,8 @@ def write_gguf(peer: Any, file: Path) -> None:
 
 
 def llama_cpp(file: Path) -> float:
-    options = [
-        "-m",
-        file,
-        "-p",
-        0,
-        "-n",
-        TOKENS,
-        "-r",
-        1,
-        "-t",
-        torch.get_num_threads(),
-        "-ngl",
-        0,
-        "-o",
-        "json",
-    ]
-    printed = subprocess.run(["llama-bench", *map(str, options)], check=True, capture_output=True).stdout
+    options = f"-p 0 -n {TOKENS} -r 1 -t {torch.get_num_threads()} -ngl 0 -o json".split()
+    printed = subprocess.run(["llama-bench", "-m", file, *options], check=True, capture_output=True).stdout
     return json.loads(printed)[0]["avg_ts"]
 
 

@@ -25,22 +25,17 @@ KEYS = (
     "trainer.progress_bar=false"
 )
 BUSY = ("beside_a_busy_process", "beside_it_without_sharing")
-WITHOUT_SHARING = """
+# Trains with one part of blt.training.fit replaced.
+WITHOUT = """
 from contextlib import nullcontext
-from unittest import mock
-from blt.cli import main
-with mock.patch("blt.training.fit.sharing_busy_cores", nullcontext):
-    main("train")
-"""
-
-
-WITHOUT_A_TRIAL = """
 from unittest import mock
 from lightning.pytorch import Callback
 from blt.cli import main
-with mock.patch("blt.training.fit.CompileTrial", lambda module: Callback()):
+with mock.patch("blt.training.fit.{}", {}):
     main("train")
 """
+WITHOUT_SHARING = WITHOUT.format("sharing_busy_cores", "nullcontext")
+WITHOUT_A_TRIAL = WITHOUT.format("CompileTrial", "lambda module: Callback()")
 
 
 def started(

@@ -77,7 +77,12 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="time ours under torch.compile")
     arguments = parser.parse_args()
-    keep_freed_memory()  # As training does. It serves the peer too.
+    keep_freed_memory()  # Both as in training. They serve the peer too.
+    with widest_products(arguments.device):
+        measure(arguments)
+
+
+def measure(arguments):
     device, data = arguments.device, harness.text(arguments.data, STEP_BYTES)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 

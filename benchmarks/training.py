@@ -15,7 +15,7 @@ from blt.data.entropy_store import EntropyStore
 from blt.data.rows import StepShape
 from blt.io.files import read_json
 from blt.training.corpora import build_corpora, mixture_of
-from blt.training.cpu_tuning import keep_freed_memory
+from blt.training.cpu_tuning import keep_freed_memory, widest_products
 from blt.training.data_module import Batches
 from blt.training.module import Module
 from blt.training.resolve import stages_of
@@ -57,7 +57,7 @@ def main():
     ]
     keep_freed_memory()
     home = Path.cwd()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, widest_products(device):
         os.chdir(folder)
         rate("one", "stage=entropy_lm", "trainer.max_steps=30", *shared)
         common = [*shared, "stage=blt", "entropy_model=one"]

@@ -14,8 +14,9 @@ import blt
 from blt.batch import Segment
 from blt.data.transforms import Noise
 from blt.generation import engine
-from blt.inference.language_model import why_too_long
+from blt.inference.chat_prompts import why_too_long
 from blt.models.converted.trie import ENDS_PATCH, SYMBOLS, flags_of
+from blt.text.chat import messages_of
 from tests import commands, llamas, zoo
 from tests.commands import TEXT, logged, read_json, refusal, start, stop_at, training, wait, weights
 
@@ -220,7 +221,7 @@ def test_choices_that_share_their_question_score_as_they_do_alone(folder_of):
 @pytest.mark.parametrize("name", [each for each in SOME_SLOW if "token_" not in str(each)])
 def test_in_a_chat_the_teacher_reads_the_ids_that_it_would_alone(folder_of, name):
     lm, teacher = blt.load(folder_of(name)), blt.load(f"{folder_of(name)}-teacher")
-    prompt = teacher.model.config.chat_template.prompt(blt.inference.language_model.messages_of(TURNS))
+    prompt = teacher.model.config.chat_template.prompt(messages_of(TURNS))
     (symbols,) = torch.tensor(lm.patcher.readings(1, prompt))
     tokens = lm.model.trie.walk(symbols, torch.arange(len(symbols)) == 0).tokens[
         flags_of(symbols) == ENDS_PATCH

@@ -11,7 +11,7 @@ from blt.cli.jobs import single_request
 from blt.cli.model_keys import ModelKeys
 from blt.config.schema import parse
 from blt.errors import BLTError
-from blt.inference.language_model import template_of
+from blt.inference.chat_prompts import template_of
 from blt.io.console import printable
 
 

@@ -21,7 +21,8 @@ from blt.formats.paths import locate
 from blt.formats.weights import stored_tensors
 from blt.formats.wrapped import write_wrapped
 from blt.generation.sampling import alphabet_of
-from blt.inference.language_model import LanguageModel, floating_type, load
+from blt.inference.language_model import LanguageModel, load
+from blt.inference.placement import floating_type
 from blt.io.files import atomic_folder
 from blt.models.label_head import label_head_of
 from blt.text.chat import EXPORTED_BYTE_TEMPLATE, ChatTemplate, Message

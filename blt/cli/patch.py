@@ -25,7 +25,7 @@ from blt.documents import Document
 from blt.errors import require, require_positive
 from blt.evaluation.bits_per_byte import score
 from blt.formats.load import open_model
-from blt.inference.language_model import usable_device
+from blt.inference.placement import usable_device
 from blt.io.console import print_table
 from blt.io.files import atomic_file
 from blt.patching.kinds import parse_patcher

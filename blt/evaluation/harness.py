@@ -16,7 +16,8 @@ from blt.errors import BLTError
 from blt.evaluation.noise import Noise
 from blt.generation.completion import Variants
 from blt.generation.engine import Engine
-from blt.inference.language_model import LanguageModel, load, template_of
+from blt.inference.chat_prompts import template_of
+from blt.inference.language_model import LanguageModel, load
 from blt.inference.sharded import in_lockstep
 from blt.io.files import digest
 from blt.text.chat import EXPORTED_BYTE_TEMPLATE, EXPORTED_NAMES, MARK, messages_of

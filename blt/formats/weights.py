@@ -216,10 +216,15 @@ class Weights:
 
         If the files are replaced meanwhile, all come again, and the later values are the right ones.
         """
-        self.files.was_replaced()
-        while True:
+        for _ in self.readings():
             for name in names or self.expected:
                 yield name, self.read(name, (rows or {}).get(name, slice(None)), device, dtype)
+
+    def readings(self) -> Iterator[None]:
+        """Yields again if the files were replaced while the caller read them."""
+        self.files.was_replaced()
+        while True:
+            yield
             self.files.close()
             if not self.files.was_replaced():
                 return
@@ -308,16 +313,13 @@ class StoredModel:
     def _in_int8(self) -> Model:
         """Large weights are read and rounded a few rows at a time."""
         weights, cpu = self.weights, torch.device("cpu")
-        weights.files.was_replaced()
-        while True:
+        for _ in weights.readings():
             model = self.skeleton()
             to_int8(model, partial(weights.read, device=cpu, dtype=torch.float32), model.decides_patches)
             tensors = stored_tensors(model)
             for name in tensors.keys() & weights.expected.keys():
                 tensors[name] = weights.read(name, slice(None), cpu, torch.float32)
-            weights.files.close()
-            if not weights.files.was_replaced():
-                return with_tensors(model, tensors).eval()
+        return with_tensors(model, tensors).eval()
 
     def skeleton(self) -> Model:
         return with_heads(skeleton(self.config, self.seed), self.heads)

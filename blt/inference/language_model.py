@@ -1,7 +1,6 @@
 """A trained model with its patcher, as users meet it."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -11,11 +10,11 @@ from typing import Any, Self, overload
 import torch
 from torch import Tensor
 
-from blt.batch import BOS, Batch, to_bytes
+from blt.batch import Batch, to_bytes
 from blt.config.schema import parse
 from blt.data.windows import BATCH_BYTES, window_batches
 from blt.documents import Document
-from blt.errors import BLTError, require
+from blt.errors import require
 from blt.formats.folder import describe, named_as_stored, write_model_folder
 from blt.formats.load import open_model
 from blt.formats.lora_merge import merged
@@ -23,19 +22,17 @@ from blt.formats.weights import stored_tensors
 from blt.generation.completion import Completion, Text, Variants
 from blt.generation.engine import Engine, wanted_alternatives
 from blt.generation.sampling import Sampling
+from blt.inference.chat_prompts import CHAT_BYTES, fitting_prompt, reply_lead, template_of
 from blt.inference.labels import predictions
+from blt.inference.placement import usable_device, weight_type
 from blt.inference.scoring import States, entropies_of, scores, split_into_patches, states_of
 from blt.models.base import Model
 from blt.models.build import cast
 from blt.nn.int8 import is_int8, parameters_in, to_int8
 from blt.patching.base import Patcher, cuts_of
-from blt.text.chat import ChatTemplate, Message, messages_of
+from blt.text.chat import messages_of
 
 log = logging.getLogger(__name__)
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_INT8 = ("int8", torch.int8)
-CHAT_BYTES = 2048  # The longest reply, unless the user says.
 
 
 @dataclass(frozen=True, repr=False)
@@ -222,16 +219,18 @@ class LanguageModel:
         """Moves or casts the model in place, as torch does. The patcher follows it, and stays in fp32."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device  # type: ignore[unreachable, unused-ignore]
-        place = self.model.device if device is None else usable_device(device)
-        model, is_rounded = self.model, is_int8(self.model)
-        wanted = torch.int8 if dtype is None and is_rounded else dtype and _weight_type(dtype, place)
-        require(
-            not is_rounded or (wanted == torch.int8 and place.type == "cpu"),
-            "A model in int8 stays as it is, on the CPU. Load it again for another dtype or device.",
-        )
+        model = self.model
+        place = model.device if device is None else usable_device(device, dtype)
+        wanted = dtype and weight_type(dtype, place)
+        if is_int8(model):
+            require(
+                wanted in (None, torch.int8) and place.type == "cpu",
+                "A model in int8 stays as it is, on the CPU. Load it again for another dtype or device.",
+            )
+            return self
         if wanted:
             cast(model, torch.float32 if wanted == torch.int8 else wanted)
-        for part in (self.model, *([self.patcher] if self.patcher else [])):
+        for part in (model, *([self.patcher] if self.patcher else [])):
             part.to(place)
         if wanted == torch.int8:
             weights = stored_tensors(model)
@@ -285,36 +284,12 @@ def load(
     """
     require(isinstance(path, str | PathLike), f"path must name a folder or a hub id, not {path!r:.60}.")
     require(context is None or isinstance(context, int), f"context must be a whole number, not {context!r}.")
-    device = usable_device("cpu" if device == "auto" and dtype in _INT8 else device)
-    dtype = _weight_type(dtype, device)
+    device = usable_device(device, dtype)
+    dtype = weight_type(dtype, device)
     stored = open_model(path, trust_code).with_context(context)
     return LanguageModel(
         stored.load_model(device, dtype), stored.load_patcher(device), stored.patch_size, stored.step
     )
-
-
-def floating_type(name: str | torch.dtype, others: Sequence[str] = ()) -> torch.dtype:
-    dtype = _DTYPES.get(name) if isinstance(name, str) else name
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise BLTError(f"dtype must be one of {', '.join([*_DTYPES, *others])}, not {name}")
-    return dtype
-
-
-def _weight_type(name: str | torch.dtype, device: torch.device) -> torch.dtype:
-    if name not in _INT8:
-        return floating_type(name, others=["int8"])
-    require(device.type == "cpu", "dtype=int8 is for a CPU. Add device=cpu, or use dtype=bfloat16.")
-    return torch.int8
-
-
-def usable_device(name: str | torch.device) -> torch.device:
-    """`auto` is a CUDA device if there is one, and otherwise the CPU."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError):
-        raise BLTError(f"The device {name} is not available here.") from None
 
 
 def _require_met(completions: Sequence[Completion[Any]]) -> None:
@@ -329,48 +304,3 @@ def _require_met(completions: Sequence[Completion[Any]]) -> None:
 
 def _documents(texts: Any) -> list[Document]:
     return [Document(to_bytes(text)) for text in (texts if isinstance(texts, list | tuple) else [texts])]
-
-
-def template_of(model: Model) -> ChatTemplate:
-    if model.config.chat_template is None:
-        raise BLTError(
-            "This model has no chat template, since it was not trained on conversations.\n"
-            "Fine-tune it on some (see docs/chat.md), or give it plain text to continue."
-        )
-    return model.config.chat_template
-
-
-def reply_lead(template: ChatTemplate, sampling: Sampling) -> str:
-    """What to take off a reply's start. Under a constraint, all of it is the message."""
-    require(not sampling.suffix, "A chat takes no suffix.")
-    return "" if sampling.grammar else template.reply_lead
-
-
-def why_too_long(model: Model, patcher: Patcher | None, prompt: bytes) -> str | None:
-    """None if the model reads it whole."""
-    tokens, most = patcher.token_vocabulary() if patcher else None, model.config.whole_tokens
-    if tokens and most:
-        size, unit = model.config.tokens_in(tokens.inputs(BOS, prompt)), "tokens"
-    else:
-        size, most, unit = len(prompt), model.config.context - 1, "bytes"
-    return f"it has {size:,} {unit}, and the model's context holds {most:,}" if size > most else None
-
-
-def fitting_prompt(model: Model, patcher: Patcher | None, messages: Sequence[Message]) -> bytes:
-    """Without its oldest turns, if it is too long. The system prompt stays."""
-    template = template_of(model)
-    if not (cause := why_too_long(model, patcher, prompt := template.prompt(messages))):
-        return prompt
-    first = next((index for index, each in enumerate(messages) if each.role != "system"), 0)
-    starts = [index for index, each in enumerate(messages) if index > first and each.role == "user"]
-
-    def prompt_from(start: int) -> bytes:
-        return template.prompt([*messages[:first], *messages[start:]])
-
-    fits = bisect_left(starts, True, key=lambda start: not why_too_long(model, patcher, prompt_from(start)))
-    require(
-        fits < len(starts),
-        f"The conversation is too long, even without its earlier turns: {cause}. Shorten the last message.",
-    )
-    log.warning(f"The conversation's first {starts[fits] - first} messages are left out: {cause}.")
-    return prompt_from(starts[fits])

@@ -14,7 +14,8 @@ from blt.distributed.hash_tables import exchanges, shard_tables, table_rows
 from blt.distributed.launch import Mesh
 from blt.distributed.sharding import assign, whole
 from blt.formats.load import open_model
-from blt.inference.language_model import LanguageModel, floating_type
+from blt.inference.language_model import LanguageModel
+from blt.inference.placement import floating_type
 from blt.models.build import cast, materialise
 
 CPU = torch.device("cpu")

@@ -18,7 +18,7 @@ from blt.batch import Batch, Segments
 from blt.compiling import between_graphs
 from blt.errors import require, require_at_most, require_positive
 from blt.nn.cache import Array
-from blt.nn.int8 import summed_entries
+from blt.nn.int8 import Int8Table, summed_entries
 from blt.nn.kernels import table_lookup
 from blt.nn.layers import TensorModule, embedding, is_plain_table
 
@@ -178,7 +178,12 @@ class HashEmbedding(TensorModule):
 
     def _widened(self, rows: Tensor) -> Tensor:
         """Frozen tables may be in bf16, and their sum must not be."""
-        return rows.to(torch.promote_types(rows.dtype, self.ids.weight.dtype))
+        return rows.to(torch.promote_types(rows.dtype, self._dtype))
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The `weight` of a table in int8 would be a whole copy."""
+        return torch.float32 if isinstance(self.ids, Int8Table) else self.ids.weight.dtype
 
     def ngrams_by_weight(self) -> dict[str, object]:
         """What each table is for, which its shape does not tell."""
@@ -194,7 +199,7 @@ class HashEmbedding(TensorModule):
     def plain_weights(self) -> list[Tensor]:
         """The tables' weights, unless a table is replaced, hooked or tied, or they are kept in less precision."""
         weights: list[Tensor] = [*self.hash_tables.parameters()]
-        is_alike = all(each.dtype == self.ids.weight.dtype for each in weights)
+        is_alike = all(each.dtype == self._dtype for each in weights)
         return (
             weights
             if is_alike and len(weights) == self.config.tables and all(map(is_plain_table, self.hash_tables))

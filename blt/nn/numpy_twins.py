@@ -6,7 +6,7 @@ of the model's weights and of its cache, so nothing is copied. Whatever has no t
 
 from collections.abc import Callable
 from copy import copy
-from functools import singledispatch
+from functools import partial, singledispatch
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -123,13 +123,13 @@ def _(table: Int8Table) -> Callable[[Array], Array]:
 @_twin.register
 def _(layer: Int8Linear) -> Callable[[Array], Array]:
     blocks, outputs, gains = layer.blocks, layer.out_features, _twin(layer.gains)[None]
-    of_one = layer.sums_for(1)
+    repeated = torch.empty(blocks, layer.in_features)
+    of_one, place = partial(layer.sums_for(1), repeated.view(-1)), repeated.numpy()
 
     def product(x: Array) -> Any:
         if (rows := len(x)) == 1:
-            out = of_one(torch.from_numpy(x.repeat(blocks, 0).ravel())).numpy().reshape(1, -1)[:, :outputs]
-            out *= gains
-            return out
+            place[:] = x
+            return of_one().numpy().reshape(1, -1)[:, :outputs] * gains
         if rows > MOST_ROWS_IN_PLACE:
             return layer(torch.from_numpy(x)).numpy()
         out = layer.sums_for(rows)(torch.from_numpy(x[None].repeat(blocks, 0).ravel())).numpy()

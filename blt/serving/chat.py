@@ -8,7 +8,7 @@ from pydantic import Field
 from blt.errors import require
 from blt.generation.completion import Completion
 from blt.generation.engine import MOST_ALTERNATIVES
-from blt.inference.language_model import CHAT_BYTES, reply_lead, template_of, why_too_long
+from blt.inference.chat_prompts import CHAT_BYTES, reply_lead, template_of, why_too_long
 from blt.models.base import Model
 from blt.patching.base import Patcher
 from blt.serving.bodies import Limits, option

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from blt.batch import Batch
 from blt.distributed import ranks
+from blt.distributed.launch import has_bf16_units
 from blt.errors import require
 from blt.models.output import Output, Term
 from blt.training.schedules import StepSizes
@@ -153,9 +154,8 @@ def require_finite(value: float, what: str, step: int) -> None:
 def matmul_rate(device: torch.device, dtype: torch.dtype, repeats: int = 3) -> float:
     """FLOPs per second of a large matrix product: the ceiling that utilisation is measured against."""
     # A GPU gets larger ones until they take long enough to time.
-    for size in (
-        (1024, 2048, 4096, 8192) if device.type == "cuda" else (1024 if dtype == torch.float32 else 256,)
-    ):
+    is_native = dtype == torch.float32 or has_bf16_units(device)
+    for size in (1024, 2048, 4096, 8192) if device.type == "cuda" else (1024 if is_native else 256,):
         matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
         fastest = float("inf")
         for _ in range(repeats):

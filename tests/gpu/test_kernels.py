@@ -58,8 +58,8 @@ def test_each_llama_family_runs_flash_attention(family):
 
 
 def test_a_compiled_step_is_the_plain_one_and_its_kernels_build_for_an_h100():
-    local = zoo.stack(1, window=7)
-    sizes = {"encoder": local, "latent": zoo.stack(1, 32, qk_norm=True), "decoder": local}
+    encoder, decoder = zoo.stack(1, mixer="convolution"), zoo.stack(1, window=7)
+    sizes = {"encoder": encoder, "latent": zoo.stack(1, 32, qk_norm=True), "decoder": decoder}
     config = replace(zoo.BLT, **sizes, ngrams=zoo.NgramConfig((3,), rows=53, recall=(2,)))
     batch = zoo.patcher("space").patch(zoo.packed(zoo.PROSE, zoo.PROSE[:50])).to("cuda")
     compiled = deepcopy(plain := initialised(config, 0).cuda())

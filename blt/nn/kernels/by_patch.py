@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from blt.compiling import operator
+from blt.nn.kernels.fused import trains_eagerly
 
 
 def max_by_patch(x: Tensor, own: Tensor, patches: int) -> Tensor:
     """[n, …] to [patches, …]; zero for a patch with no bytes."""
     index = own.view(-1, *[1] * (x.ndim - 1)).expand_as(x)
-    if x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+    if x.is_cpu and trains_eagerly(x):
         out: Tensor = _Max.apply(x, own, index, patches)
         return out
     return x.new_zeros(patches, *x.shape[1:]).scatter_reduce(0, index, x, "amax", include_self=False)

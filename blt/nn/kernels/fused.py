@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _trains_eagerly(x: Tensor) -> bool:
+def trains_eagerly(x: Tensor) -> bool:
     return x.requires_grad and not torch.compiler.is_compiling()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """[n, 2 · width] to [n, width]."""
-    out: Tensor = _SwiGLU.apply(gate_up) if _trains_eagerly(gate_up) else _plain_swiglu(gate_up)
+    out: Tensor = _SwiGLU.apply(gate_up) if trains_eagerly(gate_up) else _plain_swiglu(gate_up)
     return out
 
 
@@ -45,7 +45,7 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def relu2(up: Tensor) -> Tensor:
-    out: Tensor = _ReLU2.apply(up) if _trains_eagerly(up) else up.relu().square()
+    out: Tensor = _ReLU2.apply(up) if trains_eagerly(up) else up.relu().square()
     return out
 
 
@@ -76,9 +76,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         # CUDA's autocast would give fp32, which flash attention does not take. The kernel sums in fp32 anyway.
         with torch.autocast("cuda", enabled=False):
             return torch.rms_norm(x, x.shape[-1:], weight, eps)
-    if (
-        x.is_cpu and _trains_eagerly(x) and x.dtype != torch.float64
-    ):  # Torch has a fused kernel for GPUs only.
+    if x.is_cpu and trains_eagerly(x) and x.dtype != torch.float64:  # Only GPUs have a fused kernel.
         out: Tensor = _RMSNorm.apply(x.float(), weight.float(), eps)
         return out.to(x.dtype)
     return torch.rms_norm(x, x.shape[-1:], weight, eps)

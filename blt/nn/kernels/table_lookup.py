@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blt.nn.kernels.fused import trains_eagerly
+
 
 @torch.no_grad()
 def join(weights: Sequence[Tensor], keep_values: bool = True) -> None:
@@ -80,7 +82,7 @@ def _sparse_gradients(grad: Tensor, rows: Tensor, shares: Tensor | None, shape: 
 
 def bag_sums(weight: Tensor, rows: Tensor) -> Tensor:
     """[n, entries] rows of one table to [n, width]."""
-    if weight.is_cpu and weight.requires_grad and not torch.compiler.is_compiling():
+    if weight.is_cpu and trains_eagerly(weight):
         out: Tensor = _BagSums.apply(weight, rows)
         return out
     return F.embedding_bag(rows, weight, mode="sum")

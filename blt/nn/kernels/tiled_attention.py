@@ -213,7 +213,10 @@ def tiled_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, kept: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, scale, inputs = q.dtype, q.shape[2] ** -0.5, _prepared([q, grad], [k, v])
-    results = [inputs[0].new_empty(inputs[0].shape), *(x.new_zeros(x.shape, dtype=_sum_type(x)) for x in (k, v))]
+    results = [
+        inputs[0].new_empty(inputs[0].shape),
+        *(x.new_zeros(x.shape, dtype=_sum_type(x)) for x in (k, v)),
+    ]
     with torch.autocast("cpu", enabled=False):
         for tile, (q, grad, k, v), (grad_q, grad_k, grad_v), place in _walk(
             inputs, results, offsets, window, kept
