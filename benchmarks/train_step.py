@@ -8,7 +8,7 @@ from blt.batch import Batch, Segment
 from blt.models.blt.config import paper_flops_per_byte
 from blt.models.build import initialised
 from blt.training.config import OptimizerConfig
-from blt.training.cpu_tuning import keep_freed_memory
+from blt.training.cpu_tuning import keep_freed_memory, widest_products
 from blt.training.metrics import matmul_rate
 from blt.training.model import compile_layers, join_tables
 from blt.training.optimizer import Optimizer, prepare_weights
