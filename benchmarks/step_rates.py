@@ -16,6 +16,7 @@ import harness
 
 ROOT = Path(__file__).parents[1]
 TURN_SECONDS = 2
+TURN_STEPS = 5  # At least. One step of each turn is timed with the pause, and must not be the median.
 RECIPE = (
     "patcher=space model.latent.layers=3 model.ngrams.rows=200003 optimizer=muon optimizer.sparse_hash_updates=true "
     "trainer.batch_bytes=8192"
@@ -55,23 +56,16 @@ def send(processes: list[subprocess.Popen[bytes]], number: int) -> None:
             os.killpg(process.pid, number)
 
 
-def run_until_it_trains(process: subprocess.Popen[bytes], run: Path) -> None:
-    send([process], signal.SIGCONT)
-    while process.poll() is None and not harness.logged(run, "bytes_per_second"):
+def take_turn(team: list[subprocess.Popen[bytes]], run: Path, steps: int) -> None:
+    """It ends early with its first process."""
+    steps += len(harness.logged(run, "bytes_per_second"))
+    send(team, signal.SIGCONT)
+    while team[0].poll() is None and len(harness.logged(run, "bytes_per_second")) < steps:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-    send([process], signal.SIGSTOP)
-
-
-def take_turns(teams: list[list[subprocess.Popen[bytes]]]) -> None:
-    """Until the first process of each has ended."""
-    while teams := [team for team in teams if team[0].poll() is None]:
-        for team in teams:
-            send(team, signal.SIGCONT)
-            with suppress(subprocess.TimeoutExpired):
-                if team[0].wait(TURN_SECONDS):
-                    raise SystemExit("A run failed.")
-            send(team, signal.SIGSTOP)
+            team[0].wait(TURN_SECONDS)
+    send(team, signal.SIGSTOP)
+    if team[0].returncode:
+        raise SystemExit("A run failed.")
 
 
 def main() -> None:
@@ -96,10 +90,12 @@ def main() -> None:
         for name, (checkout, command) in runs.items():
             (top / name).mkdir()
             teams[name] = [started([*command, *keys], scope, top / name, checkout)]
-            run_until_it_trains(teams[name][0], top / name / "run")
+            take_turn(teams[name], top / name / "run", 1)
         for name in teams.keys() & BUSY:
             teams[name].append(started(["-c", "while True: pass"], scope, top))
-        take_turns(list(teams.values()))
+        while running := [name for name, team in teams.items() if team[0].poll() is None]:
+            for name in running:
+                take_turn(teams[name], top / name / "run", TURN_STEPS)
         rates = {name: harness.logged_median(top / name / "run", "bytes_per_second") for name in runs}
     results = {"bytes_per_second": rates}
     if BUSY[0] in rates:
