@@ -6,7 +6,8 @@ of the model's weights and of its cache, so nothing is copied. Whatever has no t
 
 from collections.abc import Callable
 from copy import copy
-from functools import partial, singledispatch
+from functools import lru_cache, singledispatch
+from threading import get_ident
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -123,19 +124,26 @@ def _(table: Int8Table) -> Callable[[Array], Array]:
 @_twin.register
 def _(layer: Int8Linear) -> Callable[[Array], Array]:
     blocks, outputs, gains = layer.blocks, layer.out_features, _twin(layer.gains)[None]
-    repeated = torch.empty(blocks, layer.in_features)
-    of_one, place = partial(layer.sums_for(1), repeated.view(-1)), repeated.numpy()
+    of_one = layer.sums_for(1)
 
     def product(x: Array) -> Any:
         if (rows := len(x)) == 1:
+            place, repeated = _repeated_input(get_ident(), blocks, x.size)
             place[:] = x
-            return of_one().numpy().reshape(1, -1)[:, :outputs] * gains
+            return of_one(repeated).numpy().reshape(1, -1)[:, :outputs] * gains
         if rows > MOST_ROWS_IN_PLACE:
             return layer(torch.from_numpy(x)).numpy()
         out = layer.sums_for(rows)(torch.from_numpy(x[None].repeat(blocks, 0).ravel())).numpy()
         return out.reshape(blocks, rows, -1).swapaxes(0, 1).reshape(rows, -1)[:, :outputs] * gains
 
     return product
+
+
+@lru_cache(maxsize=64)
+def _repeated_input(thread: int, blocks: int, width: int) -> tuple[Array, Tensor]:
+    """Two views of it. Layers of one shape share it, so it stays in the processor's cache."""
+    values = np.empty((blocks, width), np.float32)
+    return values, torch.from_numpy(values.ravel())
 
 
 def _divisor(number: int, most: int) -> int:
