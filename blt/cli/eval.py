@@ -264,7 +264,8 @@ def _stores(config: EvalConfig, name: str, model: ModelConfig) -> dict[str, Byte
     head = _labels_of(model)
     data = with_the_runs_labels(config.data, name, head["unit"]) if head else config.data
     builder = replace(builder, context=model.context) if data.label_column else builder
-    stores, sets = named_sets(builder, data, config.sets or {}), DataSets(builder, name, config.trust_code)
+    stores = named_sets(builder, data, config.sets or {})
+    sets = DataSets(builder, name, config.trust_code, data.score_copies)
     if data.path or data.valid_path or data.hub or data.sources:
         own = sets.of(data, held_out=config.split == "valid" or bool(data.hub or data.sources))
         return stores | {

@@ -28,8 +28,9 @@ def named_sets(builder: StoreBuilder, data: DataConfig, paths: Mapping[str, Path
 
 
 class DataSets:
-    def __init__(self, builder: StoreBuilder, model: str, trust_code: bool) -> None:
+    def __init__(self, builder: StoreBuilder, model: str, trust_code: bool, score_copies: bool) -> None:
         self.builder, self.model, self.trust_code, self.run = builder, model, trust_code, run_of(model)
+        self.score_copies = score_copies
 
     def of_the_run(self) -> dict[str, ByteStore]:
         """What it held out."""
@@ -62,7 +63,7 @@ class DataSets:
                 "model may have been trained on what would now be held out.\n"
                 "Restore it, or name the text to score with data.path.",
             )
-            if is_the_runs:
+            if is_the_runs and not self.score_copies:
                 store = self._without_copies(builder, store, label)
             stores[f"{label} (held out)" if is_the_runs else f"{label} (validation part)"] = store
         return stores

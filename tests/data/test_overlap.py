@@ -144,6 +144,8 @@ def test_a_run_and_eval_score_what_is_no_copy_and_say_how_much_was(corpus, capsy
         commands.blt("eval", "checkpoint=run", "output=own.json")
     assert read_json("own.json")["bpb"] == pytest.approx(metrics["valid_bpb"], abs=1e-5)
     assert "is left out of the score" in capsys.readouterr().err
+    commands.blt("eval", "checkpoint=run", "data.score_copies=true", "output=all.json")
+    assert read_json("all.json")["bytes"] == read_json("own.json")["bytes"] + 1000
     commands.blt(
         "eval", "checkpoint=run", "sets={seen:valid/copy.txt,new:valid/fresh.txt}", "output=named.json"
     )
