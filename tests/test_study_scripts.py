@@ -117,3 +117,13 @@ def test_prompts_are_cut_inside_words():
         assert (prompt[-1:] + rest).isalpha()
         assert len(rest) > 0
         assert re.search(re.escape(prompt + rest) + rb"[^A-Za-z]", TEXT)
+
+
+def test_the_scaling_studys_table_brackets_each_best_size_and_gives_the_prediction_in_the_docs():
+    import scaling
+
+    _, *lines = (tuple(line.split(",")) for line in scaling.TABLE.read_text().splitlines())
+    fits = scaling.comparison_of([line for line in lines if float(line[1]) < 1e14]).scalings
+    assert [[best.is_fitted for best in each.fit.optima] for each in fits.values()] == [[True] * 3] * 4
+    predicted = fits["arm=blt_space"].predicted(1e14).value
+    assert f"predicts **{predicted:.3f}**" in (ROOT / "docs/results.md").read_text("utf-8")
