@@ -16,6 +16,7 @@ from blt.inference.language_model import LanguageModel, load
 from blt.nn.int8 import is_int8
 from blt.objective import Objective
 from blt.training import data_module, module
+from blt.training.callbacks.widest_products import WidestProducts
 from blt.training.config import OptimizerConfig, RunConfig, auto_rate
 from blt.training.corpora import as_trained_on
 from blt.training.optimizer import Optimizer, prepare_weights
@@ -55,6 +56,9 @@ class Module(module.Module):
         require(not is_int8(lm.model), "A model in int8 cannot be trained. Load it in float32.")
         prepare_weights(lm.model, optimizer, seed)
         super().__init__(lm, Optimizer(lm.model, optimizer), objective, seed)
+
+    def configure_callbacks(self) -> WidestProducts:
+        return WidestProducts()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -30,6 +30,7 @@ from blt.patching.threshold import patch_size
 from blt.text.vocabulary import Tokenizer, from_tensor, obtain_tokenizer
 from blt.training.config import RunConfig
 from blt.training.corpora import mixture_of, with_stage_one
+from blt.training.cpu_tuning import widest_products
 from blt.training.entropy_model import stage_one_flops
 from blt.training.flops import steps_of_run
 
@@ -296,7 +297,7 @@ def new_patcher(config: RunConfig, inputs: PatcherInputs) -> Patcher:
 def store_entropies_ahead(config: RunConfig, corpora: dict[str, Corpus]) -> None:
     """Those that the stage would read. No run is left behind."""
     device = launch.join(config.trainer)
-    with tempfile.TemporaryDirectory(dir=config.cache_dir) as scratch:
+    with tempfile.TemporaryDirectory(dir=config.cache_dir) as scratch, widest_products(device):
         config = replace(config, run_dir=Path(ranks.on_first(lambda: scratch)))
         config = with_stage_one(config, corpora)
         data = set_up_patching(config, corpora, device)

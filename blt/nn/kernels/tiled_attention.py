@@ -45,7 +45,7 @@ class _Tile(NamedTuple):
         """As `of`, for a product."""
         view = self.of(x, behind)
         # oneDNN takes no gaps, and torch's own copy for it would also transpose.
-        if x.itemsize < 4 or torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+        if x.itemsize < 4 or torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
             view = view.new_empty(view.shape, dtype=_product_type(x)).copy_(view)
         return view.flatten(1, -2)
 
@@ -75,7 +75,8 @@ class _Tile(NamedTuple):
 
 def ages(block: int, behind: int, device: torch.device | str = "cpu") -> Tensor:
     """[block, behind + block]: how far each key lies before each query."""
-    return torch.arange(block, device=device)[:, None] - torch.arange(-behind, block, device=device)
+    keys = torch.arange(-behind, block, device=device, dtype=torch.int32)
+    return keys[behind:, None] - keys
 
 
 def _masks(oldest: Tensor, block: int, behind: int) -> Tensor:
