@@ -29,7 +29,8 @@ class _Max(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, own: Tensor, index: Tensor, patches: int) -> Tensor:
-        out = x.new_zeros(patches, *x.shape[1:]).index_fill_(0, own.unique_consecutive(), -torch.inf)
+        least = x.new_zeros(patches, *[1] * (x.ndim - 1)).index_fill_(0, own, -torch.inf)
+        out = least.repeat(1, *x.shape[1:])
         ctx.save_for_backward(x, own, out.scatter_reduce_(0, index, x, "amax"))
         return out
 
