@@ -26,6 +26,7 @@ from blt.distributed import ranks
 from blt.errors import BLTError, require
 from blt.evaluation.noise import Noise
 from blt.evaluation.task_files import TaskFile, named_apart, read_task_files
+from blt.evaluation.yaml_tasks import load_yaml_task
 from blt.inference.language_model import LanguageModel
 from blt.models.base import Provenance
 
@@ -149,8 +150,6 @@ class Tasks:
         }
 
     def _add(self, choice: TaskChoice, files: list[TaskFile]) -> None:
-        from blt.evaluation.task_files import load_yaml_task
-
         path = Path(choice.task)
         is_yaml = path.exists() and not files
         for file in files:
