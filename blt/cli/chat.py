@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
         try:
             # At a terminal, Ctrl-C ends the reply and not the conversation.
             with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
-                for piece in lm.chat(messages, stream=True, **options):
+                for piece in lm.chat(messages, stream=True, drop_old_turns=True, **options):
                     reply += piece
                     sys.stdout.buffer.write(shown(piece).encode())
                     sys.stdout.buffer.flush()

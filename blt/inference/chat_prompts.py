@@ -41,11 +41,16 @@ def why_too_long(model: Model, patcher: Patcher | None, prompt: bytes) -> str | 
     return f"it has {size:,} {unit}, and the model's context holds {most:,}" if size > most else None
 
 
-def fitting_prompt(model: Model, patcher: Patcher | None, messages: Sequence[Message]) -> bytes:
-    """Without its oldest turns, if it is too long. The system prompt stays."""
+def fitting_prompt(
+    model: Model, patcher: Patcher | None, messages: Sequence[Message], drop_old_turns: bool
+) -> bytes:
+    """If turns are dropped, the system prompt stays."""
     template = template_of(model)
     if not (cause := why_too_long(model, patcher, prompt := template.prompt(messages))):
         return prompt
+    require(
+        drop_old_turns, f"The conversation is too long: {cause}. Shorten it, or pass drop_old_turns=True."
+    )
     first = next((index for index, each in enumerate(messages) if each.role != "system"), 0)
     starts = [index for index, each in enumerate(messages) if index > first and each.role == "user"]
 

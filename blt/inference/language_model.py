@@ -188,20 +188,28 @@ class LanguageModel:
         return pieces()
 
     def chat(
-        self, messages: Any, max_new_bytes: int = CHAT_BYTES, *, stream: bool = False, **options: Any
+        self,
+        messages: Any,
+        max_new_bytes: int = CHAT_BYTES,
+        *,
+        stream: bool = False,
+        drop_old_turns: bool = False,
+        **options: Any,
     ) -> Any:
         """The assistant's reply, or with `stream` its pieces. A list of conversations gives a list.
 
         A message is a dict of `role` and `content`. The options are those of `generate`.
+        A conversation past the context is refused, unless `drop_old_turns` lets it lose its start.
         """
         lead = reply_lead(template_of(self.model), Sampling.of(max_new_bytes, options))
         is_several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         require(not (stream and is_several), "stream takes one conversation.")
-        # As text, so that the reply is valid text too. The template's marks stand in it as surrogates.
-        prompts = [
-            fitting_prompt(self.model, self.patcher, messages_of(each)).decode(errors="surrogateescape")
+        rendered = (
+            fitting_prompt(self.model, self.patcher, messages_of(each), drop_old_turns)
             for each in (messages if is_several else [messages])
-        ]
+        )
+        # As text, so that the reply is valid text too. The template's marks stand in it as surrogates.
+        prompts = [each.decode(errors="surrogateescape") for each in rendered]
         if stream:
             pieces = enumerate(self.stream(prompts[0], max_new_bytes, **options))
             return (each if index else each.removeprefix(lead) for index, each in pieces)

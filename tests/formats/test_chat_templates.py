@@ -313,12 +313,16 @@ def test_what_fits_the_models_positions_is_read_whole_whatever_its_bytes():
     )
 
 
-def test_a_conversation_past_the_context_loses_whole_old_turns_and_says_so(caplog):
+def test_a_conversation_past_the_context_is_refused_or_on_request_loses_whole_old_turns(caplog):
     lm, old = blt.load(saved("llama_3")), [each | {"content": "x" * 150} for each in TURNS[1:3]]
-    assert lm.chat([TURNS[0], *old, *TURNS[1:4]], 9, seed=0) == lm.chat(TURNS[:4], 9, seed=0)
+    long = [TURNS[0], *old, *TURNS[1:4]]
+    for messages, stream in ((long, False), (long, True), ([TURNS[:4], long], False)):
+        with pytest.raises(blt.BLTError, match=r"holds 256\. Shorten it, or pass drop_old_turns=True"):
+            lm.chat(messages, stream=stream)
+    assert lm.chat(long, 9, seed=0, drop_old_turns=True) == lm.chat(TURNS[:4], 9, seed=0)
     assert caplog.text.count("first 2 messages are left out") == 1
-    with pytest.raises(blt.BLTError, match="the model's context holds 256"):
-        lm.chat([TURNS[1] | {"content": "x" * 300}])
+    with pytest.raises(blt.BLTError, match=r"holds 256\. Shorten the last message"):
+        lm.chat([TURNS[1] | {"content": "x" * 300}], drop_old_turns=True)
 
 
 def test_the_harness_keeps_its_own_models_and_scores_a_chat_as_they_do():

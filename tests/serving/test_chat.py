@@ -64,6 +64,13 @@ def test_the_command_keeps_the_conversation(tuned, capsys, monkeypatch):
     assert capsys.readouterr().out == "Noted.\nYes\nNote\n"
 
 
+def test_the_command_outlasts_the_context(tuned, capsys, monkeypatch):
+    turns = blt.load(tuned).model.config.context // len("Ping") + 1
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Ping\n" * turns)))
+    commands.blt("chat", f"checkpoint={tuned}", "max_new_bytes=1", "regex=N")
+    assert capsys.readouterr().out == "N\n" * turns
+
+
 def test_the_openai_client_chats_and_streams(tuned):
     with serving(blt.load(tuned)) as http:
         create = official(http).chat.completions.create
