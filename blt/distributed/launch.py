@@ -15,6 +15,7 @@ from blt.distributed import ranks, slurm
 from blt.distributed.signals import end_with_parent
 from blt.errors import BLTError, first_line, require, require_at_most
 from blt.nn.kernels.attention import Backend
+from blt.nn.processor import has_bf16_units
 
 log = logging.getLogger(__name__)
 
@@ -125,12 +126,6 @@ def _warn_of_idle_gpus(started: int, gpus: int) -> None:
 def all_ranks(hardware: Hardware) -> int:
     """Also before they have been started."""
     return int(os.environ["WORLD_SIZE"]) if is_launched() else local_ranks(hardware)
-
-
-def has_bf16_units(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()  # So has every CPU with AMX.
 
 
 def compute_dtype(hardware: Hardware, device: torch.device) -> torch.dtype:

@@ -24,6 +24,7 @@ from blt.nn.layers import Embedding, Linear, RMSNorm, TiedHead
 from blt.nn.mixers.attention import KeysAndValues
 from blt.nn.mixers.base import Mixer
 from blt.nn.mixers.convolution import ConvolutionState
+from blt.nn.processor import is_amd_cpu
 
 T = TypeVar("T")
 Array = np.ndarray
@@ -94,8 +95,8 @@ def _(layer: Linear | TiedHead) -> Callable[[Array], Array]:
     # BLAS may leave a thin product to one thread, which gets half of the memory's rate. So each takes a block of rows.
     blocks = layer.weight.detach().view(_divisor(outputs, torch.get_num_threads()), -1, inputs)
     most, count, transposed = _LARGE // matrix.size, len(blocks), blocks.mT
-    # MKL has other kernels for AMD, which alone has this flag. Each order is about twice as fast on its own side.
-    weights_first = torch.cpu.get_capabilities().get("sse4a")
+    # MKL has other kernels for AMD. Each order is about twice as fast on its own side.
+    weights_first = is_amd_cpu()
 
     def product(x: Array) -> Any:
         if len(x) < most:

@@ -12,6 +12,7 @@ from blt.distributed.launch import Topology
 from blt.errors import first_line
 from blt.formats.checkpoint import checkpoints_in
 from blt.nn.config import UnknownCost
+from blt.nn.processor import has_bf16_units
 from blt.objective import Objective
 from blt.training.config import UNPLANNED_MICRO_BATCH, RunConfig, widths_of
 from blt.training.corpora import mixture_of
@@ -91,7 +92,7 @@ def _takes_bf16(config: RunConfig, cpu: torch.device) -> bool:
     if kept := ranks.on_first(lambda: _kept(Run(config.run_dir))):
         return bool(kept["precision"] == "bf16")
     is_wide = min(widths_of(config.model), default=0) >= _WIDTH_WORTH_BF16
-    if takes := is_wide and all(ranks.gathered(launch.has_bf16_units(cpu))):
+    if takes := is_wide and all(ranks.gathered(has_bf16_units(cpu))):
         log.info("This CPU has bf16 units, so the run takes trainer.precision=bf16.")
     return takes
 

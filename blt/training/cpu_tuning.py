@@ -18,6 +18,8 @@ from functools import cache
 import psutil
 import torch
 
+from blt.nn.processor import has_bf16_units, is_amd_cpu
+
 # The numbers of two of mallopt's options, from glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HUGE_PAGED_BYTES = 2**32
@@ -49,9 +51,9 @@ def widest_products(device: torch.device) -> Iterator[None]:
 
     Torch turns to oneDNN if it may round the factors. oneDNN does that with AMX alone, and a trial makes sure.
     """
-    has = torch.cpu.get_capabilities().get
-    gains = device.type == "cpu" and has("sse4a") and has("avx512_bf16")  # AMD alone has SSE4a.
-    if not gains or torch.get_float32_matmul_precision() != "highest":
+    gains = device.type == "cpu" and is_amd_cpu() and has_bf16_units(device)
+    # The setting is for the whole process, so it would round what a user's callback computes on a GPU.
+    if not gains or torch.cuda.is_available() or torch.get_float32_matmul_precision() != "highest":
         yield
         return
     torch.set_float32_matmul_precision("medium")

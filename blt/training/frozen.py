@@ -8,10 +8,10 @@ from blt.data.entropy_store import weights_digest
 from blt.data.frozen_store import FrozenStore, Row
 from blt.data.rows import Mixture
 from blt.distributed.hash_tables import table_rows
-from blt.distributed.launch import has_bf16_units
 from blt.errors import BLTError
 from blt.inference.language_model import LanguageModel
 from blt.models.base import evaluating
+from blt.nn.processor import has_bf16_units
 from blt.training.config import RunConfig
 
 

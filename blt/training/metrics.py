@@ -10,9 +10,9 @@ from torch import Tensor
 
 from blt.batch import Batch
 from blt.distributed import ranks
-from blt.distributed.launch import has_bf16_units
 from blt.errors import require
 from blt.models.output import Output, Term
+from blt.nn.processor import has_bf16_units
 from blt.training.schedules import StepSizes
 
 Sums = dict[str, Tensor]

@@ -78,7 +78,7 @@ def test_a_head_may_take_several_tiles(lengths, window, monkeypatch):
 @pytest.mark.parametrize("has_units", [False, True])
 @pytest.mark.parametrize(("lengths", "window"), [([90, 200, 31], 20), ([300, 300, 7], 150)])
 def test_tiles_in_bf16_are_as_near_as_flash_attention_must_be(lengths, window, has_units, monkeypatch):
-    monkeypatch.setattr(tiled_attention, "_HAS_BF16_UNITS", has_units)
+    monkeypatch.setattr(tiled_attention, "has_bf16_units", lambda _: has_units)
     compare(lengths, window, 2, "tiled", dtype=torch.bfloat16, tolerance=3e-2)
 
 

@@ -16,7 +16,7 @@ RUN = ("stage=blt", "patcher=space", "trainer.batch_bytes=256", "trainer.final_v
 @pytest.fixture
 def units(monkeypatch):
     monkeypatch.setattr("blt.training.auto_settings._WIDTH_WORTH_BF16", 32)
-    return lambda has: monkeypatch.setattr("blt.distributed.launch.has_bf16_units", lambda device: has)
+    return lambda has: monkeypatch.setattr("blt.training.auto_settings.has_bf16_units", lambda device: has)
 
 
 @pytest.mark.parametrize(

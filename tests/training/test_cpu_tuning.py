@@ -85,12 +85,16 @@ def test_threads_outnumber_the_cores_just_while_others_need_those(monkeypatch):
     assert teams_come_to(0)
 
 
-@pytest.mark.parametrize("is_rounded", [False, True])
-def test_the_widest_products_are_taken_only_if_they_stay_in_fp32(is_rounded, monkeypatch):
+@pytest.mark.parametrize(
+    ("is_rounded", "has_gpu", "precision"),
+    [(False, False, "medium"), (True, False, "highest"), (False, True, "highest")],
+)
+def test_the_widest_products_are_taken_only_if_all_stay_in_fp32(is_rounded, has_gpu, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": True, "avx512_bf16": True})
     monkeypatch.setattr(cpu_tuning, "_products_are_rounded", lambda: is_rounded)
     with cpu_tuning.widest_products(torch.device("cpu")):
-        assert torch.get_float32_matmul_precision() == ("highest" if is_rounded else "medium")
+        assert torch.get_float32_matmul_precision() == precision
     assert torch.get_float32_matmul_precision() == "highest"
 
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from blt.batch import Segments
 from blt.compiling import operator
+from blt.nn.processor import has_bf16_units
 
 # Up to this reach, tiles ignore where segments end, and leave that to their masks.
 _SHORT_REACH = 128
 _SCORES_IN_A_TILE = 2**20
 _BLOCK = 128  # Of queries, under a longer reach.
-_HAS_BF16_UNITS = torch.cpu._is_avx512_bf16_supported()
 
 
 class _Tile(NamedTuple):
@@ -161,7 +161,7 @@ def _sum_type(x: Tensor) -> torch.dtype:
 
 
 def _product_type(x: Tensor) -> torch.dtype:
-    return x.dtype if x.dtype == torch.bfloat16 and _HAS_BF16_UNITS else _sum_type(x)
+    return x.dtype if x.dtype == torch.bfloat16 and has_bf16_units(x.device) else _sum_type(x)
 
 
 def _prepared(by_query: list[Tensor], by_key: list[Tensor]) -> list[Tensor]:
