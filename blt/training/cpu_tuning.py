@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import psutil
 import torch
@@ -52,17 +53,23 @@ def widest_products(device: torch.device) -> Iterator[None]:
     Torch turns to oneDNN if it may round the factors. oneDNN does that with AMX alone, and a trial makes sure.
     """
     gains = device.type == "cpu" and is_amd_cpu() and has_bf16_units(device)
+    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    before = [each.fp32_precision for each in settings]
     # The setting is for the whole process, so it would round what a user's callback computes on a GPU.
-    if not gains or torch.cuda.is_available() or torch.get_float32_matmul_precision() != "highest":
+    if not gains or torch.cuda.is_available() or set(before) - {"none", "ieee"}:
         yield
         return
-    torch.set_float32_matmul_precision("medium")
+    torch.set_float32_matmul_precision(
+        "medium"
+    )  # Torch's compiler fails if oneDNN's setting alone is changed.
     try:
         if _products_are_rounded():
             torch.set_float32_matmul_precision("highest")
         yield
     finally:
         torch.set_float32_matmul_precision("highest")
+        for each, precision in zip(settings, before, strict=True):
+            each.fp32_precision = precision
 
 
 def _products_are_rounded() -> bool:

@@ -98,6 +98,19 @@ def test_the_widest_products_are_taken_only_if_all_stay_in_fp32(is_rounded, has_
     assert torch.get_float32_matmul_precision() == "highest"
 
 
+@pytest.mark.parametrize("precision", ["none", "tf32"])
+@pytest.mark.parametrize("place", [torch.backends, torch.backends.cuda.matmul], ids=["all", "cuda"])
+def test_the_widest_products_leave_the_users_settings_as_they_were(place, precision, monkeypatch, request):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": True, "avx512_bf16": True})
+    request.addfinalizer(lambda: setattr(place, "fp32_precision", "none"))
+    place.fp32_precision = precision
+    settings = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    before = [each.fp32_precision for each in settings]
+    with cpu_tuning.widest_products(torch.device("cpu")):
+        assert precision == "none" or [each.fp32_precision for each in settings] == before
+    assert [each.fp32_precision for each in settings] == before
+
+
 def test_the_widest_products_have_the_precision_of_fp32():
     x = torch.randn(512, 512, generator=torch.Generator().manual_seed(0))
     with cpu_tuning.widest_products(torch.device("cpu")):
