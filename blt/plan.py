@@ -17,7 +17,7 @@ from blt.data.frozen_store import TYPICAL_SIZE
 from blt.distributed.hash_tables import shardable, sharded_weights
 from blt.nn.config import UnknownCost
 from blt.nn.hash_embedding import NgramConfig, ngram_hashes
-from blt.training.auto_settings import micro_batch_bytes, with_defaults
+from blt.training.auto_settings import micro_batch_bytes, with_defaults, with_planned_precision
 from blt.training.config import RunConfig
 from blt.training.entropy_model import stage_one_flops
 from blt.training.flops import flops_by_steps, steps_within
@@ -162,13 +162,14 @@ def plan(
     stage_one: RunConfig | None = None,
 ) -> dict[str, Any]:
     """`entropy_flops` is per byte, and `flops_per_second` per device. `stage_one` is yet to be trained."""
-    job = Job.of(config, nodes)
+    job = Job.of(with_planned_precision(config), nodes)
     device = Device.cpu(job.topology.per_node) if job.on_cpu else gpu or Device()
     network = network or Network()
     data = {
         name: extent_of(each, config.cache_dir, config.model.template_for_training)
         for name, each in config.data.named_sources().items()
     }
+    stage_one = stage_one and with_planned_precision(stage_one)
     first = _Stage(Job.of(stage_one, nodes), device, network, data).settled() if stage_one else None
     stage = _Stage(job, device, network, data, entropy_flops, first).settled()
     job = stage.job

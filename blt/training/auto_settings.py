@@ -15,6 +15,7 @@ from blt.nn.config import UnknownCost
 from blt.nn.processor import has_bf16_units
 from blt.objective import Objective
 from blt.training.config import UNPLANNED_MICRO_BATCH, RunConfig, widths_of
+from blt.training.continue_from import origin
 from blt.training.corpora import mixture_of
 from blt.training.flops import steps_of_run
 from blt.training.memory import USABLE_MEMORY, Device, Job, rows_that_fit
@@ -66,7 +67,7 @@ def _repays_compiling(job: Job, device: Device, steps: Callable[[], int]) -> boo
 
 def fitted_to_devices(config: RunConfig, corpora: Mapping[str, Corpus], device: torch.device) -> RunConfig:
     """All ranks must call this. A resume keeps the run's values, as far as these devices allow."""
-    if device.type == "cpu" and config.trainer.precision == "auto" and _takes_bf16(config, device):
+    if device.type == "cpu" and config.trainer.precision == "auto" and _takes_bf16(config):
         config = config.with_trainer(precision="bf16")
     open_keys, on_gpu = (
         [key for key in _KEYS if getattr(config.trainer, key) == "auto"],
@@ -87,14 +88,28 @@ def fitted_to_devices(config: RunConfig, corpora: Mapping[str, Corpus], device: 
     return config.with_trainer(**values)
 
 
-def _takes_bf16(config: RunConfig, cpu: torch.device) -> bool:
+def _takes_bf16(config: RunConfig) -> bool:
     """If not, the key stays `auto`, under which a CPU trains in fp32 and may still run a frozen teacher in bf16."""
     if kept := ranks.on_first(lambda: _kept(Run(config.run_dir))):
         return bool(kept["precision"] == "bf16")
-    is_wide = min(widths_of(config.model), default=0) >= _WIDTH_WORTH_BF16
-    if takes := is_wide and all(ranks.gathered(has_bf16_units(cpu))):
+    if takes := all(ranks.gathered(_cpu_suits_bf16(config))):
         log.info("This CPU has bf16 units, so the run takes trainer.precision=bf16.")
     return takes
+
+
+def _cpu_suits_bf16(config: RunConfig) -> bool:
+    if config.continue_from:
+        first = origin(str(config.continue_from), config.run_dir)
+        is_wanted = first.record["config"]["trainer"]["precision"] == "bf16"
+    else:
+        is_wanted = min(widths_of(config.model), default=0) >= _WIDTH_WORTH_BF16
+    return bool(is_wanted) and has_bf16_units(torch.device("cpu"))
+
+
+def with_planned_precision(config: RunConfig) -> RunConfig:
+    """A plan for a CPU is for this one."""
+    is_open = config.trainer.accelerator == "cpu" and config.trainer.precision == "auto"
+    return config.with_trainer(precision="bf16") if is_open and _cpu_suits_bf16(config) else config
 
 
 def _planned(config: RunConfig, corpora: Mapping[str, Corpus], device: torch.device) -> dict[str, Any]:

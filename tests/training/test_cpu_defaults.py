@@ -8,7 +8,7 @@ import pytest
 from blt.training import model as training_model
 from blt.training import optimizer
 from blt.training.callbacks import compile_trial
-from tests.commands import read_json, take_back, train, weights
+from tests.commands import blt, read_json, take_back, train, weights
 
 RUN = ("stage=blt", "patcher=space", "trainer.batch_bytes=256", "trainer.final_valid_bytes=256")
 
@@ -45,6 +45,38 @@ def test_a_resume_on_another_cpu_keeps_the_precision(corpus, units, had_units):
     train(corpus, *keys)
     assert weights("run") == expected
     assert not read_json("run/run.json")["changes"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "had_units", "has_units", "expected"),
+    [
+        ("fp32", True, True, "float32"),
+        ("auto", False, True, "float32"),
+        ("auto", True, True, "bfloat16"),
+        ("auto", True, False, "float32"),
+    ],
+)
+def test_a_continued_run_keeps_its_precision_if_the_cpu_suits_it(
+    corpus, units, capsys, precision, had_units, has_units, expected
+):
+    units(had_units)
+    train(corpus, *RUN, "trainer.max_steps=1", f"trainer.precision={precision}")
+    units(has_units)
+    capsys.readouterr()
+    blt("train", "continue_from=run", "trainer.max_steps=2", "run_dir=longer", "trainer.accelerator=cpu")
+    assert f"The first pass ran in {expected}" in capsys.readouterr().err
+
+
+def test_the_plan_takes_the_precision_that_training_will(corpus, units):
+    def memory(precision):
+        keys = ("model=blt_micro", "trainer.accelerator=cpu", f"trainer.precision={precision}")
+        blt("plan", *RUN[:2], *keys, f"data.path={corpus}", "output=plan.json")
+        return read_json("plan.json")["memory_gb_per_device"]
+
+    units(True)
+    assert memory("auto") == memory("bf16") != memory("fp32")
+    units(False)
+    assert memory("auto") == memory("fp32")
 
 
 @pytest.fixture
@@ -88,6 +120,16 @@ def test_a_run_stays_compiled_if_that_pays_and_a_resume_keeps_to_it(
     take_back("run", 19)
     train(corpus, *keys)
     assert (compiled_passes.count, weights("run")) == (2 * (seconds < 100), expected)
+
+
+@pytest.mark.slow
+def test_a_resume_during_the_trial_compiles_the_steps_that_an_unbroken_run_does(corpus, compiled_passes):
+    keys = (*RUN, "trainer.compile=true", "trainer.max_steps=10", "trainer.checkpoint_every=7")
+    train(corpus, *keys)
+    assert compiled_passes.count == 4  # Steps 5, 6, 8 and 10.
+    take_back("run", 7)
+    train(corpus, *keys)
+    assert compiled_passes.count == 4 + 2
 
 
 @pytest.mark.parametrize(

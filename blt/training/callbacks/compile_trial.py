@@ -29,11 +29,12 @@ class CompileTrial(Callback):
         self.seconds, self.started = [0.0], 0.0  # Of each step, with the one under way.
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self.compiles is None else {"compiles": self.compiles}
+        return {"compiles": self.compiles, "seconds": self.seconds.copy()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.compiles = state["compiles"]
-        log.info(f"As before, this run goes on {'compiled' if self.compiles else 'without compiling'}.")
+        self.compiles, self.seconds = state["compiles"], state["seconds"]
+        if self.compiles is not None:
+            log.info(f"As before, this run goes on {'compiled' if self.compiles else 'without compiling'}.")
 
     def on_train_batch_start(self, trainer: Trainer, module: Module, *_: Any) -> None:  # type: ignore[override]
         compiles = _PLAN[len(self.seconds) - 1] if self.compiles is None else self.compiles
