@@ -21,9 +21,13 @@ def lines_of(folder: Path) -> list[tuple[str, ...]]:
     for run in runs_under(folder):
         if run.is_finished and (config := run.record["config"])["stage"] != "entropy_lm":
             typed = dict(each.split("=", 1) for each in config["overrides"])
+            if not {"arm", "study.point"} <= typed.keys():
+                raise SystemExit(f"{run.folder} is not a run of experiment=cpu/scaling.")
             flops, width = typed["study.point"].strip("[]").split(",")
             figures = f"{run.metrics['flops_per_byte']:.0f}", f"{run.metrics['valid_bpb']:.4f}"
             lines.append((typed["arm"], f"{float(flops):g}", width, str(config["seed"]), *figures))
+    if not lines:
+        raise SystemExit(f"{folder} holds no finished run.")
     return lines
 
 

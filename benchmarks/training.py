@@ -90,14 +90,15 @@ def main():
         step = our_step(lm.model, batches[0].to(device))
         parts = {"step": step, "loader": lambda: batches[1]}
         before = harness.race(parts, device, repeats=20)
-        looped = rate("loop", *common, "trainer.max_steps=60")
+        # Long enough that the median is past the first steps, in which oneDNN builds its kernels.
+        looped = rate("loop", *common, "trainer.max_steps=240")
         after = harness.race(parts, device, repeats=20)
         results["loop_over_bare_step"] = looped * (before["step"] + after["step"]) / 2 / config.bytes_per_step
         results["loader_share"] = after["loader"] / after["step"]
         results["planned_over_measured_memory"] = planned_and_measured_memory(common, device)
 
         if device.type == "cpu":
-            large = [*common, "trainer.batch_bytes=32768", "trainer.max_steps=6", "trainer.log_every=1"]
+            large = [*common, "trainer.batch_bytes=32768", "trainer.max_steps=30", "trainer.log_every=1"]
             two = rate("two_ranks", *large, "trainer.devices=2")
             threads = torch.get_num_threads()
             torch.set_num_threads(1)

@@ -48,9 +48,6 @@ def fitting_prompt(
     template = template_of(model)
     if not (cause := why_too_long(model, patcher, prompt := template.prompt(messages))):
         return prompt
-    require(
-        drop_old_turns, f"The conversation is too long: {cause}. Shorten it, or pass drop_old_turns=True."
-    )
     first = next((index for index, each in enumerate(messages) if each.role != "system"), 0)
     starts = [index for index, each in enumerate(messages) if index > first and each.role == "user"]
 
@@ -60,7 +57,10 @@ def fitting_prompt(
     fits = bisect_left(starts, True, key=lambda start: not why_too_long(model, patcher, prompt_from(start)))
     require(
         fits < len(starts),
-        f"The conversation is too long, even without its earlier turns: {cause}. Shorten the last message.",
+        f"The conversation is too long: {cause}. Shorten the last message{' or the system prompt' * (first > 0)}.",
+    )
+    require(
+        drop_old_turns, f"The conversation is too long: {cause}. Shorten it, or pass drop_old_turns=True."
     )
     log.warning(f"The conversation's first {starts[fits] - first} messages are left out: {cause}.")
     return prompt_from(starts[fits])

@@ -91,7 +91,7 @@ class Int8Linear(Int8Layer):
         return values.view(self.in_features, -1)[:, : self.out_features - blocks.start * self.size]
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features)
+        rows = x.reshape(-1, self.in_features).float()
         if 0 < len(rows) <= MOST_ROWS_IN_PLACE and not x.requires_grad:
             sums = self.sums_for(len(rows))(rows.repeat(self.blocks, 1).flatten())
             out = sums.view(self.blocks, len(rows), -1).transpose(0, 1).flatten(1)[:, : self.out_features]

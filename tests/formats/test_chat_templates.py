@@ -321,8 +321,11 @@ def test_a_conversation_past_the_context_is_refused_or_on_request_loses_whole_ol
             lm.chat(messages, stream=stream)
     assert lm.chat(long, 9, seed=0, drop_old_turns=True) == lm.chat(TURNS[:4], 9, seed=0)
     assert caplog.text.count("first 2 messages are left out") == 1
-    with pytest.raises(blt.BLTError, match=r"holds 256\. Shorten the last message"):
-        lm.chat([TURNS[1] | {"content": "x" * 300}], drop_old_turns=True)
+    for drops in (False, True):
+        with pytest.raises(blt.BLTError, match=r"holds 256\. Shorten the last message\."):
+            lm.chat([TURNS[1] | {"content": "x" * 300}], drop_old_turns=drops)
+    with pytest.raises(blt.BLTError, match="or the system prompt"):
+        lm.chat([TURNS[0] | {"content": "x" * 300}, TURNS[1]])
 
 
 def test_the_harness_keeps_its_own_models_and_scores_a_chat_as_they_do():

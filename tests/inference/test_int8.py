@@ -60,6 +60,15 @@ def test_so_are_a_tables_entries(entries, width):
         assert ((found - weight).abs() <= 1.01 * weight.abs().amax(1, keepdim=True) / 255).all()
 
 
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_product_takes_what_autocast_gives(rows):
+    weight, x = uneven(16, 32), torch.ones(rows, 32)
+    layer = Int8Linear(weight.shape, weight.__getitem__)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = layer(x.bfloat16())
+    assert ((out - layer(x)).abs() <= 0.02 * weight.abs().sum(1)).all()
+
+
 def test_gradients_reach_the_input():
     weight, x = uneven(9, 4), torch.ones(1, 4, requires_grad=True)
     layer = Int8Linear(weight.shape, weight.__getitem__)
