@@ -129,14 +129,19 @@ def of_llama(name: str, scratch: Path, rounds: int) -> dict[str, Any]:
 
 
 def of_blt(text: bytes, rounds: int) -> dict[str, Any]:
-    prompts = [text[: engine.PROMPT]]
+    """Rounding can change the sampled text, so the speeds compare only if both have the same patch size."""
+    torch.manual_seed(0)
+    prompts, sizes = [text[: engine.PROMPT]], {}
     lm = engine.preset(["model=blt_base"], prompts, 128, harness.CPU, torch.float32)
+    models = {"float32": lm, "int8": deepcopy(lm).to(dtype="int8")}
 
-    def rate(model: blt.LanguageModel) -> float:
-        return engine.decoding(blt.Engine(model, 1), prompts, 128)["bytes_per_second"]
+    def rate(name: str) -> float:
+        found = engine.decoding(blt.Engine(models[name], 1), prompts, 128)
+        sizes[name] = 1 / found["latent_passes_per_byte"]
+        return found["bytes_per_second"]
 
-    rates = {"float32": partial(rate, lm), "int8": partial(rate, deepcopy(lm).to(dtype="int8"))}
-    return in_turns(rates, rounds, ("int8", "float32"))
+    speeds = in_turns({name: partial(rate, name) for name in models}, rounds, ("int8", "float32"))
+    return speeds | {"patch_size": sizes}
 
 
 def main() -> None:
