@@ -1,16 +1,13 @@
 """From a source to its stores. Finished shards are reused, so an interrupted build carries on."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from blt.data import old_stores
 from blt.data.config import Paths, Source, listed, reading_options
-from blt.data.conversations import rendered
 from blt.data.files.discovery import (
     FileIdentity,
     Splits,
@@ -20,7 +17,8 @@ from blt.data.files.discovery import (
     joined,
     named_splits,
 )
-from blt.data.files.formats import read_file, with_conversations_named
+from blt.data.files.formats import with_conversations_named
+from blt.data.held_out import is_hopeless, rebalanced, split_off_tail
 from blt.data.hub import HubSplit, hub_version, stored_bytes
 from blt.data.recipes import FilesRecipe, Recipe, shard_folder
 from blt.data.report import (
@@ -35,18 +33,13 @@ from blt.data.shard import SPLITS, ShardOptions
 from blt.data.store import ByteStore, Copies
 from blt.data.workers import in_parallel
 from blt.distributed.ranks import progress
-from blt.errors import BLTError, first_line, require
+from blt.errors import BLTError, require
 from blt.io.files import OUTPUTS
 from blt.text.chat import BYTE_TEMPLATE, ChatTemplate
 
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 * 2**20
-_ENOUGH_TO_VALIDATE = 4096
-_NEAR = (0.7, 1.4)
-_ENOUGH_DOCUMENTS = 5  # Held out, on average.
-_READ_BYTES = 16 * 2**20  # Of files, as they lie on disk.
-_KEPT_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -276,94 +269,3 @@ def _refuse_shared_files(train: list[Path], valid: list[Path]) -> None:
             f"{min(shared)} is in both data.path and data.valid_path, so the validation data is the same "
             "as some training data. Move it, or keep it out of training with data.exclude."
         )
-
-
-def is_hopeless(train: ByteStore, valid: ByteStore, fraction: float) -> bool:
-    expected = fraction * (len(train) + len(valid))
-    return len(valid) < min(expected / 10, _ENOUGH_TO_VALIDATE) or len(train) < len(valid) / 2
-
-
-def split_off_tail(store: ByteStore, fraction: float) -> tuple[ByteStore, ByteStore]:
-    cut = int(len(store) * (1 - fraction))
-    start = store.document_around(cut).start
-    return store.split_at(
-        start if store.keeps_whole or cut - start < min(len(store) * fraction, cut) else cut
-    )
-
-
-def rebalanced(train: ByteStore, valid: ByteStore, fraction: float) -> tuple[ByteStore, ByteStore] | None:
-    """The end of one side moves to the other. None if the share is near enough, or cannot be brought nearer."""
-    wanted = round(fraction * (len(train) + len(valid)))
-    if _NEAR[0] * wanted <= len(valid) <= _NEAR[1] * wanted:
-        return None
-    # Among many documents, a split that survives new ones is worth more. One that dwarfs the rest counts as few.
-    sizes = np.diff((train + valid).document_starts()).astype(float)
-    if fraction * sizes.sum() ** 2 / np.square(sizes).sum() >= _ENOUGH_DOCUMENTS:
-        return None
-    if len(valid) < wanted:
-        kept, moved = _split_near(train, len(train) - wanted + len(valid), wanted // 4)
-        new_train, new_valid = kept, valid + moved
-    else:
-        kept, moved = _split_near(valid, wanted, wanted // 4)
-        new_train, new_valid = train + moved, kept
-    is_nearer = abs(len(new_valid) - wanted) < abs(len(valid) - wanted)
-    return (new_train, new_valid) if is_nearer and len(new_train) and any(new_valid.documents()) else None
-
-
-def _split_near(store: ByteStore, position: int, slack: int) -> tuple[ByteStore, ByteStore]:
-    """Between two documents, if that is within `slack` or they must stay whole."""
-    around = store.document_around(position)
-    edge = min(around.start, around.stop, key=lambda edge: abs(edge - position))
-    return store.split_at(edge if store.keeps_whole or abs(edge - position) <= slack else position)
-
-
-@dataclass(frozen=True)
-class Extent:
-    size: float | None  # In positions: a document takes one more than its bytes.
-    basis: str  # How the size is known, or why it is not.
-    text: bytes = b""  # A sample.
-
-
-def extent_of(source: Source, cache_dir: Path, template: ChatTemplate = BYTE_TEMPLATE) -> Extent:
-    held_out = 0.0 if source.names_validation else source.valid_fraction
-    if source.hub:
-        if not source.max_bytes:
-            return Extent(None, "a hub dataset is not read for a plan. Set data.max_bytes")
-        return Extent(source.max_bytes * (1 - held_out), "data.max_bytes")
-    try:
-        return _of_files(source, StoreBuilder(cache_dir, chat_template=template), held_out)
-    except BLTError as error:  # Plans are often made away from the data.
-        return Extent(None, first_line(error))
-
-
-def _of_files(source: Source, builder: StoreBuilder, held_out: float) -> Extent:
-    sizes = {file: file.stat().st_size for file in builder.splits(source).train}
-    total, step = sum(sizes.values()), -(-sum(sizes.values()) // _READ_BYTES) or 1
-    source = with_conversations_named(source, next(iter(sizes)))
-    # Small files are read whole, which shows what compression and other columns take.
-    chosen = [file for file, size in sizes.items() if size <= _READ_BYTES][::step]
-    positions, text = 0, bytearray()
-    for file in chosen or list(sizes)[:1]:
-        limit = len(text) + _KEPT_BYTES // max(len(chosen), 1)
-        for chunk, ends_document in _chunks(file, source, builder.chat_template):
-            positions += len(chunk) + ends_document
-            text += chunk[: limit - len(text)]
-            if not chosen and len(text) == limit:
-                break
-    read = sum(sizes[file] for file in chosen)
-    if len(chosen) == len(sizes):
-        size, basis = float(positions), "reading it"
-    elif stored := builder.stored_positions(source, held_out):
-        size, basis = stored, "its store"
-    elif read:
-        size, basis = positions * total / read, "a sample of its files"
-    else:
-        size, basis = total, "its size on disk; after blt prepare it is exact"
-    return Extent(size * (1 - held_out), basis, bytes(text))
-
-
-def _chunks(file: Path, source: Source, template: ChatTemplate) -> Iterator[tuple[bytes, bool]]:
-    for record in read_file(file, source):
-        turns = rendered(record.messages or (), template, None).documents
-        yield from ((chunk, False) for chunk in record.chunks or [bytes(each.data) for each in turns])
-        yield b"", not record.broken
