@@ -59,9 +59,8 @@ def widest_products(device: torch.device) -> Iterator[None]:
     if not gains or torch.cuda.is_available() or set(before) - {"none", "ieee"}:
         yield
         return
-    torch.set_float32_matmul_precision(
-        "medium"
-    )  # Torch's compiler fails if oneDNN's setting alone is changed.
+    # Torch's compiler fails if oneDNN's setting alone is changed.
+    torch.set_float32_matmul_precision("medium")
     try:
         if _products_are_rounded():
             torch.set_float32_matmul_precision("highest")
